@@ -1,0 +1,9 @@
+"""One module for each library, so that no process imports a rival. A row names the method that measures it."""
+
+
+class Base:
+    async def start(self) -> None:
+        """Runs once in the process, before its first row."""
+
+    async def stop(self) -> None:
+        """Runs once in the process, after its last row."""

@@ -1,0 +1,73 @@
+"""Ray's Compiled Graph. It cannot run `async def` methods, so its nap blocks."""
+
+import asyncio
+import dataclasses
+import time
+
+import ray
+from ray.dag import InputNode, MultiOutputNode
+
+from benchmarks.contenders.on_ray import OnRay, placed
+from benchmarks.workloads import NAP, time_graph
+
+# Each execution in flight takes a buffer on every edge. A blocking nap serves 100 a second however many wait, so more
+# callers than this would only lengthen the queue; leaving them out flatters its p99.
+MAX_CALLERS = 64
+
+
+@ray.remote(enable_task_events=False)
+class Stage:
+    def add(self, x):
+        return x + 1
+
+    def nap(self, x):
+        time.sleep(NAP)
+        return x + 1
+
+
+class Blocking(OnRay):
+    enable_asyncio = False
+
+    async def start(self):
+        await super().start()
+        self.stages = [Stage.options(**placed()).remote() for _ in range(4)]
+        ray.get([stage.add.remote(0) for stage in self.stages])
+
+    async def graph(self, shape):
+        shape = dataclasses.replace(shape, callers=min(shape.callers, MAX_CALLERS))
+        methods = [getattr(stage, shape.method) for stage in self.stages[: shape.actors]]
+        with InputNode() as node:
+            if shape.fan_out:
+                node = MultiOutputNode([method.bind(node) for method in methods])
+            else:
+                for method in methods:
+                    node = method.bind(node)
+        dag = node.experimental_compile(
+            enable_asyncio=self.enable_asyncio,
+            _max_inflight_executions=shape.callers,
+            _buffer_size_bytes=shape.array_bytes + 4096,
+        )
+        try:
+            return await time_graph(self.caller(dag, shape), shape)
+        finally:
+            dag.teardown()  # An idle graph spins, and would slow the next row.
+
+    def caller(self, dag, shape):
+        async def call(x):
+            ref = dag.execute(x)
+            if shape.callers > 1:
+                await asyncio.sleep(0)  # The other callers take their turns, which keeps a full window in flight.
+            return ray.get(ref)
+
+        return call
+
+
+class Asyncio(Blocking):
+    enable_asyncio = True
+
+    def caller(self, dag, shape):
+        async def call(x):
+            pending = await dag.execute_async(x)
+            return [await future for future in pending] if shape.fan_out else await pending
+
+        return call

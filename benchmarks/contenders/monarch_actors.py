@@ -1,0 +1,40 @@
+"""Monarch, with an actor in each process. The caller awaits each hop."""
+
+import asyncio
+
+from monarch.actor import Actor, concurrent_endpoint, endpoint, shutdown_context, this_host
+
+from benchmarks.contenders import Base
+from benchmarks.workloads import NAP, time_graph
+
+
+class Stage(Actor):
+    @endpoint
+    async def add(self, x):
+        return x + 1
+
+    @concurrent_endpoint
+    async def nap(self, x):
+        await asyncio.sleep(NAP)
+        return x + 1
+
+
+class Monarch(Base):
+    async def start(self):
+        self.mesh = this_host().spawn_procs(per_host={"procs": 4}).spawn("stages", Stage)
+        await self.mesh.add.call(0)
+
+    async def stop(self):
+        await shutdown_context()
+
+    async def graph(self, shape):
+        methods = [getattr(self.mesh.slice(procs=rank), shape.method).call_one for rank in range(shape.actors)]
+
+        async def call(x):
+            if shape.fan_out:
+                return list((await self.mesh.add.call(x)).values())
+            for method in methods:
+                x = await method(x)
+            return x
+
+        return await time_graph(call, shape)

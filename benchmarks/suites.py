@@ -1,0 +1,203 @@
+"""What is measured, on whom, and to what target."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+
+from benchmarks.workloads import MIB, Shape
+
+US = "asyncdag"
+
+
+@dataclass(frozen=True)
+class Contender:
+    source: str  # module:Class under benchmarks.contenders
+    on_ray: bool = True
+    peer: bool = True
+    needs: str | None = None  # an optional module, without which it is left out
+    env: dict[str, str] = field(default_factory=dict)
+    python: str = sys.executable
+
+
+CONTENDERS = {
+    US: Contender("ours:AsyncDag", peer=False),
+    "asyncdag-nopoll": Contender("ours:AsyncDag", peer=False, env={"ASYNCDAG_POLL_US": "0"}),
+    "asyncdag-local": Contender("ours:Local", on_ray=False, peer=False),
+    "cgraph": Contender("compiled_graph:Blocking"),
+    "cgraph-asyncio": Contender("compiled_graph:Asyncio"),
+    "ray": Contender("ray_actors:RayActors"),
+    "xoscar": Contender("xoscar_actors:Xoscar", on_ray=False, needs="xoscar"),
+    "monarch": Contender(
+        "monarch_actors:Monarch", on_ray=False, needs="monarch", python=os.environ.get("MONARCH_PYTHON", sys.executable)
+    ),
+    "serve": Contender("ray_serve:Serve", env={"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}),
+    "floor": Contender("bare:Floor", on_ray=False, peer=False),
+    "ceiling": Contender("bare:Ceiling", on_ray=False, peer=False),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    method: str  # of each contender
+    args: tuple[object, ...] = ()
+    contenders: tuple[str, ...] = (US,)
+    metric: str = "median"
+    lead: float | None = None  # the least lead over the best peer
+    p99: bool = False  # whether p99 must be no worse than the best peer's
+    limit: float = 60  # seconds, after which it counts as hung
+    needs: str | None = None
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A target for asyncdag's figure on `row`, or for its ratio to the figure of the (row, contender) in `over`."""
+
+    title: str
+    row: str
+    over: tuple[str, str] | None = None
+    at_most: float | None = None
+    at_least: float | None = None
+
+
+@dataclass(frozen=True)
+class Suite:
+    rows: dict[str, Row]
+    bounds: tuple[Bound, ...] = ()
+    rounds: int = 5
+    nodes: int = 1
+
+
+def race(title: str, lead: float, *others: str, **shape: object) -> Row:
+    everyone = (US, "cgraph", "cgraph-asyncio", "ray", "xoscar", "monarch", *others)
+    metric = "rate" if "callers" in shape else "median"
+    return Row(title, "graph", (Shape(**shape),), everyone, metric, lead, p99=True, limit=30)
+
+
+def alone(title: str, options: dict[str, object] | None = None, metric: str = "median", **shape: object) -> Row:
+    return Row(title, "graph", (Shape(**shape), options), metric=metric)
+
+
+def linear(what: str, prefix: str, *sizes: int) -> list[Bound]:
+    """Growth counts as linear when ten times the size costs at most fifteen times as much."""
+    return [
+        Bound(f"{what}: {n:,} against {n // 10:,}", f"{prefix}{n}", (f"{prefix}{n // 10}", US), at_most=15)
+        for n in sizes
+    ]
+
+
+GRAPHS = Suite(
+    {
+        "echo": race("echo, 1 actor", 2, "floor"),
+        "echo-sequential": alone("echo, sequential=True", {"sequential": True}),
+        "chain": race("chain of 4", 1.5, actors=4),
+        "fan-out": race("fan-out to 4", 1.5, actors=4, fan_out=True),
+        "echo-64": race("echo, 64 callers", 5, callers=64),
+        "chain-64": race("chain of 4, 64 callers", 5, actors=4, callers=64),
+        "naps-1000": race("chain of 2 awaiting 10 ms, 1,000 callers", 4, actors=2, method="nap", callers=1000),
+        "array-1": race("1 MiB array through 2", 2, "floor", actors=2, array_bytes=MIB),
+        "array-64": race("64 MiB array through 2", 1.1, "floor", actors=2, array_bytes=64 * MIB, seconds=1),
+    }
+)
+
+BURNS = {"metric": "rate", "actors": 2, "method": "burn"}
+SCALING = Suite(
+    {
+        "in-turn": alone("two 5 ms stages, in turn", **BURNS),
+        "overlap": alone("two 5 ms stages, 4 callers", callers=4, **BURNS),
+        "overlap-sequential": alone("the same, sequential=True", {"sequential": True}, callers=4, **BURNS),
+        **{f"nodes-{n}": Row(f"chain of {n:,} nodes on 4 actors", "long_chain", (n,)) for n in (10, 100, 1000)},
+        **{
+            f"flight-{n}": alone(f"{n:,} in flight", metric="cpu", actors=2, method="nap", callers=n, seconds=1)
+            for n in (1000, 10_000)
+        },
+        **{f"compile-{n}": Row(f"compile {n:,} nodes", "compile", (n,)) for n in (4, 100, 1000, 10_000)},
+        "idle": Row("idle actor, without and with a graph", "idle", metric="added"),
+        # Last, since the loops stop polling for a while after it.
+        "busy": Row("echo beside two busy processes", "beside_busy", contenders=(US, "asyncdag-nopoll")),
+        "local-test": Row("a test on the local backend", "small_test", contenders=("asyncdag-local",)),
+    },
+    (
+        Bound("rate of overlapped stages against in turn", "overlap", ("in-turn", US), at_least=1.6),
+        Bound("the same, sequential=True", "overlap-sequential", ("in-turn", US), at_least=1.6),
+        Bound("echo beside busy processes against polling off", "busy", ("busy", "asyncdag-nopoll"), at_most=2),
+        *linear("latency by nodes", "nodes-", 100, 1000),
+        Bound("CPU an execution: 10,000 in flight against 1,000", "flight-10000", ("flight-1000", US), at_most=1.5),
+        Bound("compiling 4 nodes", "compile-4", at_most=0.05),
+        *linear("compile time by nodes", "compile-", 1000, 10_000),
+        Bound("share of a core that an idle graph adds to an actor", "idle", at_most=0.01),
+        Bound("a test with two actors and a graph, local backend", "local-test", at_most=0.05),
+    ),
+)
+
+LEAKS = {
+    name: Row(title, method, (count,), metric="growth", limit=900)
+    for name, title, method, count in [
+        ("executions", "a million executions", "memory_of_executions", 1_000_000),
+        ("compiles", "a thousand compile-and-close rounds", "memory_of_compiles", 1000),
+        ("scopes", "100,000 executions that use a scope", "memory_of_scopes", 100_000),
+        ("stalled", "an endless producer and a reader that stalls", "memory_of_stream", 200_000),
+        ("map", "map over ten million inputs", "memory_of_map", 10_000_000),
+    ]
+}
+# Flat: after the first tenth of the work, no process grows by more than 2 MiB.
+MEMORY = Suite(LEAKS, tuple(Bound(row.title, name, at_most=2 * MIB) for name, row in LEAKS.items()), rounds=1)
+
+STATE = Suite(
+    {
+        "object": Row("remote object, called from an actor", "remote_object", (1,), (US, "ray"), lead=5),
+        "object-64": Row("remote object, 64 callers", "remote_object", (64,), (US, "ray"), "rate", lead=10),
+        **{f"index-{n}": Row(f"index of {n:,} chunks in reverse", "index", (n,), limit=120) for n in (10_000, 100_000)},
+    },
+    tuple(linear("index time by chunks", "index-", 100_000)),
+)
+
+FAULTS = Suite(
+    {
+        "retries-0": alone("echo, 64 callers, retries=0", {"retries": 0}, "rate", callers=64),
+        "retries-3": alone("echo, 64 callers, retries=3", {"retries": 3}, "rate", callers=64),
+        "far-echo": Row("echo across Ray nodes", "far_echo", (), (US, "ray"), lead=5),
+        "death": Row("kill -9 to the caller's error", "death"),
+        "restart": Row("kill -9 to the first good execution", "restart", (), (US, "ray")),
+    },
+    (
+        Bound("rate with retries=3 against retries=0", "retries-3", ("retries-0", US), at_least=0.5),
+        Bound("a local death reaches the caller", "death", at_most=0.1),
+        Bound("first good execution against a plain Ray actor's restart", "restart", ("restart", "ray"), at_most=1.5),
+    ),
+    nodes=2,
+)
+
+STREAMS = Suite(
+    {
+        "items": Row("small items, in streams of 2,000", "stream", (2000,), (US, "ray"), "rate", lead=10),
+        "first-item": Row("time to the first item of 10", "stream", (10,), (US, "ray"), lead=5),
+    }
+)
+
+SERVING = Suite(
+    {
+        "embed": Row(
+            "embedding, 64 clients",
+            "embed",
+            contenders=(US, "serve", "ceiling"),
+            metric="rate",
+            lead=1,
+            p99=True,
+            limit=180,
+            needs="sentence_transformers",
+        )
+    },
+    (Bound("rate against the model on full batches", "embed", ("embed", "ceiling"), at_least=0.85),),
+)
+
+SUITES = {
+    "graphs": GRAPHS,
+    "scaling": SCALING,
+    "memory": MEMORY,
+    "state": STATE,
+    "faults": FAULTS,
+    "streams": STREAMS,
+    "serving": SERVING,
+}
+ROWS = {name: row for suite in SUITES.values() for name, row in suite.rows.items()}

@@ -1,0 +1,113 @@
+"""What every contender has to do, and how its answers are checked."""
+
+import os
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from benchmarks.measure import WINDOW, Figures, check, repeated, timed
+
+Call = Callable[[Any], Awaitable[Any]]
+
+MIB = 1 << 20
+NAP = 0.01
+BURN = 0.005
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+BATCH_SIZE = 32
+BATCH_WAIT = 0.01
+CLIENTS = 64
+MODEL_THREADS = max(1, os.cpu_count() // 2)  # The other cores are for the clients.
+SERVING_WINDOW = 2.0
+SUBJECTS = ["a graph", "an actor", "the stream", "my laptop", "this cluster", "shared memory", "the index"]
+QUERIES = [question.format(it) for question in ("how do I close {}?", "why is {} so slow today?") for it in SUBJECTS]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A graph whose every node returns its input plus one, so that a skipped node shows in the result."""
+
+    actors: int = 1
+    fan_out: bool = False
+    method: str = "add"  # "nap" first waits NAP seconds, and "burn" computes for BURN seconds
+    callers: int = 1
+    array_bytes: int = 0
+    seconds: float = WINDOW
+
+
+async def time_graph(call: Call, shape: Shape) -> Figures:
+    async def chain(i: int) -> None:
+        check(await call(i), i + shape.actors)
+
+    async def fan_out(i: int) -> None:
+        check(await call(i), [i + 1] * shape.actors)
+
+    async def arrays(i: int) -> None:
+        # One element in every page is new and checked, so a receiver pays for mapping all that it was given.
+        array[::512] = i
+        result = await call(array)
+        check(result.shape, array.shape)
+        check(bool((result[::512] == i + shape.actors).all()), True)
+
+    if shape.array_bytes:
+        import numpy as np
+
+        array = np.ones(shape.array_bytes // 8)
+    step = arrays if shape.array_bytes else fan_out if shape.fan_out else chain
+    return await timed(step, shape.callers, shape.seconds)
+
+
+async def time_stream(stream: Callable[[int], AsyncIterator[int]], items: int) -> Figures:
+    """The latency is the time to the first item, and the rate is of items."""
+
+    async def step(_: int) -> float:
+        first, expected = None, 0
+        async for item in stream(items):
+            first = first or perf_counter()
+            check(item, expected)
+            expected += 1
+        check(expected, items)
+        return first
+
+    return await timed(step, items=items)
+
+
+async def time_restart(next_pid: Callable[[], Awaitable[int]]) -> Figures:
+    """From `kill -9` to the first answer of the process that takes over."""
+
+    async def trial() -> float:
+        old = await next_pid()
+        began = perf_counter()
+        os.kill(old, signal.SIGKILL)
+        while await next_pid() == old:
+            pass
+        return perf_counter() - began
+
+    return await repeated(trial, 3)
+
+
+class Embedder:
+    def __init__(self) -> None:
+        import torch
+        from sentence_transformers import SentenceTransformer
+
+        torch.set_num_threads(MODEL_THREADS)
+        self.model = SentenceTransformer(MODEL, device="cpu")
+
+    def __call__(self, texts: list[str]) -> list[Any]:
+        return list(self.model.encode(texts, batch_size=BATCH_SIZE, show_progress_bar=False))
+
+
+def check_vector(got: Any, expected: Any) -> None:
+    check(bool(got @ expected > 0.9999), True)  # Unit vectors; padding moves their last digits.
+
+
+async def time_embedding(embed: Call) -> Figures:
+    expected = [await embed(query) for query in QUERIES]  # One at a time, so that no batch can mix them up.
+
+    async def step(i: int) -> None:
+        check_vector(await embed(QUERIES[i % len(QUERIES)]), expected[i % len(QUERIES)])
+
+    return await timed(step, CLIENTS, SERVING_WINDOW)
