@@ -17,7 +17,7 @@ Figures = dict[str, float]
 Step = Callable[[int], Awaitable[float | None]]
 """Runs execution number i and checks its result. It may return the moment that ends its latency, if not its own end."""
 
-WINDOW = 0.6
+WINDOW = 0.5
 
 
 def check(got: object, expected: object) -> None:

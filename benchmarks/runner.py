@@ -43,6 +43,7 @@ def ray_cluster(nodes: int) -> Iterator[str]:
     try:
         for _ in range(nodes):
             cluster.add_node(num_cpus=os.cpu_count(), object_store_memory=2 << 30, include_dashboard=False)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray's would drain the node for 30 s.
         yield cluster.address
     finally:
         cluster.shutdown()

@@ -71,7 +71,7 @@ class Suite:
 def race(title: str, lead: float, *others: str, **shape: object) -> Row:
     everyone = (US, "cgraph", "cgraph-asyncio", "ray", "xoscar", "monarch", *others)
     metric = "rate" if "callers" in shape else "median"
-    return Row(title, "graph", (Shape(**shape),), everyone, metric, lead, p99=True, limit=30)
+    return Row(title, "graph", (Shape(**shape),), everyone, metric, lead, p99=True, limit=20)
 
 
 def alone(title: str, options: dict[str, object] | None = None, metric: str = "median", **shape: object) -> Row:

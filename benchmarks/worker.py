@@ -5,6 +5,7 @@ import gc
 import json
 import pkgutil
 import sys
+import time
 from typing import TextIO
 
 import uvloop
@@ -20,7 +21,9 @@ async def main(output: TextIO, name: str, rows: list[str]) -> None:
     for row in map(ROWS.get, rows):
         faulthandler.dump_traceback_later(row.limit, exit=True)
         gc.collect()
-        print(json.dumps(await getattr(contender, row.method)(*row.args)), file=output, flush=True)
+        figures = await getattr(contender, row.method)(*row.args)
+        print(json.dumps(figures), file=output, flush=True)
+        print(time.strftime("%T"), row.title, figures, flush=True)
     faulthandler.dump_traceback_later(20, exit=True)
     await contender.stop()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import sys
 import time
 
 import ray
@@ -14,9 +15,15 @@ from benchmarks.workloads import NAP, time_graph
 # callers than this would only lengthen the queue; leaving them out flatters its p99.
 MAX_CALLERS = 64
 
+# Where torch is installed, every actor spends seconds importing it, and then enters a device context for each node.
+sys.modules["torch"] = None
+
 
 @ray.remote(enable_task_events=False)
 class Stage:
+    def __init__(self):
+        sys.modules["torch"] = None
+
     def add(self, x):
         return x + 1
 
@@ -30,10 +37,10 @@ class Blocking(OnRay):
 
     async def start(self):
         await super().start()
-        self.stages = [Stage.options(**placed()).remote() for _ in range(4)]
-        ray.get([stage.add.remote(0) for stage in self.stages])
+        self.stages = []
 
     async def graph(self, shape):
+        self.stages += [Stage.options(**placed()).remote() for _ in range(shape.actors - len(self.stages))]
         shape = dataclasses.replace(shape, callers=min(shape.callers, MAX_CALLERS))
         methods = [getattr(stage, shape.method) for stage in self.stages[: shape.actors]]
         with InputNode() as node:
@@ -44,13 +51,15 @@ class Blocking(OnRay):
                     node = method.bind(node)
         dag = node.experimental_compile(
             enable_asyncio=self.enable_asyncio,
-            _max_inflight_executions=shape.callers,
+            _max_inflight_executions=max(4, shape.callers),
             _buffer_size_bytes=shape.array_bytes + 4096,
         )
-        try:
-            return await time_graph(self.caller(dag, shape), shape)
-        finally:
-            dag.teardown()  # An idle graph spins, and would slow the next row.
+        figures = await time_graph(self.caller(dag, shape), shape)
+        if shape.array_bytes:  # Teardown would wait 30 s for actors that have read an array.
+            for _ in methods:
+                ray.kill(self.stages.pop(0))
+        dag.teardown()  # An idle graph spins, and would slow the next row.
+        return figures
 
     def caller(self, dag, shape):
         async def call(x):
