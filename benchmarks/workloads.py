@@ -37,7 +37,9 @@ class Shape:
     seconds: float = WINDOW
 
 
-async def time_graph(call: Call, shape: Shape) -> Figures:
+async def time_graph(call: Call, shape: Shape, primers: int = 0) -> Figures:
+    """`primers` executions come first, for a contender that has that many buffers to touch."""
+
     async def chain(i: int) -> None:
         check(await call(i), i + shape.actors)
 
@@ -56,6 +58,8 @@ async def time_graph(call: Call, shape: Shape) -> Figures:
 
         array = np.ones(shape.array_bytes // 8)
     step = arrays if shape.array_bytes else fan_out if shape.fan_out else chain
+    for i in range(primers):
+        await step(i)
     return await timed(step, shape.callers, shape.seconds)
 
 

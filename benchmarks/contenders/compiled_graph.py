@@ -14,6 +14,7 @@ from benchmarks.workloads import NAP, time_graph
 # Each execution in flight takes a buffer on every edge. A blocking nap serves 100 a second however many wait, so more
 # callers than this would only lengthen the queue; leaving them out flatters its p99.
 MAX_CALLERS = 64
+BUFFERS = 4  # With two, a lone caller of arrays stalls for 100 ms now and then.
 
 # Where torch is installed, every actor spends seconds importing it, and then enters a device context for each node.
 sys.modules["torch"] = None
@@ -51,10 +52,10 @@ class Blocking(OnRay):
                     node = method.bind(node)
         dag = node.experimental_compile(
             enable_asyncio=self.enable_asyncio,
-            _max_inflight_executions=max(4, shape.callers),
+            _max_inflight_executions=max(BUFFERS, shape.callers),
             _buffer_size_bytes=shape.array_bytes + 4096,
         )
-        figures = await time_graph(self.caller(dag, shape), shape)
+        figures = await time_graph(self.caller(dag, shape), shape, primers=BUFFERS)
         if shape.array_bytes:  # Teardown would wait 30 s for actors that have read an array.
             for _ in methods:
                 ray.kill(self.stages.pop(0))
