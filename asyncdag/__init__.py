@@ -1,0 +1,51 @@
+"""Graphs of coroutine methods on Ray's asyncio actors, joined by direct links."""
+
+from ._client.actors import Actor
+from ._client.graphs import Graph, compile
+from ._client.handles import get_actor, kill, pool, stop
+from ._client.methods import batch, method
+from ._client.sessions import init, run, shutdown
+from ._errors import (
+    ActorDiedError,
+    BrokenStateError,
+    CompileError,
+    Error,
+    GraphClosedError,
+    LinkLostError,
+    RecoveryFailed,
+    Return,
+)
+from ._host.context import current, persist, propagate
+from ._state.guards import when
+from ._state.index import IncrementalIndex
+from ._state.proxies import current_state, open_state
+
+__all__ = [
+    "Actor",
+    "ActorDiedError",
+    "BrokenStateError",
+    "CompileError",
+    "Error",
+    "Graph",
+    "GraphClosedError",
+    "IncrementalIndex",
+    "LinkLostError",
+    "RecoveryFailed",
+    "Return",
+    "batch",
+    "compile",
+    "current",
+    "current_state",
+    "get_actor",
+    "init",
+    "kill",
+    "method",
+    "open_state",
+    "persist",
+    "pool",
+    "propagate",
+    "run",
+    "shutdown",
+    "stop",
+    "when",
+]

@@ -1,0 +1,1 @@
+"""What starts, finds and kills actors: Ray, or threads of this process."""

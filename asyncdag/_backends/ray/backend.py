@@ -1,0 +1,137 @@
+"""Actors on Ray."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import ssl
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ray
+import ray.cloudpickle
+from ray.dag import DAGNode
+from ray.exceptions import AsyncioActorExit, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ..._errors import Error
+from ..._interfaces import Backend, Birth
+from ..._wire import service
+from . import dags, private
+from .embedded import Embedded
+from .pickling import Pickler
+from .references import CONTROL, RayRef
+from .shells import shell_class
+
+_NO_CLIENT = (
+    "asyncdag does not work through Ray Client (ray://), as callers need direct links to the actors. "
+    "Run the program on a node of the cluster, for example with `ray job submit`."
+)
+
+
+class RayBackend(Backend):
+    name = "ray"
+    pickler = Pickler
+    polls = True
+
+    def __init__(self, options: Mapping[str, Any], namespace: str, prepare: Callable[[], object]) -> None:
+        """`prepare` is run in each new actor's process, to give it a backend too."""
+        self._prepare = prepare
+        self._stop: Callable[[], None] | None = None
+        if private.is_client():
+            raise Error(_NO_CLIENT)
+        if not ray.is_initialized():
+            options = {**options, "namespace": namespace}
+            if threading.current_thread() is threading.main_thread():
+                self._start(options)
+            else:  # Ray's processes end with the thread that started them
+                service.spawn(self._start_here(options)).result()
+        context = ray.get_runtime_context()
+        self.node = context.get_node_id()
+        self.ip = ray.util.get_node_ip_address()
+        self._worker = context.get_worker_id()
+
+    def _start(self, options: dict[str, Any]) -> None:
+        address = options.get("address") or os.environ.get("RAY_ADDRESS") or "local"
+        if "://" in address:
+            raise Error(_NO_CLIENT)
+        if address == "local":
+            self._stop = Embedded(options).close
+        else:
+            ray.init(**{**options, "address": address})
+            self._stop = ray.shutdown
+
+    async def _start_here(self, options: dict[str, Any]) -> None:
+        self._start(options)
+
+    def connected(self) -> bool:
+        return bool(ray.is_initialized() and ray.get_runtime_context().get_worker_id() == self._worker)
+
+    def close(self) -> None:
+        if self._stop is not None and (self.connected() or not ray.is_initialized()):
+            self._stop()
+
+    def spawn(self, birth: Birth, options: Mapping[str, Any]) -> RayRef:
+        if CONTROL in birth.spec.limits:
+            raise ValueError(f"The concurrency group {CONTROL!r} is the library's own. Choose another name.")
+        return RayRef(shell_class(birth.spec).options(**options).remote(self._prepare, birth))
+
+    def find(self, name: str, namespace: str | None) -> RayRef:
+        return RayRef(ray.get_actor(name, namespace))
+
+    def revive(self, token: bytes) -> RayRef:
+        return RayRef(ray.cloudpickle.loads(token))
+
+    def socket_folder(self) -> str:
+        # With a socket's name, no longer than Ray's own paths there, which it has checked against the system's limit.
+        return os.path.join(private.sockets_folder(), "a")
+
+    def nearby(self) -> dict[str, Any]:
+        return {"scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=True)}
+
+    def tls(self, *, server: bool) -> ssl.SSLContext | None:
+        if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+            return None
+        return _tls(server, *(os.environ[f"RAY_TLS_{name}"] for name in ("SERVER_CERT", "SERVER_KEY", "CA_CERT")))
+
+    async def is_running(self, node: str, pid: int) -> bool:
+        if node == self.node:
+            return _is_running(pid)
+        strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+        with contextlib.suppress(RayError):
+            return bool(await _is_running_there.options(scheduling_strategy=strategy).remote(pid))
+        return False
+
+    def is_exit(self, error: BaseException) -> bool:
+        return isinstance(error, AsyncioActorExit)
+
+    def is_foreign(self, value: object) -> bool:
+        return isinstance(value, DAGNode)
+
+    def adopt(self, node: Any, inputs: Any, resolve: Callable[[Any], Any]) -> Any:
+        return dags.adopt(node, inputs, resolve)
+
+
+@functools.cache
+def _tls(server: bool, certificate: str, key: str, authority: str) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False  # the actor's secret tells which peer it is; the certificate, that it is Ray's
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_cert_chain(certificate, key)
+    context.load_verify_locations(authority)
+    return context
+
+
+def _is_running(pid: int) -> bool:
+    import psutil  # Ray ships it
+
+    try:
+        status = psutil.Process(pid).status()
+    except psutil.Error:
+        return False
+    return status not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
+
+
+_is_running_there = ray.remote(num_cpus=0, max_retries=0)(_is_running)

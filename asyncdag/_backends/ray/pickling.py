@@ -1,0 +1,104 @@
+"""Ray's cloudpickle, with references carried apart and with each by-value class pickled only once."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+import sys
+import threading
+import types
+import weakref
+from typing import Any
+
+import ray
+import ray.cloudpickle
+from ray.actor import ActorHandle
+from ray.dag import DAGNode
+
+from ..._interfaces import Payload, SymbolicValue
+from ..._wire.codec import ValuePickler, decode
+from . import private
+from .importing import importable
+
+_lock = threading.RLock()
+_definitions: weakref.WeakKeyDictionary[type, tuple[str, Payload]] = weakref.WeakKeyDictionary()
+_by_token: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+_complete: weakref.WeakSet[type] = weakref.WeakSet()
+_by_name: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@functools.cache
+def _choose_mode(name: str) -> None:
+    if name != "__main__" and name in sys.modules and not importable(name):
+        ray.cloudpickle.register_pickle_by_value(sys.modules[name])
+
+
+class _Definer(ValuePickler, ray.cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles in full every class that cannot be imported."""
+
+    def reset(self) -> None:
+        self.clear_memo()
+        self.globals_ref.clear()
+
+    importable = staticmethod(importable)
+
+    def reduce_other(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is ray.ObjectRef or kind is ActorHandle:
+            return self.carry(value)
+        if kind is types.FunctionType or issubclass(kind, type):
+            return NotImplemented if _is_known(value) else self._reduce_definition(value)
+        if kind is types.ModuleType:
+            _choose_mode(value.__name__)
+        elif issubclass(kind, DAGNode):
+            raise SymbolicValue("it holds a node of a Ray DAG, which only .bind() accepts")
+        return NotImplemented
+
+    def _reduce_definition(self, value: Any) -> Any:
+        if isinstance(value.__module__, str):
+            _choose_mode(value.__module__)
+        reduction = ray.cloudpickle.Pickler.reducer_override(self, value)
+        if reduction is NotImplemented and type(value).__hash__ is not None:
+            _by_name.add(value)
+        elif private.is_class_reduction(reduction):
+            _complete.add(value)
+            return self._reduce_class(value, (*reduction[:-1], _fill_once))
+        return reduction
+
+    def _reduce_class(self, cls: type, reduction: Any) -> Any:
+        return reduction
+
+
+def _is_known(value: Any) -> bool:
+    """Whether this went by name before, and its module still holds it by that name."""
+    return value in _by_name and getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
+
+
+class Pickler(_Definer):
+    def _reduce_definition(self, value: Any) -> Any:
+        if isinstance(value, type) and (definition := _definitions.get(value)):
+            return _define, definition
+        return super()._reduce_definition(value)
+
+    def _reduce_class(self, cls: type, reduction: Any) -> Any:
+        token, payload = secrets.token_hex(8), _Definer().encode(cls, True)
+        _by_token[token] = cls
+        # An actor's class takes the globals that it uses as they are at each start. References must not be pinned.
+        if not hasattr(cls, "__asyncdag_options__") and not getattr(payload, "refs", None):
+            _definitions[cls] = token, payload
+        return _define, (token, payload)
+
+
+def _define(token: str, payload: Payload) -> type:
+    with _lock:
+        cls = _by_token.get(token)
+        if cls is None:
+            cls = _by_token[token] = decode(payload)
+        return cls
+
+
+def _fill_once(cls: type, state: Any) -> None:
+    # Cloudpickle would overwrite a class that came back with copies of its methods, cut off from their globals.
+    if cls not in _complete:
+        _complete.add(cls)
+        private.fill_class(cls, state)

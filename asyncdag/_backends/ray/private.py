@@ -1,0 +1,102 @@
+"""Every private name of Ray's that the project uses. Each has a test that fails when Ray changes it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+from ray._private import node, ray_constants, worker
+from ray.cloudpickle import cloudpickle
+from ray.dag import DAGNode
+
+_CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, it works on Linux too
+
+
+@contextlib.contextmanager
+def loopback_only(*, dashboard: bool) -> Iterator[None]:
+    """Have a head that starts in this block bind 127.0.0.1, and ask nothing of the outside.
+
+    The API server asks the cloud metadata addresses which cloud it is on, even with usage statistics off. Only the
+    dashboard needs it.
+    """
+    variables = {_CLUSTER_SWITCH: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    before = {name: os.environ.get(name) for name in variables}
+    enabled, start_api_server = ray_constants.ENABLE_RAY_CLUSTER, node.Node.start_api_server
+    os.environ.update(variables)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    if not dashboard:
+        node.Node.start_api_server = lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER, node.Node.start_api_server = enabled, start_api_server
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def sockets_folder() -> str:
+    """Where this node's Ray keeps its own Unix sockets."""
+    return str(worker._global_node.get_sockets_dir_path())
+
+
+def raylet_pid() -> int:
+    """The raylet of a Ray that this process started."""
+    return int(worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid)
+
+
+def in_worker() -> bool:
+    return bool(worker.global_worker.mode == ray.WORKER_MODE)
+
+
+def is_client() -> bool:
+    return bool(ray.util.client.ray.is_connected())
+
+
+def actor_id(handle: Any) -> str:
+    return str(handle._actor_id.hex())
+
+
+def actor_class_name(handle: Any) -> str:
+    return str(handle._ray_actor_creation_function_descriptor.class_name).rpartition(".")[2]
+
+
+def is_weak(handle: Any) -> bool:
+    return bool(handle._ray_weak_ref)
+
+
+def weak_copy(handle: Any) -> Any:
+    copy = object.__new__(type(handle))
+    vars(copy).update(vars(handle), _ray_weak_ref=True)
+    return copy
+
+
+def parameters(handle: Any, method: str) -> list[Any]:
+    """The parameters of an actor's method, which a handle knows without asking the actor. None if it has no such."""
+    return list(handle._ray_method_signatures.get(method, ()))
+
+
+def fill_class(cls: type, state: Any) -> None:
+    cloudpickle._class_setstate(cls, state)
+
+
+def is_class_reduction(reduction: Any) -> bool:
+    return isinstance(reduction, tuple) and reduction[-1] is cloudpickle._class_setstate
+
+
+def bound_actor(method_node: DAGNode) -> Any:
+    """The handle that a method node was bound on. `None` if that was a `ClassNode`."""
+    return method_node._get_actor_handle()
+
+
+def bind_index(method_node: DAGNode) -> int:
+    return int(method_node._get_bind_index())
+
+
+def selects_attribute(input_attribute_node: DAGNode) -> bool:
+    return bool(input_attribute_node.get_other_args_to_resolve()["accessor_method"] == "__getattr__")

@@ -1,0 +1,76 @@
+"""References to Ray actors that run a shell."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import ray
+import ray.cloudpickle
+from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
+
+from ..._interfaces import ActorRef, Gone, Payload
+from . import private
+
+T = TypeVar("T")
+
+CONTROL = "_asyncdag"
+"""The concurrency group that answers the library's own questions, whatever users' loops are doing."""
+
+
+def reason(error: RayActorError) -> str:
+    """Ray's account of a death, less its table of ids."""
+    if isinstance(error, ActorUnavailableError):
+        return ""
+    lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
+    return " ".join(lines[1:] or lines)
+
+
+class RayRef(ActorRef):
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self.id = private.actor_id(handle)
+        self.is_weak = private.is_weak(handle)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RayRef, (self._handle,)
+
+    def spec(self) -> Any:
+        for parameter in private.parameters(self._handle, "describe"):
+            if parameter.name == "asyncdag_spec":
+                return pickle.loads(parameter.default)
+        name = private.actor_class_name(self._handle)
+        raise ValueError(f"That is a plain Ray actor, of class {name}. Use ray.get_actor for it.")
+
+    def weak(self) -> RayRef:
+        return RayRef(private.weak_copy(self._handle))
+
+    def token(self) -> bytes:
+        return bytes(ray.cloudpickle.dumps(private.weak_copy(self._handle)))
+
+    def _call(self, method: str, *args: Any, **options: Any) -> Any:
+        if not ray.is_initialized():  # Ray would start a cluster of its own
+            raise Gone("Ray has been shut down")
+        return getattr(self._handle, method).options(concurrency_group=CONTROL, **options).remote(*args)
+
+    async def ask(self, function: Callable[..., Awaitable[T]], *args: Any, patient: bool = False) -> T:
+        try:
+            answer: T = await self._call("ask", function, args, max_task_retries=-1 if patient else 0)
+        except RayTaskError:
+            raise
+        except RayActorError as error:
+            raise Gone(reason(error)) from None
+        return answer
+
+    def submit(self, function: Callable[..., Awaitable[Payload]], *args: Any, name: str) -> Any:
+        return self._call("call", function, args, name=name)
+
+    async def terminate(self) -> None:
+        with contextlib.suppress(RayActorError, Gone):
+            await self._call("exit", max_task_retries=0)
+
+    def kill(self, restart: bool) -> None:
+        if ray.is_initialized():
+            ray.kill(self._handle, no_restart=not restart)

@@ -1,0 +1,104 @@
+"""The Ray actor that an asyncdag actor lives in."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+import pickle
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import ray
+from ray.exceptions import AsyncioActorExit
+
+from ..._host.runtime import Runtime
+from ..._interfaces import Birth, Payload
+from ..._plan.specs import ActorSpec
+from ..._wire import service
+from ..._wire.codec import restore
+from .references import CONTROL, RayRef
+
+_NO_LIMIT = 2**31 - 1  # the user's limits are enforced by the hosts; Ray's would hold up our own calls
+_STOP_SECONDS = 5.0
+
+
+class _Decoded:
+    """Turns into the value that its payload holds when Ray unpickles it."""
+
+    def __init__(self, payload: Payload) -> None:
+        self._payload = payload
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (self._payload,)
+
+
+class Shell:
+    def __init__(self, prepare: Callable[[], object], birth: Birth) -> None:
+        for name, value in birth.settings.items():
+            os.environ.setdefault(name, value)
+        prepare()
+        self._calls: set[asyncio.Task[Any]] = set()
+        handle = ray.get_runtime_context().current_actor
+        self._runtime = Runtime(birth, RayRef(handle), _exit)
+        self._runtime.construct()
+        self._adopt(None)
+        for group in birth.spec.limits:
+            if group is not None:
+                handle.adopt.options(concurrency_group=group, max_task_retries=0).remote(group, self._runtime.life)
+
+    async def adopt(self, group: str, life: str) -> None:
+        if life == self._runtime.life:
+            self._adopt(group)
+
+    def _adopt(self, group: str | None) -> None:
+        self._runtime.adopt(group)
+        # When the last handle goes, Ray stops each loop and only then runs its hook. Lifespans need their loops.
+        loop = asyncio.get_running_loop()
+        stop = loop.stop
+
+        def stop_in_order() -> None:
+            self._runtime.begin_stop()
+            self._runtime.stopped.add_done_callback(lambda _: service.post(loop, stop))
+            loop.call_later(_STOP_SECONDS, stop)
+
+        loop.stop = stop_in_order  # type: ignore[method-assign]
+
+    async def ask(self, function: Callable[..., Awaitable[Any]], args: tuple[Any, ...]) -> Any:
+        return await function(self._runtime, *args)
+
+    async def call(self, function: Callable[..., Awaitable[Payload]], args: tuple[Any, ...]) -> Any:
+        task = asyncio.current_task()
+        assert task is not None
+        self._calls.add(task)
+        task.add_done_callback(self._calls.discard)
+        return _Decoded(await function(self._runtime, *args))
+
+    async def exit(self) -> None:
+        if self._calls:  # Ray would answer them with the actor's death
+            await asyncio.wait(self._calls, timeout=_STOP_SECONDS)
+        ray.actor.exit_actor()
+
+
+def _exit() -> None:
+    with contextlib.suppress(AsyncioActorExit):
+        ray.actor.exit_actor()
+
+
+def shell_class(spec: ActorSpec) -> Any:
+    return _shell_class(pickle.dumps(spec))
+
+
+@functools.lru_cache(maxsize=256)
+def _shell_class(pickled: bytes) -> Any:
+    """Make a Ray class with the user's class name, so that Ray's tables and logs show that."""
+    spec: ActorSpec = pickle.loads(pickled)
+
+    # Every handle knows its methods' signatures, so it can tell the spec while the actor is still starting.
+    async def describe(self: Shell, asyncdag_spec: bytes = pickled) -> bytes:
+        return asyncdag_spec
+
+    cls = type(spec.name, (Shell,), {"describe": describe, "__module__": "asyncdag.actors"})
+    groups = {group: _NO_LIMIT for group in (*spec.limits, CONTROL) if group is not None}
+    return ray.remote(concurrency_groups=groups, max_concurrency=_NO_LIMIT)(cls)

@@ -1,0 +1,1 @@
+"""The caller's side: actors, handles, pools and graphs."""

@@ -1,0 +1,154 @@
+"""A runner is a plan that this process can execute: a graph's, or a direct call's."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import secrets
+from collections.abc import AsyncGenerator, Hashable, Sequence
+from typing import Any
+
+from .._host.limits import UNLIMITED, Limiter
+from .._plan.plans import CALLER, Plan, Portion
+from .._plan.retries import Policy
+from .._plan.templates import Constant, Slot
+from .._wire import service
+from .._wire.codec import encode
+from .._wire.hubs import current_hub
+from . import problems
+from .endpoints import Endpoint, Unavailable
+from .executions import Execution, Targets
+from .wirings import Wiring
+
+_MAX_WIRINGS = 256
+"""With pools there is one for each combination of replicas that has been used."""
+
+
+class Runner:
+    """It holds no actor, so that a direct call's runner can be kept. Each execution is given its targets."""
+
+    def __init__(
+        self, plan: Plan, *, direct: bool = False, pooled: bool, max_in_flight: int = UNLIMITED, policy: Policy
+    ) -> None:
+        self.id = secrets.randbits(62)
+        self.plan = plan
+        self.direct = direct
+        self.pooled = pooled
+        self.policy = policy
+        self.max_in_flight = max_in_flight
+        self.gate = Limiter(max_in_flight)
+        self.turnstile = Limiter(1)
+        """Keeps a sequential graph's executions in order while they wait for a wiring."""
+        self.portions = [(encode(p, True), _peer_sites(p)) for p in plan.portions(keeps=policy.retries > 0)]
+        self.wirings: dict[Hashable, Wiring] = {}
+        """Those that take new attempts."""
+        self.all_wirings: dict[Wiring, None] = {}
+        self.waiting: dict[int, str] = {}
+        """What each execution is waiting for, if it has no attempt in flight."""
+        self.trace = 0
+        self.closed = False
+        self.single = isinstance(plan.result, Slot) and len(plan.outputs[0].parts) == 1
+        self.inputs_name = f"An argument of {plan.name}"
+
+    async def run(self, execution: Execution) -> Any:
+        try:
+            while True:
+                attempt = execution.start_at_once() or await execution.start()
+                await attempt.waiter
+                if attempt.problem is None:
+                    return execution.result(attempt)
+                await execution.recover(attempt)
+        except BaseException as error:
+            execution.fail(error)
+            raise
+        finally:
+            execution.end()
+
+    async def run_in_order(self, execution: Execution) -> Any:
+        """Run on the service loop: one order for all of this process's loops, which outlasts each of them."""
+        try:
+            await execution.admit()
+            execution.capture()
+        except BaseException as error:
+            execution.fail(error)
+            execution.end()
+            raise
+        return await service.wait(service.spawn(self.run(execution)))
+
+    async def stream(self, targets: Targets, args: tuple[Any, ...], holder: object) -> AsyncGenerator[Any, None]:
+        """Yield once when started, and then the items. `holder` is kept alive meanwhile."""
+        execution = Execution(self, targets, args)
+        try:
+            attempt = await execution.start()
+            yield None
+            while True:
+                await execution.wait_for_stream(attempt)
+                inbox = attempt.inbox
+                while inbox is not None and (inbox.items or not attempt.concluded) and not self.closed:
+                    if inbox.items:
+                        execution.delivered = True
+                        yield inbox.take()
+                    else:
+                        await inbox.wait()
+                if self.closed:
+                    raise problems.closed(self.plan.name).error()
+                if attempt.problem is None:
+                    break
+                await execution.recover(attempt)
+                attempt = await execution.start()
+            last = [execution.result(attempt)] if attempt.returned else []
+        except BaseException as error:
+            execution.fail(error)
+            raise
+        finally:
+            execution.end()
+        for value in last:
+            yield value
+
+    def wiring_for(self, endpoints: Sequence[Endpoint]) -> Wiring:
+        """Give the running loop's wiring to these actors, which may not be ready yet."""
+        self._check_open()
+        for endpoint in endpoints:
+            if endpoint.death is not None:
+                raise Unavailable(endpoint.death)
+        loop = asyncio.get_running_loop()
+        key = (loop, *[endpoint.key for endpoint in endpoints]) if self.pooled else loop
+        wiring = self.wirings.get(key)
+        if wiring is None:
+            if len(self.wirings) >= _MAX_WIRINGS:
+                next(iter(list(self.wirings.values()))).retire()
+            wiring = self.wirings[key] = Wiring(self, key, current_hub(), endpoints)
+            self.all_wirings[wiring] = None
+            if self.closed:  # by another thread, which may have missed this one
+                wiring.close(problems.closed(self.plan.name))
+            else:
+                wiring.connect()
+        return wiring
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise Unavailable(problems.closed(self.plan.name))
+
+    def forget(self, key: Hashable, wiring: Wiring) -> None:
+        self.all_wirings.pop(wiring, None)
+        if self.wirings.get(key) is wiring:
+            self.wirings.pop(key, None)
+
+    def close(self, here: asyncio.AbstractEventLoop | None = None) -> None:
+        """From any thread or finaliser. The wirings of the loop `here`, which must be running this, close at once."""
+        self.closed = True
+        problem = problems.closed(self.plan.name)
+        for wiring in list(self.all_wirings):
+            wiring.ready = False
+            if wiring.loop is here:
+                wiring.close(problem)
+            else:
+                service.post(wiring.loop, wiring.close, problem)
+        # Let go of the constants, which may be large or hold references.
+        steps = tuple(step._replace(method=step.name, args=(), kwargs={}) for step in self.plan.steps)
+        self.plan = dataclasses.replace(self.plan, steps=steps, result=Constant(None))
+        self.portions = []
+
+
+def _peer_sites(portion: Portion) -> set[int]:
+    return {edge.target_site for step in portion.steps for edge in step.outlets} - {CALLER, portion.site}

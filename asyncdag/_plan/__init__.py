@@ -1,0 +1,1 @@
+"""Graphs as data: placeholders, tracing, checks and retry decisions. No I/O."""

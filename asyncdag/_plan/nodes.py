@@ -1,0 +1,178 @@
+"""Placeholders, and the record that tracing a function leaves."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar
+
+from .._errors import CompileError
+from .._interfaces import Symbolic
+from .specs import ActorSpec, MethodSpec
+
+T_co = TypeVar("T_co", covariant=True)
+
+MAX_NODES = 100_000
+
+Path: TypeAlias = tuple[tuple[bool, Any], ...]
+"""Selections from a value, in order: `(True, name)` for an attribute and `(False, key)` for an item."""
+
+
+class Target(Protocol):
+    """An actor or a pool."""
+
+    @property
+    def key(self) -> Hashable: ...
+
+    @property
+    def spec(self) -> ActorSpec: ...
+
+    @property
+    def pooled(self) -> bool: ...
+
+
+@dataclass(eq=False)
+class Trace:
+    bindings: list[Binding] = field(default_factory=list)
+
+
+TRACE: ContextVar[Trace | None] = ContextVar("asyncdag.trace", default=None)
+
+
+@dataclass(eq=False)
+class Inputs:
+    """The source of a graph's inputs."""
+
+    trace: Trace | None
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """A method of a plain Ray actor."""
+
+    key: Hashable
+    actor: str
+    method: str
+    call: Callable[..., Any]
+
+
+@dataclass(eq=False)
+class Binding:
+    """One `.bind`: a method and the templates of its arguments."""
+
+    callee: tuple[Target, MethodSpec] | Foreign
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    after: tuple[Any, ...] = ()
+    group: str | None = None
+    copy: bool = True
+    trace: Trace | None = field(default_factory=TRACE.get)
+    order: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.callee, Foreign):
+            return f"{self.callee.actor}.{self.callee.method}"
+        return f"{self.callee[0].spec.name}.{self.callee[1].name}"
+
+    @property
+    def streams(self) -> bool:
+        return not isinstance(self.callee, Foreign) and self.callee[1].streams
+
+
+def refuse(use: str) -> NoReturn:
+    raise CompileError(
+        f"A placeholder cannot be {use}: it has no value while the graph is being built. "
+        "Pass it to a method with .bind(), and do that work inside the method."
+    )
+
+
+def _refusal(use: str) -> Callable[..., NoReturn]:
+    return lambda *args, **kwargs: refuse(use)
+
+
+class Node(Symbolic, Generic[T_co]):
+    """Stands for a method's result, or a graph's input, while the graph is being built.
+
+    `node[key]` and `node.attribute` select a part of the value, where it is produced.
+    """
+
+    __slots__ = ("__path", "__source")
+
+    def __init__(self, source: Binding | Inputs, path: Path = ()) -> None:
+        self.__source = source
+        self.__path = path
+
+    def __getitem__(self, key: Any) -> Node[Any]:
+        keys = key if isinstance(key, tuple) else (key,)
+        parts = [part for k in keys for part in ((k.start, k.stop, k.step) if isinstance(k, slice) else (k,))]
+        if any(isinstance(part, Node) for part in parts):
+            refuse("used as a key")
+        return Node(self.__source, (*self.__path, (False, key)))
+
+    def __getattr__(self, name: str) -> Node[Any]:
+        if name.startswith("_"):
+            raise AttributeError(f"A placeholder cannot select the private attribute {name!r}.")
+        return Node(self.__source, (*self.__path, (True, name)))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            refuse("assigned to")
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        source = self.__source
+        return f"<placeholder for {source.name if isinstance(source, Binding) else 'an input'}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Ray's own .bind pickles its arguments to look for nodes, so only loading may fail.
+        return refuse, ("copied or pickled",)
+
+
+def origin(node: Node[Any]) -> tuple[Binding | Inputs, Path]:
+    return node._Node__source, node._Node__path  # type: ignore[return-value]
+
+
+_ARITHMETIC = ["add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "divmod", "pow"]
+_BITWISE = ["lshift", "rshift", "and", "or", "xor"]
+_MISUSES = {
+    "tested for truth": ["bool"],
+    "measured with len()": ["len"],
+    "iterated over or unpacked": ["iter", "aiter", "reversed", "contains"],
+    "turned into text": ["str", "format", "bytes", "fspath"],
+    "turned into a number": ["int", "float", "complex", "index", "round", "trunc", "floor", "ceil"],
+    "turned into an array": ["array"],
+    "compared": ["eq", "ne", "lt", "le", "gt", "ge"],
+    "put in a set or used as a key": ["hash"],
+    "called": ["call"],
+    "awaited": ["await"],
+    "assigned to": ["setitem", "delitem"],
+    "used in arithmetic": [
+        *(side + name for name in _ARITHMETIC + _BITWISE for side in ("", "r")),
+        *("neg", "pos", "abs", "invert"),
+    ],
+}
+for _use, _names in _MISUSES.items():
+    for _name in _names:
+        setattr(Node, f"__{_name}__", _refusal(_use))
+
+
+def record(binding: Binding) -> Node[Any]:
+    """Note a binding in the trace that is running, if one is, and give its placeholder."""
+    if binding.trace is not None:
+        check_size(len(binding.trace.bindings) + 1)
+        binding.trace.bindings.append(binding)
+    return Node(binding)
+
+
+def check_size(nodes: int) -> None:
+    if nodes > MAX_NODES:
+        raise CompileError(f"A graph may have at most {MAX_NODES:,} nodes. Move the loop into a method, or use map().")
+
+
+def select(value: Any, path: Path) -> Any:
+    for is_attribute, key in path:
+        value = getattr(value, key) if is_attribute else value[key]
+    return value

@@ -1,0 +1,1 @@
+"""Shared state: scopes, remote objects, the task state actor and its journal."""

@@ -1,0 +1,39 @@
+"""The journal: for each open scope, the records from which it can be rebuilt. No I/O.
+
+A record is a tuple that starts with its kind. A snapshot is only a shorter list of records that has the same effect.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+CREATED = 0  # object, name, its pickle or None, why it cannot be rebuilt
+DESTROYED = 1  # object
+CALLED = 2  # object, method, arguments, whether it succeeded, result
+ANSWERED = 3  # key, ledger, arguments, whether it succeeded, result
+FORGOTTEN = 4  # key
+
+Record: TypeAlias = tuple[Any, ...]
+Batch: TypeAlias = dict[int, tuple[bool, list[Record]]]
+"""For each scope: whether the records are a snapshot, which replaces those before it, and the records."""
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.scopes: dict[int, list[Record]] = {}
+        self.last = 0
+        """The number of the last batch from this life of the state actor."""
+
+    def append(self, number: int, batch: Batch) -> None:
+        """Add a batch, unless it is a repeat."""
+        if number <= self.last:
+            return
+        self.last = number
+        for scope, (is_snapshot, records) in batch.items():
+            if is_snapshot:
+                self.scopes[scope] = records
+            else:
+                self.scopes.setdefault(scope, []).extend(records)
+
+    def drop(self, scope: int) -> None:
+        self.scopes.pop(scope, None)

@@ -1,0 +1,1 @@
+"""Values and messages between loops: the codec, frames, links and shared memory."""

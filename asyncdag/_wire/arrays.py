@@ -1,0 +1,52 @@
+"""Pickling NumPy arrays and CPU tensors with one copy, so that they arrive writable."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+Lend: TypeAlias = Callable[[memoryview], object]
+
+
+def reducer_for(kind: type) -> Callable[[Any, Lend], Any] | None:
+    name = kind.__name__
+    if name == "ndarray" and kind.__module__ == "numpy":
+        return _reduce_array
+    if name == "Tensor" and kind.__module__ == "torch":
+        return _reduce_tensor
+    return None
+
+
+def _reduce_array(array: Any, lend: Lend) -> Any:
+    dtype = array.dtype
+    if dtype.hasobject or dtype.kind not in "biufcmMSUV" or not array.nbytes:
+        return array.__reduce__()
+    order = "F" if array.flags.fnc else "C"
+    memory = memoryview(array.ravel(order).view("u1"))
+    return _array, (lend(memory), dtype.str if dtype.isbuiltin == 1 else dtype, array.shape, order)
+
+
+def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str) -> Any:
+    import numpy
+
+    return numpy.ndarray(shape, dtype, buffer, order=order)
+
+
+def _reduce_tensor(tensor: Any, lend: Lend) -> Any:
+    torch = sys.modules["torch"]
+    plain = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    if not plain or vars(tensor) or not tensor.numel() or "numpy" not in sys.modules:
+        return NotImplemented
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+    memory = memoryview(flat.view(torch.uint8).numpy())
+    return _tensor, (lend(memory), tensor.dtype, tuple(tensor.shape), tensor.requires_grad)
+
+
+def _tensor(buffer: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
+    import numpy
+    import torch
+
+    # Through NumPy, which keeps the buffer's memory alive for as long as the tensor's storage.
+    flat = torch.from_numpy(numpy.frombuffer(buffer, "u1"))
+    return flat.view(dtype).reshape(shape).detach().requires_grad_(requires_grad)

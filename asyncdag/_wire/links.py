@@ -1,0 +1,252 @@
+"""A link: ordered messages between two loops."""
+
+from __future__ import annotations
+
+import logging
+import marshal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from .._interfaces import Address
+from . import frames, service
+from .handover import Handover
+from .handshake import Connection
+from .memory import SharedMemory
+from .messages import MEMORY_PORT, RELEASE, RETIRE
+from .parcels import LARGE, Parcel, own
+from .pipes import WOULD_BLOCK, Pipe
+
+if TYPE_CHECKING:
+    from .hubs import Hub
+
+Message: TypeAlias = tuple[Any, ...]
+
+_MARSHAL_VERSION = 2  # later ones track repeated objects, which costs more than it saves here
+_MAX_OUTBOX = 256
+_pack_header = frames.HEADER.pack
+
+logger = logging.getLogger("asyncdag")
+
+
+class Link:
+    """The link from a loop to itself, which delivers at once. Other links derive from it."""
+
+    def __init__(self, hub: Hub, peer: str) -> None:
+        self.hub = hub
+        self.peer = peer
+        """Names the loop at the other end."""
+        self.open = True
+        self.on_lost: dict[object, Callable[[Link], None]] = {}
+
+    def post(self, message: Message) -> None:
+        """Queue a message. The caller then has the hub flush or settle."""
+        if type(message[-1]) is Parcel:
+            message = (*message[:-1], own(message[-1]))
+        self.deliver(message)
+
+    def flush(self) -> None:
+        """Write what is queued. Any thread may."""
+
+    def send(self, message: Message) -> None:
+        self.post(message)
+        self.flush()
+
+    def deliver(self, message: Message) -> None:
+        receiver = self.hub.ports.get(message[1])
+        if receiver is not None:
+            receiver.handlers[message[0]](receiver, self, message)
+
+    def close(self) -> None:
+        self.open = False
+        while self.on_lost:
+            self.on_lost.popitem()[1](self)
+
+
+class SocketLink(Link):
+    def __init__(self, hub: Hub, connection: Connection, address: Address | None) -> None:
+        super().__init__(hub, connection.peer)
+        self.address = address
+        """Where this link was dialled to. `None` at the end that listened."""
+        self.pipe = Pipe(connection.socket)
+        self.memory = SharedMemory(connection.side, self._retire, self._release) if connection.side else None
+        self.handover = Handover(self, connection.id)
+        self.heard = True
+        self.quiet_beats = 0
+        self.probing = False
+        self._outbox: list[Message] = []
+        self._parser = frames.Parser()
+        self._blobs: list[Any] = []
+        self._watching = False
+        hub.loop.add_reader(self.pipe.descriptor, self._read)
+
+    def post(self, message: Message) -> None:
+        if type(message[-1]) is Parcel or type(message[-2]) is Parcel:
+            self._ship(message)
+            return
+        outbox = self._outbox
+        outbox.append(message)
+        self.hub.dirty[self] = None
+        if len(outbox) >= _MAX_OUTBOX:
+            self.flush()
+
+    def flush(self) -> None:
+        pipe = self.pipe
+        with pipe.lock:
+            if batch := self._outbox[:]:
+                del self._outbox[: len(batch)]  # the loop may be adding more, if this is another thread
+                body = marshal.dumps(batch, _MARSHAL_VERSION)
+                pipe.write(_pack_header(len(body) << 8 | frames.BATCH) + body)
+            if pipe.backlog and not self._watching:
+                self._watching = True
+                service.post(self.hub.loop, self._watch_writable)
+
+    def push(self) -> None:
+        """Write all that is queued or held up, as far as the socket takes it. Any thread may."""
+        with self.pipe.lock:
+            self.pipe.push()
+            self.flush()
+
+    def beat(self) -> None:
+        """Show the peer that the link works. Any thread may."""
+        with self.pipe.lock:
+            if not self.pipe.backlog:
+                self.pipe.write(frames.header(frames.BATCH, 0))
+            self.push()
+
+    def is_idle(self) -> bool:
+        return not (self._outbox or self.pipe.backlog or self.handover.parked)
+
+    def _watch_writable(self) -> None:
+        if self.open:
+            self.hub.loop.add_writer(self.pipe.descriptor, self._write)
+            self.hub.clogged[self] = None
+            self.hub.watch()
+
+    def _write(self) -> None:
+        with self.pipe.lock:
+            self.pipe.push()
+            if not self.pipe.backlog:
+                self._watching = False
+                self.hub.loop.remove_writer(self.pipe.descriptor)
+                self.hub.clogged.pop(self, None)
+
+    def _ship(self, message: Message) -> None:
+        """Write a message with parcels now, while their buffers still hold what was encoded."""
+        if not self.open:
+            return
+        fields, manifests, refs = list(message), [], []
+        raw: list[tuple[int, list[Any]]] = []
+        for index in (-2, -1):
+            parcel = fields[index]
+            if type(parcel) is not Parcel:
+                continue
+            blobs = [[buffer] for buffer in parcel.buffers]
+            if sum(map(len, parcel.chunks)) < LARGE:
+                fields[index] = b"".join(parcel.chunks)
+            else:
+                fields[index] = None
+                blobs.insert(0, parcel.chunks)
+            sizes = [sum(map(len, pieces)) for pieces in blobs]
+            loan = self.memory.lend(blobs, sizes) if self.memory and blobs else None
+            if loan is None:
+                raw += zip(sizes, blobs, strict=True)
+            manifests.append((index, sizes, loan, len(parcel.refs)))
+            refs += parcel.refs
+        body = marshal.dumps((fields, manifests, self.handover.send(refs) if refs else None), _MARSHAL_VERSION)
+        with self.pipe.lock:
+            self.flush()
+            for size, pieces in raw:
+                for piece in (frames.header(frames.BLOB, size), *pieces):
+                    self.pipe.write(piece)
+            self.pipe.write(frames.header(frames.HEAVY, len(body)) + body)
+            self.flush()
+
+    def _unship(self, body: Any) -> None:
+        fields, manifests, ticket = marshal.loads(body)
+        wanted = []
+        for index, sizes, loan, ref_count in manifests:
+            if loan is None:
+                blobs, self._blobs = self._blobs[: len(sizes)], self._blobs[len(sizes) :]
+            else:
+                assert self.memory is not None
+                blobs = self.memory.borrow(loan, sizes)
+            fields[index] = Parcel([blobs.pop(0) if fields[index] is None else fields[index]], blobs, [])
+            wanted.append((fields[index], ref_count))
+        self.handover.receive(tuple(fields), ticket, wanted)
+
+    def _read(self) -> None:
+        hub, parser, pipe = self.hub, self._parser, self.pipe
+        space = parser.space
+        try:
+            count = pipe.read_into(hub.buffer if space is None else space)
+        except WOULD_BLOCK:
+            return
+        except OSError:
+            count = 0
+        if not count:
+            self.close()
+            return
+        self.heard = True
+        try:
+            for kind, body in parser.feed(hub.buffer[:count]) if space is None else parser.filled(count):
+                if kind == frames.BLOB:
+                    self._blobs.append(body)
+                elif kind == frames.HEAVY:
+                    self._unship(body)
+                elif body:
+                    self._dispatch(marshal.loads(body))
+        except Exception:
+            logger.exception("A link carried something that could not be handled, and was closed.")
+            self.close()
+        if self.open and pipe.has_more():
+            self._read()
+
+    def _dispatch(self, batch: list[Message]) -> None:
+        hub = self.hub
+        if self.handover.held:
+            for message in batch:
+                self.handover.receive(message, None, [])
+            return
+        ports = hub.ports
+        for message in batch:
+            receiver = ports.get(message[1])
+            if receiver is not None:
+                receiver.handlers[message[0]](receiver, self, message)
+        hub.stir()
+
+    def _retire(self, segment: int) -> None:
+        self.send((RETIRE, MEMORY_PORT, segment))
+
+    def _release(self, segment: int) -> None:
+        # This runs wherever the value is dropped: in any thread, or in the collector in the middle of a write.
+        self._outbox.append((RELEASE, MEMORY_PORT, segment))
+        service.post(self.hub.loop, self.flush)
+
+    def close(self) -> None:
+        if not self.open:
+            return
+        self.open = False
+        hub = self.hub
+        if not hub.loop.is_closed():
+            hub.loop.remove_reader(self.pipe.descriptor)
+            hub.loop.remove_writer(self.pipe.descriptor)
+        hub.remove(self)
+        self.pipe.close()
+        self.handover.close()
+        if self.memory:
+            self.memory.close()
+        super().close()
+
+
+class MemoryPort:
+    """Takes the messages about segments."""
+
+    def _on_release(self, link: Any, message: Message) -> None:
+        if link.open:
+            link.memory.returned(message[2])
+
+    def _on_retire(self, link: Any, message: Message) -> None:
+        if link.open:
+            link.memory.retired(message[2])
+
+    handlers = {RELEASE: _on_release, RETIRE: _on_retire}
