@@ -81,7 +81,7 @@ class ValuePickler(pickle.Pickler):
         return NotImplemented
 
     @staticmethod
-    def importable(module: str) -> bool:
+    def importable(module: str, /) -> bool:
         """Whether other processes find this module by its name."""
         return module != "__main__"
 

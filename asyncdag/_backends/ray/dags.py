@@ -36,7 +36,7 @@ class _PlainCall:
             raise
         except RayTaskError as error:
             cause = error.cause
-            set_attributes(cause, {"__cause__": RemoteTraceback(f"\n{error.traceback_str}")})
+            set_attributes(cause, {"__cause__": RemoteTraceback(f"\n{error}")})
         except RayActorError as error:
             raise Gone(reason(error)) from None
         raise cause

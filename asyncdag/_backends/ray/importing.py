@@ -21,7 +21,7 @@ _INSTALLED = tuple(os.path.join(folder, "") for folder in (sysconfig.get_path("s
 _START_FOLDER = os.getcwd()
 
 
-def importable(name: str) -> bool:
+def importable(name: str, /) -> bool:
     module = sys.modules.get(name)
     if module is None or name == "__main__":
         return False
