@@ -1,0 +1,44 @@
+"""Search a folder of text files, and stream generated text, over HTTP."""
+
+import argparse
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import uvicorn
+
+import asyncdag
+
+from .app import make_app
+from .documents import DEFAULT_FOLDER, SUFFIXES, BadFolder, Passage, read_passages
+from .graphs import open_graphs
+
+
+async def serve(passages: list[Passage], options: argparse.Namespace) -> None:
+    async with open_graphs(passages, options.embedders, options.threads) as graphs:
+        await uvicorn.Server(uvicorn.Config(make_app(graphs), host=options.host, port=options.port)).serve()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m examples.search_service", description=__doc__)
+    add = parser.add_argument
+    add("folder", nargs="?", type=Path, default=DEFAULT_FOLDER, help=f"of {', '.join(SUFFIXES)} files (default: docs)")
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=int, default=8000, help="default: %(default)s")
+    add("--embedders", type=int, default=2, metavar="N", help="replicas of the embedding model (default: %(default)s)")
+    add("--threads", type=int, default=1, metavar="N", help="CPU threads for each model (default: %(default)s)")
+    options = parser.parse_args()
+    if min(options.embedders, options.threads) < 1:
+        parser.error("--embedders and --threads must be at least 1")
+    try:
+        passages = read_passages(options.folder)
+    except BadFolder as error:
+        sys.exit(str(error))
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # Ray would fold the replicas' lines that differ only in request id
+    with contextlib.suppress(KeyboardInterrupt):
+        asyncdag.run(serve(passages, options))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""The service's actors. All that one needs is in its `__init__` arguments, so Ray can restart any of them."""
+
+import collections
+import dataclasses
+import sys
+from collections.abc import AsyncIterator
+from typing import Any
+
+import numpy as np
+
+import asyncdag
+
+from . import models
+from .documents import Passage
+from .logs import REQUEST_ID, open_log
+
+Hit = dict[str, Any]
+
+
+class Stage(asyncdag.Actor, max_restarts=-1):
+    def __init__(self) -> None:
+        self.log = open_log(type(self).__name__)
+
+
+class ModelStage(Stage, concurrency_groups={"compute": 1}):
+    def __init__(self, threads: int) -> None:
+        import torch
+        import transformers
+
+        super().__init__()
+        torch.set_num_threads(threads)
+        transformers.logging.disable_progress_bar()
+
+
+class Cache(Stage):
+    def __init__(self, size: int = 1024) -> None:
+        super().__init__()
+        self.size = size
+        self.hits: collections.OrderedDict[tuple[str, int], list[Hit]] = collections.OrderedDict()
+
+    async def check(self, query: str, limit: int) -> str:
+        """End the execution with the stored answer, or pass the query on."""
+        if (query, limit) in self.hits:
+            self.log.info("hit for %r", query)
+            self.hits.move_to_end((query, limit))
+            raise asyncdag.Return({"cached": True, "hits": self.hits[query, limit]})
+        self.log.info("miss for %r", query)
+        return query
+
+    async def store(self, query: str, limit: int, hits: list[Hit]) -> dict[str, Any]:
+        self.hits[query, limit] = hits
+        if len(self.hits) > self.size:
+            self.hits.popitem(last=False)
+        return {"cached": False, "hits": hits}
+
+
+class Embedder(ModelStage):
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self.model = models.load_embedder()
+        self.log.info("ready")
+
+    @asyncdag.method(concurrency_group="compute")
+    @asyncdag.batch(max_size=32, max_wait=0.002)
+    async def embed(self, texts: list[str]) -> list[np.ndarray]:
+        vectors = self.model.encode(texts, normalize_embeddings=True, show_progress_bar=False)
+        # A batch serves many requests, so it has no id of its own: each item's is in that item's context.
+        for context in asyncdag.current().batch:
+            if request_id := context.get(REQUEST_ID):
+                self.log.info("embedded in a batch of %d", len(texts), extra={"request_id": request_id})
+        return list(vectors)
+
+
+class Index(Stage):
+    def __init__(self, passages: list[Passage], vectors: np.ndarray) -> None:
+        super().__init__()
+        self.passages, self.vectors = passages, vectors
+
+    async def nearest(self, vector: np.ndarray, count: int) -> list[Passage]:
+        best = np.argsort(self.vectors @ vector)[::-1][:count]
+        self.log.info("chose %d of %d passages", len(best), len(self.passages))
+        return [self.passages[position] for position in best]
+
+
+class Reranker(ModelStage):
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self.model = models.load_reranker()
+        self.log.info("ready")
+
+    @asyncdag.method(concurrency_group="compute")
+    async def rerank(self, query: str, passages: list[Passage], limit: int) -> list[Hit]:
+        ranks = self.model.rank(query, [passage.text for passage in passages], top_k=limit, show_progress_bar=False)
+        self.log.info("ranked %d passages on attempt %d", len(passages), asyncdag.current().attempt)
+        return [{"score": float(rank["score"]), **dataclasses.asdict(passages[rank["corpus_id"]])} for rank in ranks]
+
+
+class Generator(ModelStage, concurrency_groups={"compute": 4}):
+    """Up to four generations take turns on the compute loop, a token each."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self.tokenizer, self.model = models.load_generator()
+        self.model.requires_grad_(False)
+        self.log.info("ready")
+
+    @asyncdag.method(concurrency_group="compute")
+    async def generate(self, prompt: str, max_tokens: int) -> AsyncIterator[str]:
+        import torch
+        from tokenizers.decoders import DecodeStream
+        from transformers import NoRepeatNGramLogitsProcessor
+
+        no_repeats = NoRepeatNGramLogitsProcessor(2)
+        decoder = DecodeStream(skip_special_tokens=True)  # a character can span several tokens
+        tokens = unseen = self.tokenizer(prompt, return_tensors="pt").input_ids
+        past, count = None, 0
+        try:
+            while count < max_tokens:
+                output = self.model(unseen, past_key_values=past, logits_to_keep=1)
+                past, unseen = output.past_key_values, no_repeats(tokens, output.logits[:, -1]).argmax(-1, keepdim=True)
+                if unseen.item() == self.tokenizer.eos_token_id:
+                    break
+                tokens, count = torch.cat([tokens, unseen], dim=1), count + 1
+                if text := decoder.step(self.tokenizer.backend_tokenizer, unseen.item()):
+                    yield text
+        finally:
+            self.log.info("%s after %d tokens", "stopped" if sys.exception() else "finished", count)
