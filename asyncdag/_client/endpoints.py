@@ -169,6 +169,7 @@ class Endpoint:
         if self.death is None and address.life != self._killed and await self._lives(address):
             return problems.lost(name)
         self.went_down(address.life)
+        self.suspect = False  # the news may be of a life that has been replaced already
         with anyio.move_on_after(_REASON_SECONDS[self.spec.restarts]):
             await service.wait(self.locating())
         if self.death is not None:
@@ -182,8 +183,21 @@ class Endpoint:
             with anyio.fail_after(_REDIAL_SECONDS):
                 (await dial_once(address, None, "")).close()
         except TimeoutError:
-            return await probe(address, thorough=False) is not Health.DEAD
+            if await probe(address, thorough=False) is Health.DEAD:
+                return False
+            service.spawn(self._acquit(address))
+            return True
         except OSError:
             return False
         self.suspect = False
         return True
+
+    async def _acquit(self, address: Address) -> None:
+        """Pools pass over a suspect, so nothing else would find out that it answers again."""
+        try:
+            (await dial(address, None, "")).close()
+        except Gone:
+            self.went_down(address.life)
+        except Unreachable:
+            pass  # it gets another chance, at the cost of one attempt
+        self.suspect = False

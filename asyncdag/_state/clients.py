@@ -17,10 +17,12 @@ from .._wire import messages, service
 from .._wire.hubs import Hub, current_hub, new_port
 from .._wire.links import Link, Message, SocketLink
 from .finding import find_state_actor
-from .serving import scope_closed
+from .serving import Invocation, scope_closed
 
 _MAX_DEATHS = 8
 """A call that has seen this many lives of the state actor end, with no word from any, is taken to be what ends them."""
+_IDLE_SECONDS = 60.0
+"""How long a client with no link and no calls is kept. Its owner may be gone for good."""
 
 
 class _Pending:
@@ -59,7 +61,7 @@ class Client:
         hub.itself.on_lost[self] = lambda _: self._give_up(scope_closed)
 
     async def request(
-        self, scope: ScopeName, ledger: int, key: Hashable, call: tuple[int, str, str, Payload], node: Activity | None
+        self, scope: ScopeName, ledger: int, key: Hashable, call: Invocation, node: Activity | None
     ) -> tuple[bool, Payload]:
         id, loop = next(self._ids), self._hub.loop
         pending = self._pending[id] = _Pending((scope.number, ledger, key, call), loop.create_future())
@@ -136,8 +138,16 @@ class Client:
             pending.lives |= {link.address.life}
             if len(pending.lives) >= _MAX_DEATHS:
                 self._fail(id, functools.partial(_deadly, *pending.fields[3][1:3]))
-        if self._pending and not self._hub.closed:
+        if self._hub.closed:
+            return
+        if self._pending:
             self._connect()
+        else:
+            self._hub.loop.call_later(_IDLE_SECONDS, self._expire)
+
+    def _expire(self) -> None:
+        if self._link is None and not self._connecting:
+            self._give_up(scope_closed)
 
     def _fail(self, id: int, error: Callable[[], Exception]) -> None:
         pending = self._pending.pop(id)

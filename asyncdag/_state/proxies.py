@@ -28,11 +28,11 @@ async def _request(scope: ScopeName, number: int, name: str, method: str, /, *ar
         arguments = own(encode((args, kwargs), True))
     except Exception as error:
         raise unsendable(f"An argument of {name}.{method}", error) from error
-    node, ledger, key = CURRENT.get(), 0, None
+    node, ledger, key, attempt = CURRENT.get(), 0, None, 0
     if isinstance(node, Call) and node.stage.keeps and node.task is not None:
-        ledger, key = _identify(node, scope, (scope.number, bool(number), name, method))
+        ledger, key, attempt = _identify(node, scope, (scope.number, bool(number), name, method))
     succeeded, payload = await client_for(scope.owner).request(
-        scope, ledger, key, (number, name, method, arguments), node
+        scope, ledger, key, (number, name, method, attempt, arguments), node
     )
     if not succeeded:
         raise unpack_failure(payload)
@@ -42,16 +42,16 @@ async def _request(scope: ScopeName, number: int, name: str, method: str, /, *ar
         raise unreadable(f"The result of {name}.{method}", error) from error
 
 
-def _identify(node: Call, scope: ScopeName, target: tuple[Any, ...]) -> tuple[int, Any]:
-    """Give the ledger and the key by which a later attempt's repeat of this call will be known."""
+def _identify(node: Call, scope: ScopeName, target: tuple[Any, ...]) -> tuple[int, Any, int]:
+    """Give the ledger and the key by which a later attempt's repeat of this call will be known, and the attempt."""
     details, caller = node.full_details(), node.stage.share.owner
     if not details.ledger:
-        return 0, None
+        return 0, None, 0
     ordinals = node.ordinals = node.ordinals or {}
     ordinals[target] = ordinals.get(target, 0) + 1
     # Only a scope's owner can tell its state actor that an execution is over. Others' answers stay until it closes.
     ledger = details.ledger if scope.owner == caller else 0
-    return ledger, (caller, details.execution, node.stage.step.id, *target, ordinals[target])
+    return ledger, (caller, details.execution, node.stage.step.id, *target, ordinals[target]), details.attempt
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,6 +82,11 @@ class State:
 
     def __repr__(self) -> str:
         return f"<scope {self._scope.owner}-{self._scope.number}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._scope.owner == service.PROCESS and self._scope.number in scopes.live:
+            scopes.Hooks.start_state_actor()  # its receiver may have no link by which to ask for it
+        return State, (self._scope,)
 
     async def create(
         self, name: str, cls: Callable[..., object], /, *args: Any, exist_ok: bool = False, **kwargs: Any

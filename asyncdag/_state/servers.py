@@ -48,14 +48,14 @@ class Server:
     # From callers
 
     def _on_request(self, link: Link, message: Message) -> None:
-        _, _, port, id, scope, ledger, key, received, number, name, method, arguments = message
+        _, _, port, id, scope, ledger, key, received, number, name, method, attempt, arguments = message
         if link not in self._unanswered:
             self._hub.supersede(link)
             self._unanswered[link] = {}
             link.on_lost[self] = self._lost
         for old_scope, old_id in received:
             self._forget(old_scope, (port, old_id))
-        request = Request(link, port, id, scope, ledger, key, (number, name, method, own(arguments)))
+        request = Request(link, port, id, scope, ledger, key, (number, name, method, attempt, own(arguments)))
         self._unanswered[link][request.sender] = request
         self._admit(request)
 
@@ -142,6 +142,7 @@ class Server:
 
     def _on_attach(self, link: Link, message: Message) -> None:
         _, _, port, journal = message
+        self._hub.supersede(link)  # or a slow ATTACH on an older link could take this one's place
         if self._journal is None:
             for number, records in decode(journal).items():
                 self._open[number] = False

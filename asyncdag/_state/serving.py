@@ -7,14 +7,17 @@ import heapq
 import inspect
 import itertools
 from collections.abc import Callable, Coroutine, Generator, Hashable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
-from .._errors import BrokenStateError, RecoveryFailed, ScopeClosedError
+from .._errors import BrokenStateError, LinkLostError, RecoveryFailed, ScopeClosedError
 from .._interfaces import Payload
 from .._wire.links import Link
 from .equality import same
 from .guards import Guard, guard_of
 from .stores import Answer, Remote, Store, destroyed, differs, failure, read_arguments, success
+
+Invocation: TypeAlias = tuple[int, str, str, int, Payload]
+"""The object, its name, the method, the attempt that calls it, and the arguments."""
 
 _arrivals = itertools.count()
 
@@ -27,7 +30,9 @@ def scope_closed() -> ScopeClosedError:
 
 
 class Request:
-    def __init__(self, link: Link, port: int, id: int, scope: int, ledger: int, key: Hashable, call: Any) -> None:
+    def __init__(
+        self, link: Link, port: int, id: int, scope: int, ledger: int, key: Hashable, call: Invocation
+    ) -> None:
         self.link = link
         self.sender = port, id
         self.scope = scope
@@ -35,10 +40,7 @@ class Request:
         self.key = self.sender if key is None else key
         self.object: int
         """0 for a call on the scope itself."""
-        self.name: str
-        self.method: str
-        self.arguments: Payload
-        self.object, self.name, self.method, self.arguments = call
+        self.object, self.name, self.method, self.attempt, self.arguments = call
         self.over = False
         self.guard: Guard | None = None
         self.values: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
@@ -76,10 +78,13 @@ class Scope:
     def serve(self, request: Request) -> Request:
         """Start on a request. Give the one that now stands for it, which is an earlier one if that is still running."""
         if earlier := self._unfinished.get(request.key):
+            if request.attempt < earlier.attempt:  # from a replaced replica, which has yet to hear of that
+                self._refuse(request, LinkLostError(f"A later attempt has taken over {request.what}."))
+                return request
             if earlier.task is None:
                 self.withdraw(earlier)
             elif same(earlier.arguments, request.arguments):
-                earlier.link, earlier.sender = request.link, request.sender
+                earlier.link, earlier.sender, earlier.attempt = request.link, request.sender, request.attempt
                 self._replies.tell_waiting(earlier)
                 return earlier
             else:

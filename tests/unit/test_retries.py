@@ -1,0 +1,85 @@
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from support import Boom, Flaky
+
+import asyncdag
+from asyncdag._client import problems
+from asyncdag._plan.retries import Policy, Setback, Verdict
+
+
+class VeryFlaky(Flaky):
+    pass
+
+
+class Executions(RuleBasedStateMachine):
+    """One execution after another, each meeting setbacks until it succeeds or gives up."""
+
+    @initialize(
+        retries=st.integers(0, 4),
+        retry_on=st.sampled_from([(), (Flaky,), (VeryFlaky, Boom), (Exception,)]),
+        own_scope=st.booleans(),
+    )
+    def compile(self, retries, retry_on, own_scope):
+        self.policy, self.own_scope = Policy(retries, retry_on), own_scope
+        self.succeed()
+
+    @rule()
+    def succeed(self):
+        self.scopes = [0]
+        """The scope of each attempt so far."""
+        self.spoilt = set()
+        self.delivered_by = set()
+
+    @rule()
+    def deliver_an_item(self):
+        self.delivered_by.add(len(self.scopes))
+
+    @rule(problem=st.sampled_from([problems.died("A", ""), problems.lost("A"), problems.unreachable("A", "no route")]))
+    def meet_a_fault(self, problem):
+        self.set_back(problem.error(), problem.is_fault, curable=True)
+
+    @rule(kind=st.sampled_from([Flaky, VeryFlaky, Boom, asyncdag.ActorDiedError, asyncdag.BrokenStateError]))
+    def raise_in_a_node(self, kind):
+        self.set_back(kind(), False, curable=any(base in self.policy.retry_on for base in kind.__mro__))
+
+    @rule()
+    def lose_a_remote_object(self):
+        self.spoilt.add(self.scopes[-1])
+        self.set_back(asyncdag.RecoveryFailed(), False, curable=self.own_scope)
+
+    def set_back(self, error, fault, curable):
+        verdict = self.policy.decide(
+            Setback(error, len(self.scopes) - 1, fault, self.own_scope, bool(self.delivered_by))
+        )
+        hopeful = curable and not self.delivered_by and len(self.scopes) <= self.policy.retries
+        assert (verdict is not Verdict.GIVE_UP) == hopeful
+        if verdict is Verdict.GIVE_UP:
+            self.succeed()
+        else:
+            self.scopes.append(self.scopes[-1] + (verdict is Verdict.RECOMPUTE))
+
+    @invariant()
+    def attempts_are_bounded(self):
+        assert len(self.scopes) <= self.policy.retries + 1
+
+    @invariant()
+    def the_caller_gets_the_items_of_the_last_attempt_only(self):
+        assert self.delivered_by <= {len(self.scopes)}
+
+    @invariant()
+    def a_scope_is_left_exactly_when_it_is_spoilt(self):
+        assert set(self.scopes) - {self.scopes[-1]} == self.spoilt
+
+    @invariant()
+    def a_shared_scope_is_never_left(self):
+        assert self.own_scope or set(self.scopes) == {0}
+
+
+TestExecutions = Executions.TestCase
+TestExecutions.settings = settings(max_examples=100, stateful_step_count=30, derandomize=True, deadline=None)
+
+
+def test_the_closing_of_a_graph_is_not_retried():
+    problem = problems.closed("pipeline")
+    assert Policy(1).decide(Setback(problem.error(), 0, problem.is_fault, True, False)) is Verdict.GIVE_UP
