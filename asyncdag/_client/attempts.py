@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._host.streams import Inbox
 from .._interfaces import Payload
+from .._plan.templates import fill
 from .._wire import service
+from .._wire.codec import decode, restore
+from .._wire.failures import unreadable
 from .problems import Problem
 
 if TYPE_CHECKING:
@@ -66,3 +69,19 @@ class Attempt:
         service.wake(self.waiter)
         if self.concluded:
             inbox.left = True
+
+
+def read_result(attempt: Attempt, single: bool) -> Any:
+    """Decode what a successful attempt brought. `single` says that the result is its first output, as it is."""
+    plan, parts = attempt.wiring.plan, []
+    try:
+        if attempt.returned is not None:
+            return decode(attempt.returned[0])
+        if single:
+            return decode(attempt.values[0])
+        for edge, payload in zip(plan.outputs, attempt.values):  # noqa: B905
+            parts.append((decode(payload),) if len(edge.parts) == 1 else decode(payload))
+    except Exception as error:
+        source = "the node that raised Return" if attempt.returned else plan.outputs[len(parts)].source_name
+        raise unreadable(f"The result of {source}", error) from error
+    return fill(plan.result, parts, restore)

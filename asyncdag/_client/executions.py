@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from .._host.context import CURRENT, OPEN_SCOPE, Request, ScopeName, aside, gather_request, propagated, request_names
 from .._host.edges import pack
 from .._interfaces import Payload
 from .._plan.retries import Setback, Verdict
-from .._plan.templates import fill
 from .._wire import service
-from .._wire.codec import decode, encode, restore
-from .._wire.failures import unreadable, unsendable
+from .._wire.codec import encode
+from .._wire.failures import unsendable
 from .._wire.links import SocketLink
 from .._wire.messages import CALLER_HOST_PORT, FORGET, HOST_PORT
 from .._wire.parcels import own
 from . import scopes
-from .attempts import Attempt
+from .attempts import Attempt, read_result
 from .endpoints import Endpoint, Unavailable
 from .pools import Pool
 from .scopes import live, new_number
@@ -45,6 +45,8 @@ class Observer(Protocol):
 class Observers:
     start: Callable[[str, str], Observer] | None = None
     """Is given the name of the graph or method, and the execution's id."""
+    relay: Callable[[], Callable[[], AbstractContextManager[object]]] | None = None
+    """Gives what the actor is to start a `.remote()` call's execution in."""
 
 
 class Execution:
@@ -209,25 +211,7 @@ class Execution:
             await aside(attempt.waiter, "a stream to begin")
 
     def result(self, attempt: Attempt) -> Any:
-        plan = attempt.wiring.plan
-        if attempt.returned is not None:
-            return self._decode(attempt.returned[0], "The value given to Return")
-        if self.runner.single:
-            try:
-                return decode(attempt.values[0])
-            except Exception as error:
-                raise unreadable(f"The result of {plan.outputs[0].source_name}", error) from error
-        parts = []
-        for edge, payload in zip(plan.outputs, attempt.values, strict=True):
-            value = self._decode(payload, f"The result of {edge.source_name}")
-            parts.append((value,) if len(edge.parts) == 1 else value)
-        return fill(plan.result, parts, restore)
-
-    def _decode(self, payload: Payload, what: str) -> Any:
-        try:
-            return decode(payload)
-        except Exception as error:
-            raise unreadable(what, error) from error
+        return read_result(attempt, self.runner.single)
 
     async def recover(self, attempt: Attempt) -> None:
         """Prepare the next attempt, or raise what ended this one."""

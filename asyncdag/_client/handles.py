@@ -17,7 +17,6 @@ from .._wire import codec, service
 from .._wire.failures import unpack_failure
 from . import relaying, sessions
 from .endpoints import Endpoint, endpoint_for, known_endpoints
-from .executions import Execution
 from .iterators import Stream
 from .pools import Pool
 from .runners import Runner
@@ -58,10 +57,7 @@ class BoundMethod:
         inputs = ((args, kwargs),) if spread else args
         if spec.streams:
             return Stream(runner.stream((self._target,), inputs, self), self._name)
-        return self._call(runner, inputs)
-
-    async def _call(self, runner: Runner, inputs: tuple[Any, ...]) -> Any:
-        return await runner.run(Execution(runner, (self._target,), inputs))
+        return runner.execute((self._target,), inputs)
 
     def _runner(self, spread: bool) -> Runner:
         runner = self._runners[spread] = relaying.call_runner(self._target, self._spec, self._call_group(), spread)
@@ -152,6 +148,9 @@ class Handle:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
+        starting = [endpoint.ref for endpoint in self._made if endpoint.address is None and endpoint.death is None]
+        if exc_info[0] is not None and starting:  # perhaps a timeout, on an actor that will never start
+            await service.wait(service.spawn(sessions.stop_or_kill(starting)))
         await _stop(self._made)
 
 

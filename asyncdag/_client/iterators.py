@@ -55,5 +55,7 @@ class Stream(Generic[T_co]):
 
     async def aclose(self) -> None:
         """Read no more, and cancel the work behind the stream without waiting for that."""
+        if self._generator.ag_running:
+            raise RuntimeError(f"The stream of {self._name} is being read by another task. Cancel that task instead.")
         self._over = True
         await self._generator.aclose()

@@ -90,7 +90,8 @@ class Mapping:
             if isinstance(error, GeneratorExit) or _being_cancelled():
                 raise
             self._input_error = error
-            scopes.break_barriers(self._scope)  # the inputs that they wait for will never come
+            if (scope := OPEN_SCOPE.get()) is not None:
+                scopes.break_barriers(scope.number)  # the inputs that they wait for will never come
         finally:
             self._feeding = False
             self._changed.set()

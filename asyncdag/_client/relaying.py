@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from .._host.context import CURRENT, ScopeName, gather_request
@@ -16,7 +17,7 @@ from .._wire.parcels import own
 from . import problems, scopes
 from .attempts import Attempt
 from .endpoints import Endpoint, endpoint_for
-from .executions import Execution
+from .executions import Execution, Observers
 from .pools import Pool
 from .runners import Runner
 
@@ -36,7 +37,7 @@ def submit(target: Endpoint | Pool, method: MethodSpec, group: str | None, argum
         scopes.Hooks.start_state_actor()  # the actor will have no link by which to ask for it
     try:
         payload = codec.capture(arguments)
-        context = codec.capture((scope, gather_request(CURRENT.get())))
+        context = codec.capture((scope, gather_request(CURRENT.get()), Observers.relay and Observers.relay()))
     except Exception as error:
         raise unsendable(f"An argument of {name}, or a propagated variable,", error) from error
     try:
@@ -56,8 +57,9 @@ async def _serve(runtime: Runtime, method: str, group: str | None, payload: Payl
     endpoint = runtime.itself = endpoint_for(runtime.ref)
     runner = call_runner(endpoint, runtime.spec.methods[method], group, spread=True)
     scope: ScopeName | None
-    scope, request = codec.restore(context)
-    execution = _Relayed(runner, (endpoint,), ())
+    scope, request, observed = codec.restore(context)
+    with observed() if observed else contextlib.nullcontext():
+        execution = _Relayed(runner, (endpoint,), ())
     execution.feeds = [payload]
     execution.inherit(scope, request, covered=False)
     return await runner.run(execution)

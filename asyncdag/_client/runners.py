@@ -5,19 +5,27 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import secrets
+from asyncio import get_running_loop
 from collections.abc import AsyncGenerator, Hashable, Sequence
 from typing import Any
 
+from .._host.context import CURRENT, OPEN_SCOPE, propagated
+from .._host.edges import pack
 from .._host.limits import UNLIMITED, Limiter
 from .._plan.plans import CALLER, Plan, Portion
 from .._plan.retries import Policy
 from .._plan.templates import Constant, Slot
 from .._wire import service
 from .._wire.codec import encode
+from .._wire.failures import unsendable
 from .._wire.hubs import current_hub
-from . import problems
+from .._wire.messages import PUT
+from .._wire.parcels import Parcel
+from . import problems, scopes
+from .attempts import Attempt, read_result
 from .endpoints import Endpoint, Unavailable
-from .executions import Execution, Targets
+from .executions import Execution, Observers, Targets
+from .scopes import live, new_number
 from .wirings import Wiring
 
 _MAX_WIRINGS = 256
@@ -49,6 +57,48 @@ class Runner:
         self.closed = False
         self.single = isinstance(plan.result, Slot) and len(plan.outputs[0].parts) == 1
         self.inputs_name = f"An argument of {plan.name}"
+        self._simple = not (pooled or policy.retries or plan.sequential)
+        self._sole_input = plan.sole_input()
+
+    async def execute(self, targets: Targets, args: tuple[Any, ...]) -> Any:
+        """Run an execution. One that has nothing to wait for, inherit or retry needs no more than its one attempt."""
+        wiring, gate = self.wirings.get(get_running_loop()), self.gate
+        simple = self._simple and wiring is not None and wiring.ready and not wiring.heavy and not self.trace
+        if not simple or CURRENT.get() or OPEN_SCOPE.get() or propagated or Observers.start or gate.free <= 0:
+            execution = Execution(self, targets, args)
+            return await (self.run_in_order(execution) if self.plan.sequential else self.run(execution))
+        gate.free -= 1
+        assert wiring is not None
+        run, attempt = new_number(), None
+        live[run] = False
+        try:
+            attempt = self._launch(wiring, run, args)
+            await attempt.waiter
+            if attempt.problem is not None:
+                raise attempt.problem.error()
+            return read_result(attempt, self.single)
+        except BaseException:
+            if attempt is not None and not wiring.loop.is_closed():
+                wiring.abandon(attempt)
+            raise
+        finally:
+            scopes.close(run)
+            gate.release()
+
+    def _launch(self, wiring: Wiring, run: int, args: tuple[Any, ...]) -> Attempt:
+        if self._sole_input is None:
+            return wiring.launch(run, run, None, pack(wiring.plan.feeds, args, self.inputs_name))
+        try:
+            payload = encode(args[self._sole_input])
+        except Exception as error:
+            raise unsendable(self.inputs_name, error) from error
+        if type(payload) is Parcel:
+            return wiring.launch(run, run, None, [payload] * len(wiring.feeds))
+        alone = not wiring.attempts
+        for outlet in wiring.feeds:
+            outlet.link.emit((PUT, outlet.port, run, outlet.id, None, payload), alone)
+        attempt = wiring.attempts[run] = Attempt(wiring, run, run)
+        return attempt
 
     async def run(self, execution: Execution) -> Any:
         try:
@@ -111,7 +161,7 @@ class Runner:
         for endpoint in endpoints:
             if endpoint.death is not None:
                 raise Unavailable(endpoint.death)
-        loop = asyncio.get_running_loop()
+        loop = get_running_loop()
         key = (loop, *[endpoint.key for endpoint in endpoints]) if self.pooled else loop
         wiring = self.wirings.get(key)
         if wiring is None:
@@ -144,6 +194,9 @@ class Runner:
                 wiring.close(problem)
             else:
                 service.post(wiring.loop, wiring.close, problem)
+        # A paused stream keeps its place, so those that wait for one are let in, to find the graph closed.
+        if self.gate.free <= 0:
+            service.post(service.loop(), self.gate.open)
         # Let go of the constants, which may be large or hold references.
         steps = tuple(step._replace(method=step.name, args=(), kwargs={}) for step in self.plan.steps)
         self.plan = dataclasses.replace(self.plan, steps=steps, result=Constant(None))

@@ -6,13 +6,14 @@ import asyncio
 import contextvars
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping, Set, Sized
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from .._errors import Error
 from .._plan.specs import Batching
 from .._wire import service
-from .context import CURRENT, Activity, CallInfo
+from .._wire.parcels import own
+from .context import CURRENT, Activity, CallInfo, is_destruction
 
 if TYPE_CHECKING:
     from .calls import Call
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 
 class _Item(NamedTuple):
+    call: Call
     value: Any
     context: contextvars.Context
     due: float
@@ -61,27 +63,38 @@ class Batch(Activity):
                 self.host.hub.flush()
                 results = method([item.value for item in self.items.values()])
                 self._answer(self._checked(await results if inspect.iscoroutine(results) else results))
-        except GeneratorExit:
-            raise
         except BaseException as error:
+            if is_destruction(error, self.task):
+                raise
             self._answer([error] * len(self.items))
         finally:
             self.task = None
             self.give_up_slot()
 
-    def _checked(self, results: Any) -> Sequence[Any]:
-        if isinstance(results, str | bytes | Mapping | set) or not hasattr(results, "__len__"):
+    def _checked(self, results: Any) -> list[Any]:
+        # A mapping or a table has a length too, but gives its keys.
+        if (
+            isinstance(results, str | bytes | Mapping | Set)
+            or not isinstance(results, Sized)
+            or hasattr(results, "columns")
+        ):
             raise Error(f"{self.name} must return a list with a result for each item, not {type(results).__name__}.")
         if len(results) != len(self.items):
             raise Error(f"{self.name} was given {len(self.items)} items, but returned {len(results)} results.")
-        return list(results)
+        return list(cast(Any, results))
 
-    def _answer(self, results: Sequence[Any]) -> None:
-        for answer, result in zip(self.items, results, strict=True):
-            if not answer.done():
-                answer.set_result(
-                    _Raised(result, result.__traceback__) if isinstance(result, BaseException) else result
-                )
+    def _answer(self, results: list[Any]) -> None:
+        for (answer, item), result in zip(self.items.items(), results, strict=True):
+            if answer.done():
+                continue
+            try:
+                # Captured now, since the next batch may fill the same buffer before the items' tasks wake.
+                outcome = result if isinstance(result, BaseException) else [own(p) for p in item.call.pack(result)]
+            except Exception as error:
+                outcome = error
+            answer.set_result(
+                _Raised(outcome, outcome.__traceback__) if isinstance(outcome, BaseException) else outcome
+            )
 
 
 class Batcher:
@@ -98,9 +111,12 @@ class Batcher:
         self._filled: asyncio.Future[None] | None = None
 
     async def submit(self, call: Call, value: Any) -> Any:
+        """Give the call's outputs."""
         host = self._host
         answer = host.loop.create_future()
-        self._waiting[answer] = _Item(value, contextvars.copy_context(), host.loop.time() + self._batching.max_wait)
+        self._waiting[answer] = _Item(
+            call, value, contextvars.copy_context(), host.loop.time() + self._batching.max_wait
+        )
         if not self._gathering:
             self._gathering = True
             host.start_task(self._gather(), f"{self._name} (gathering)")

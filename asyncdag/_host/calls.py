@@ -16,15 +16,15 @@ from .._plan.templates import fill
 from .._wire.codec import decode, encode, restore
 from .._wire.failures import pack_failure, unreadable, unsendable
 from .._wire.hubs import BATCH_SECONDS
-from .._wire.messages import FAULTED, RAISED, RETURNED, SKIP, STOPPED
+from .._wire.messages import FAULTED, PUT, RAISED, RETURNED, SKIP, STOPPED
 from .._wire.parcels import Parcel
-from .context import CURRENT, Activity, CallInfo, Details, Request, ScopeName, apply_request
+from .context import CURRENT, Activity, CallInfo, Details, Request, ScopeName, apply_request, is_destruction
 from .edges import pack
 from .records import Span
 from .streams import Inbox, Producer, Reader
 
 if TYPE_CHECKING:
-    from .shares import Stage
+    from .stages import Stage
 
 
 class Call(Activity):
@@ -122,14 +122,23 @@ class Call(Activity):
                         result = await result
                 else:
                     result = await self._invoke()
-                outputs = pack(stage.edges, result, stage.result_name, stage.handed_within)
+                outputs = self.pack(result) if stage.batcher is None else result
                 if stage.keeps and not self.cancelled and not stage.step.streams:
                     host.keeper.keep(self, outputs)
-        except GeneratorExit:
-            raise
         except BaseException as error:
+            if is_destruction(error, self.task):
+                raise
             outputs, ending = self._handle(error)
         self._finish(None if self.cancelled else outputs, ending)
+
+    def pack(self, result: Any) -> list[Payload]:
+        stage = self.stage
+        if stage.sole_outlet is None:
+            return pack(stage.edges, result, stage.result_name, stage.handed_within)
+        try:
+            return [encode(result)]
+        except Exception as error:
+            raise unsendable(stage.result_name, error) from error
 
     def _read_details(self) -> None:
         try:
@@ -228,53 +237,60 @@ class Call(Activity):
         return None, None
 
     def _finish(self, outputs: list[Payload] | None, ending: Payload = None) -> None:
-        stage, host, run = self.stage, self.host, self.run
-        del stage.calls[run]
-        self.task = None
+        stage, host = self.stage, self.host
+        ended = perf_counter()
+        host.active -= 1
+        # Send first, and tidy up while the reader is at work.
+        outlet = stage.sole_outlet
+        if outlet is not None and outputs is not None and type(outputs[0]) is not Parcel and self.wire_details is None:
+            outlet.link.emit((PUT, outlet.port, self.run, outlet.id, None, outputs[0]), not host.active)
+        else:
+            self._send(outputs, ending)
+        del stage.calls[self.run]
+        self.task = self.producer = None
         self.give_up_slot()
         if stage.fed_specially:
             self._take_inputs()
             for inbox in self.inboxes or ():
-                inbox.leave()
+                inbox.leave(cut=True)
         if stage.keeps:
             host.keeper.release(self)
         if self._began:
-            self._record(outputs is not None and ending is None)
-        if outputs is not None and stage.ordinary:
-            for outlet, payload in zip(stage.outlets, outputs):  # noqa: B905
-                if outlet.put(run, self.wire_details, payload):
-                    stage.queues = True
-        elif not stage.share.dropped:
-            self._send_specially(outputs, ending)
-        self.producer = None
-        host.active -= 1
-        host.hub.settle(not host.active)
+            self._record(ended, outputs is not None and ending is None)
         if host.stopping and not host.active:
             host.idle.set()
 
-    def _send_specially(self, outputs: list[Payload] | None, ending: Payload) -> None:
+    def _send(self, outputs: list[Payload] | None, ending: Payload) -> None:
+        stage = self.stage
+        if stage.share.dropped:
+            return
         if self.producer is not None:
             self.producer.end(SKIP if outputs is None else ending)
-        for index, outlet in enumerate(self.stage.outlets):
-            carries = outlet.edge.carries
-            if carries is Carries.TURN:
-                outlet.put(self.run + 1, None, None)
-            elif carries is Carries.ORDER:
-                outlet.put(self.run, self.wire_details, None)
-            elif carries is not Carries.STREAM or self.producer is None:
-                payload = SKIP if outputs is None else outputs[index]
-                self.stage.queues |= outlet.put(self.run, self.wire_details, payload)
+        for index, outlet in enumerate(stage.outlets):
+            payload = SKIP if outputs is None else outputs[index]
+            if not stage.ordinary:
+                carries = outlet.edge.carries
+                if carries is Carries.TURN:
+                    outlet.put(self.run + 1, None, None)
+                    continue
+                if carries is Carries.STREAM and self.producer is not None:
+                    continue
+                if carries is Carries.ORDER:
+                    payload = None
+            if outlet.put(self.run, self.wire_details, payload):
+                stage.queues = True
+        self.host.hub.settle(not self.host.active)
 
-    def _record(self, succeeded: bool) -> None:
+    def _record(self, ended: float, succeeded: bool) -> None:
         stage, began = self.stage, self._began
-        running = perf_counter() - began
+        running = ended - began
         stage.quick = running < BATCH_SECONDS
         tally = stage.tally
         tally.calls += 1
         tally.queued += began - self._queued
         tally.running += running
         if (details := self.details) is not None and details.trace:
-            start = time() - running
+            start = time() - (perf_counter() - began)
             times = start - (began - self._queued), start, start + running
             span = Span(details.execution, details.attempt, stage.step.id, *times, succeeded)
             stage.share.record.add_span(details.trace, span)

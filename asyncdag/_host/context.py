@@ -8,6 +8,8 @@ from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
+import anyio
+
 from .._interfaces import Payload
 from .._wire import codec
 
@@ -83,25 +85,41 @@ class Activity:
 
     async def aside(self, waited: Awaitable[T], reason: str) -> T:
         """Wait without holding a slot. Where several of a call's tasks wait, the last to wake takes it back."""
-        limiter = self.host.limiter
         self.waits += 1
         self.waiting = reason
         if self.held:
             self.held = False
-            limiter.release()
+            self.host.limiter.release()
         try:
             return await waited
         finally:
             self.waits -= 1
             if self._wants_slot() and not self.cancelled:
-                self.waiting = "a slot"
-                await limiter.acquire()
-                if self._wants_slot():
-                    self.held = True
-                else:
-                    limiter.release()
+                await self._retake_slot()
             if not self.waits:
                 self.waiting = ""
+
+    async def _retake_slot(self) -> None:
+        """The call's own timeout has to wait for the slot too, since the call may catch it and go on."""
+        limiter, interruption = self.host.limiter, None
+        if limiter.free > 0:
+            limiter.free -= 1
+            self.held = True
+            return
+        self.waiting = "a slot"
+        while self._wants_slot() and not self.cancelled:
+            try:
+                with anyio.CancelScope(shield=True):
+                    await limiter.acquire()
+            except asyncio.CancelledError as error:
+                interruption = error
+                continue
+            if self._wants_slot():
+                self.held = True
+            else:
+                limiter.release()
+        if interruption is not None:
+            raise interruption
 
     def _wants_slot(self) -> bool:
         return self.entitled and not self.held and not self.waits
@@ -111,6 +129,11 @@ class Activity:
         if self.held:
             self.held = False
             self.host.limiter.release()
+
+
+def is_destruction(error: BaseException, task: asyncio.Task[Any] | None) -> bool:
+    """Whether a task's coroutine is being collected, as opposed to its method raising `GeneratorExit`."""
+    return isinstance(error, GeneratorExit) and (task is None or asyncio.current_task(task.get_loop()) is not task)
 
 
 CURRENT: ContextVar[Activity | None] = ContextVar("asyncdag.current", default=None)

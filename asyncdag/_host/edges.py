@@ -116,6 +116,9 @@ class Inlet:
         self._unpaid = 0
 
     def pay(self, parcel: Parcel) -> None:
+        if parcel.paid:
+            return
+        parcel.paid = True
         self._unpaid += parcel.size
         if self._unpaid >= _INSTALMENT:
             assert self.link is not None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from .._interfaces import Payload
 from .._wire.links import Link
-from .._wire.parcels import own
+from .._wire.parcels import Handed, own
 
 if TYPE_CHECKING:
     from .calls import Call
@@ -85,6 +85,8 @@ class Keeper:
         return None
 
     def keep(self, call: Call, outputs: list[Payload]) -> None:
+        if any(type(payload) is Handed for payload in outputs):
+            return  # its reader may change it, so the node has to run again
         entry = self._claims[call]
         entry.scope, entry.outputs = _scope(call), [own(payload) for payload in outputs]
 

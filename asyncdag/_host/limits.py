@@ -44,6 +44,11 @@ class Limiter:
         if self.waiters:
             self._grant()
 
+    def open(self) -> None:
+        """Lift the limit."""
+        self.free += UNLIMITED
+        self._grant()
+
     def _grant(self) -> None:
         with self._lock:
             while self.waiters and self.free > 0:

@@ -7,8 +7,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from .._interfaces import Address, Payload
-from .._plan.plans import CALLER, Carries, Portion, Step
-from .._plan.templates import Slot
+from .._plan.plans import CALLER, Carries, Portion
 from .._wire import messages
 from .._wire.codec import decode
 from .._wire.failures import pack_failure
@@ -17,56 +16,13 @@ from .._wire.messages import BROKEN, FAIL, READY, SKIP, STOPPED
 from .._wire.parcels import Parcel
 from .calls import Call
 from .edges import Inlet, Outlet, site_port
+from .stages import Join, Stage
 from .streams import Inbox
 
 if TYPE_CHECKING:
     from .hosts import Host
 
 _RECEIPTS = 4096
-
-
-class Join:
-    """The inputs that have arrived for a call that needs more."""
-
-    __slots__ = ("details", "inputs", "missing", "skipped")
-
-    def __init__(self, count: int) -> None:
-        self.inputs: list[Payload] = [NotImplemented] * count
-        self.missing = count
-        self.details: Payload = None
-        self.skipped = False
-
-
-class Stage:
-    """A step, ready to run."""
-
-    def __init__(self, share: Share, step: Step, links: dict[int, Link]) -> None:
-        self.share = share
-        self.host = host = share.host
-        self.step = step
-        self.name = step.name
-        self.result_name = f"The result of {step.name}"
-        self.keeps = share.keeps
-        self.tally = share.record.tallies[step.id]
-        self.method = getattr(host.instance, step.method) if isinstance(step.method, str) else step.method
-        self.batcher = host.batcher(step) if step.batching else None
-        self.edges = step.outlets
-        self.inlets = [Inlet(edge, position, share.base) for position, edge in enumerate(step.inlets)]
-        self.outlets: list[Outlet] = [Outlet(edge, links[edge.target_site], share.base) for edge in step.outlets]
-        self.handed_within = None if step.copy else step.site
-        self.arity = len(step.inlets)
-        self.takes = sum(bool(edge.parts) for edge in step.inlets)
-        self.calls: dict[int, Call] = {}
-        self.joins: dict[int, Join] = {}
-
-        # What lets most calls skip most of the work.
-        in_order = step.args == tuple(Slot(position, 0) for position in range(self.takes))
-        self.plain = in_order and not (step.kwargs or step.streams or step.batching)
-        self.ordinary = all(edge.carries in (Carries.VALUE, Carries.SIGNAL) for edge in step.outlets)
-        self.ordinary &= not step.streams
-        self.fed_specially = False
-        self.queues = self.batcher is not None
-        self.quick = False
 
 
 class Share:
@@ -141,16 +97,17 @@ class Share:
         for table in (self._inlets, self._outlets, self._inboxes):
             table.clear()
         for stage in stages:
-            stage.joins.clear()
-            for call in list(stage.calls.values()):
-                call.cancel()
+            stage.close()
 
     def _on_put(self, link: Link, message: Message) -> None:
         _, _, run, edge, details, payload = message
         stage, inlet = self._inlets[edge]
-        if self.receipts is not None:
-            self.receipts.append((run, edge))
         skipped = payload is SKIP
+        if self.receipts is not None and not skipped:  # the news of a skip's cause may have been lost with its sender
+            self.receipts.append((run, edge))
+        if stage.lone and type(payload) is not Parcel and not self.host.stopping:
+            Call(stage, run, details, [payload], skipped or run in self._cancelled)
+            return
         if type(payload) is Parcel:
             inlet.link, stage.fed_specially = link, True
         elif inlet.edge.carries is Carries.STREAM and not skipped:
@@ -165,6 +122,8 @@ class Share:
             if details is not None:
                 join.details = details
             join.missing -= 1
+            if stage.fed_specially:
+                stage.watch_joins(moved=not join.missing)
             if join.missing:
                 return
             del stage.joins[run]

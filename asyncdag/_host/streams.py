@@ -34,7 +34,7 @@ class Inbox:
 
     def __init__(self, link: Link, inlet: Inlet, run: int, source: str) -> None:
         self.items: deque[Payload] = deque()
-        self.ended = self.left = False
+        self.ended = self.left = self.cut = False
         self.ending: Payload = None
         self.source = source
         self._link = link
@@ -77,7 +77,10 @@ class Inbox:
         self._taken = self._taken_bytes = 0
         self._link.send(credit)
 
-    def leave(self) -> None:
+    def leave(self, cut: bool = False) -> None:
+        """`cut` says that this is not the reader's own wish."""
+        if cut and not self.left and (self.items or not self.ended):
+            self.cut = True
         if not self.left and not self.ended:
             self._link.send((LEAVE, *self._address))
         self.left = True
@@ -93,7 +96,7 @@ class Reader:
         self._waiting = False
 
     def __aiter__(self) -> Self:
-        if self._inbox.left:
+        if self._inbox.left and not self._inbox.cut:
             raise read_twice(self._inbox.source)
         return self
 
@@ -114,6 +117,8 @@ class Reader:
     def _ending(self) -> BaseException:
         inbox = self._inbox
         inbox.leave()
+        if inbox.cut:
+            return RuntimeError(f"The stream of {inbox.source} was cut short, as the call that took it is over.")
         if inbox.ending is None:
             return StopAsyncIteration()
         if inbox.ending is not SKIP:

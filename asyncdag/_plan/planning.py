@@ -179,8 +179,8 @@ class _Planner:
         return inlets, outlets
 
     def _late_readers(self) -> set[tuple[int, int]]:
-        """Find each reader of a stream that also waits for a result which depends on that stream."""
-        late = set()
+        """Find each reader of a stream that waits for the end of a stream which a waiting reader is holding up."""
+        waiting, held_up = [], 0
         # For each step, as bits: the streams upstream of it, and those that may have to end before it starts.
         upstream = [0] * len(self._bindings)
         ended = [0] * len(self._bindings)
@@ -191,11 +191,12 @@ class _Planner:
                 upstream[step] |= upstream[source]
                 ended[step] |= ended[source] if inlet.carries is Carries.STREAM else upstream[source]
             for source, inlet in sources:
-                if inlet.carries is Carries.STREAM and ended[step] & upstream[source]:
-                    late.add((source, step))
+                if inlet.carries is Carries.STREAM and ended[step]:
+                    waiting.append((source, step))
+                    held_up |= upstream[source]
             if binding.streams:
                 upstream[step] |= bits.setdefault(step, 1 << len(bits))
-        return late
+        return {(source, step) for source, step in waiting if ended[step] & held_up}
 
 
 def _numbered(names: list[str]) -> list[str]:

@@ -99,6 +99,16 @@ class Plan:
     def streams(self) -> bool:
         return any(edge.carries is Carries.STREAM for edge in self.outputs)
 
+    def sole_input(self) -> int | None:
+        """The input that the caller sends, whole, if that is all that it sends and it sends it once to each site."""
+        indexes = {
+            edge.parts[0][0][1] if len(edge.parts) == len(edge.parts[0]) == 1 else None
+            for edge in self.feeds
+            if edge.parts
+        }
+        sites = {edge.target_site for edge in self.feeds if edge.parts} - {CALLER}
+        return indexes.pop() if len(indexes) == 1 and len(sites) == len(self.feeds) else None
+
     def portions(self, keeps: bool) -> list[Portion]:
         steps: list[list[Step]] = [[] for _ in self.sites]
         for step in self.steps:

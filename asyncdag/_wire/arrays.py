@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import marshal
 import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
+
+from .parcels import LARGE, MAX_VALUE, Parcel
 
 Lend: TypeAlias = Callable[[memoryview], object]
 
 
 def reducer_for(kind: type) -> Callable[[Any, Lend], Any] | None:
-    name = kind.__name__
-    if name == "ndarray" and kind.__module__ == "numpy":
+    if is_array(kind):
         return _reduce_array
-    if name == "Tensor" and kind.__module__ == "torch":
+    if kind.__name__ == "Tensor" and kind.__module__ == "torch":
         return _reduce_tensor
     return None
 
@@ -25,6 +27,23 @@ def _reduce_array(array: Any, lend: Lend) -> Any:
     order = "F" if array.flags.fnc else "C"
     memory = memoryview(array.ravel(order).view("u1"))
     return _array, (lend(memory), dtype.str if dtype.isbuiltin == 1 else dtype, array.shape, order)
+
+
+def bare_array(array: Any) -> Parcel | None:
+    """Give a parcel with no pickle for a large, ordinary array: after such a copy, pickle's code is out of cache."""
+    ordinary = array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1 and array.flags.c_contiguous
+    if not ordinary or not LARGE <= array.nbytes <= MAX_VALUE:
+        return None
+    return Parcel([marshal.dumps((array.dtype.str, array.shape), 2)], [array.data.cast("B")], [])
+
+
+def unwrap_array(parcel: Parcel) -> Any:
+    dtype, shape = marshal.loads(parcel.chunks[0])
+    return _array(parcel.buffers[0], dtype, shape, "C")
+
+
+def is_array(kind: type) -> bool:
+    return kind.__name__ == "ndarray" and kind.__module__ == "numpy"
 
 
 def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str) -> Any:

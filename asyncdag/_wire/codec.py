@@ -18,6 +18,7 @@ from . import arrays, exceptions, variables
 from .parcels import LARGE, MAX_VALUE, Handed, Parcel, own
 
 _ATOMS = frozenset([type(None), bool, float])
+_PICKLE_START = pickle.PROTO[0]
 _SMALL_INT = 1 << 1024
 
 _decoding = threading.local()
@@ -128,6 +129,8 @@ def encode(value: Any, in_band: bool = False) -> Payload:
             return value
     elif kind in _ATOMS or ((kind is str or kind is bytes) and len(value) < LARGE):
         return value
+    elif not in_band and arrays.is_array(kind) and (parcel := arrays.bare_array(value)):
+        return parcel
     try:
         pickler = _idle.pop()
     except IndexError:
@@ -144,6 +147,8 @@ def decode(payload: Payload) -> Any:
         return pickle.loads(payload[0])
     if kind is Parcel:
         chunks = payload.chunks
+        if chunks[0][0] != _PICKLE_START:
+            return arrays.unwrap_array(payload)
         outer, _decoding.refs = getattr(_decoding, "refs", None), payload.refs
         try:
             return pickle.loads(chunks[0] if len(chunks) == 1 else b"".join(chunks), buffers=payload.buffers)

@@ -16,6 +16,7 @@ from typing import Any, Protocol, TypeAlias
 from .._interfaces import Address, current_backend
 from . import service, settings
 from .dialling import dial
+from .frames import HEADER
 from .handshake import Connection
 from .links import Link, MemoryPort, SocketLink
 from .messages import MEMORY_PORT
@@ -24,8 +25,12 @@ from .silence import BEAT_TICKS, check_silence
 BATCH_SECONDS = 100e-6
 """How long output may gather, on a busy loop, before it is worth a write of its own."""
 _BACKSTOP_SECONDS = 0.005
-_LATE_SECONDS = 0.001
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 2.0
+_LATE_SECONDS = 12e-6
+"""A yield that takes this long has let another process run, so the core is not spare."""
+_GAIN_SECONDS = 5e-6
+"""About what polling saves each time that there is traffic."""
+_MAX_LOSS_SECONDS = 0.0015
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.5
 
 _sched_yield = ctypes.CDLL(None).sched_yield  # os.sched_yield keeps the GIL from this process's other loops
 
@@ -91,12 +96,14 @@ class Hub:
         self.dirty: dict[SocketLink, None] = {}
         self.clogged: dict[SocketLink, None] = {}
         self.buffer = memoryview(bytearray(256 * 1024))
+        self.first_body = self.buffer[HEADER.size :]
         self._context = contextvars.Context()
         self._connecting: dict[object, list[Reached]] = {}
         self._flushed_at = 0.0
         self._scheduled = self._stirred = self._watched = self._checking = False
         self._poll_seconds = settings.poll_seconds() if current_backend().polls else 0.0
-        self._poll_until = self._paused_until = 0.0
+        self.polling = self._poll_seconds > 0
+        self._poll_until = self._paused_until = self._loss = 0.0
         self._pause = _SHORTEST_PAUSE
 
     def links(self) -> list[SocketLink]:
@@ -114,6 +121,8 @@ class Hub:
         """Write now if the sender is `alone` or enough has gathered, and otherwise at the end of this turn."""
         if alone or perf_counter() - self._flushed_at > BATCH_SECONDS:
             self.flush()
+            if not self.polling:
+                return
         elif not self._watched:
             self.watch()
         self.stir()
@@ -147,27 +156,32 @@ class Hub:
         if self.dirty:
             self.flush()
         now = perf_counter()
-        if self._stirred and self._poll_seconds and now > self._paused_until:
+        if self._stirred and self.polling:
             # Do not yield yet: the tasks that the traffic woke are about to run.
             self._stirred = False
+            self._loss = self._loss - _GAIN_SECONDS if self._loss > _GAIN_SECONDS else 0.0
             self._poll_until = now + self._poll_seconds
         elif now < self._poll_until:
             # Yield the core: with more loops than cores, a bare spin starves the peer that we are waiting for.
             _sched_yield()
-            if perf_counter() - now > _LATE_SECONDS:
-                self._back_off()
+            if (away := perf_counter() - now) > _LATE_SECONDS:
+                self._loss += away
+                if self._loss > _MAX_LOSS_SECONDS:
+                    self._back_off()
         else:
             self._scheduled = False
             return
         self.loop.call_soon(self._turn, context=self._context)
 
     def _back_off(self) -> None:
-        """Stop polling for a while. Beside a busy process each yield gives away a whole time slice."""
+        """Stop polling for a while, as it costs more than it saves: a busy process takes a time slice at each yield."""
         now = perf_counter()
-        again = now - self._paused_until < 0.02
+        again = now - self._paused_until < 0.05
         self._pause = min(self._pause * 4, _LONGEST_PAUSE) if again else _SHORTEST_PAUSE
         self._paused_until = now + self._pause
-        self._poll_until = 0.0
+        self._poll_until = self._loss = 0.0
+        self.polling = False
+        self.loop.call_later(self._pause, setattr, self, "polling", True, context=self._context)
 
     # Links
 

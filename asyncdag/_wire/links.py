@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._interfaces import Address
 from . import frames, service
+from .frames import BATCH
 from .handover import Handover
 from .handshake import Connection
 from .memory import SharedMemory
-from .messages import MEMORY_PORT, RELEASE, RETIRE
+from .messages import MEMORY_PORT, RETIRE
 from .parcels import LARGE, Parcel, own
 from .pipes import WOULD_BLOCK, Pipe
 
@@ -23,7 +24,8 @@ Message: TypeAlias = tuple[Any, ...]
 
 _MARSHAL_VERSION = 2  # later ones track repeated objects, which costs more than it saves here
 _MAX_OUTBOX = 256
-_pack_header = frames.HEADER.pack
+_pack_header, _unpack_header = frames.HEADER.pack, frames.HEADER.unpack_from
+_dumps, _loads = marshal.dumps, marshal.loads
 
 logger = logging.getLogger("asyncdag")
 
@@ -51,6 +53,10 @@ class Link:
         self.post(message)
         self.flush()
 
+    def emit(self, message: Message, alone: bool) -> None:
+        """Post a message that holds no parcel, and have the hub settle."""
+        self.deliver(message)
+
     def deliver(self, message: Message) -> None:
         receiver = self.hub.ports.get(message[1])
         if receiver is not None:
@@ -68,7 +74,7 @@ class SocketLink(Link):
         self.address = address
         """Where this link was dialled to. `None` at the end that listened."""
         self.pipe = Pipe(connection.socket)
-        self.memory = SharedMemory(connection.side, self._retire, self._release) if connection.side else None
+        self.memory = SharedMemory(connection.side, self._retire) if connection.side else None
         self.handover = Handover(self, connection.id)
         self.heard = True
         self.quiet_beats = 0
@@ -89,13 +95,27 @@ class SocketLink(Link):
         if len(outbox) >= _MAX_OUTBOX:
             self.flush()
 
+    def emit(self, message: Message, alone: bool) -> None:
+        hub, pipe = self.hub, self.pipe
+        if not alone or self._outbox:
+            self.post(message)
+            hub.settle(alone)
+            return
+        body = _dumps([message], _MARSHAL_VERSION)
+        with pipe.lock:
+            pipe.write(_pack_header(len(body) << 8 | BATCH) + body)
+        if pipe.backlog:
+            self.flush()
+        if hub.polling:
+            hub.stir()
+
     def flush(self) -> None:
         pipe = self.pipe
         with pipe.lock:
             if batch := self._outbox[:]:
                 del self._outbox[: len(batch)]  # the loop may be adding more, if this is another thread
-                body = marshal.dumps(batch, _MARSHAL_VERSION)
-                pipe.write(_pack_header(len(body) << 8 | frames.BATCH) + body)
+                body = _dumps(batch, _MARSHAL_VERSION)
+                pipe.write(_pack_header(len(body) << 8 | BATCH) + body)
             if pipe.backlog and not self._watching:
                 self._watching = True
                 service.post(self.hub.loop, self._watch_writable)
@@ -110,7 +130,7 @@ class SocketLink(Link):
         """Show the peer that the link works. Any thread may."""
         with self.pipe.lock:
             if not self.pipe.backlog:
-                self.pipe.write(frames.header(frames.BATCH, 0))
+                self.pipe.write(frames.header(BATCH, 0))
             self.push()
 
     def is_idle(self) -> bool:
@@ -154,12 +174,14 @@ class SocketLink(Link):
             refs += parcel.refs
         body = marshal.dumps((fields, manifests, self.handover.send(refs) if refs else None), _MARSHAL_VERSION)
         with self.pipe.lock:
-            self.flush()
+            if self._outbox:
+                self.flush()
             for size, pieces in raw:
                 for piece in (frames.header(frames.BLOB, size), *pieces):
                     self.pipe.write(piece)
             self.pipe.write(frames.header(frames.HEAVY, len(body)) + body)
-            self.flush()
+            if self.pipe.backlog:
+                self.flush()
 
     def _unship(self, body: Any) -> None:
         fields, manifests, ticket = marshal.loads(body)
@@ -172,7 +194,10 @@ class SocketLink(Link):
                 blobs = self.memory.borrow(loan, sizes)
             fields[index] = Parcel([blobs.pop(0) if fields[index] is None else fields[index]], blobs, [])
             wanted.append((fields[index], ref_count))
-        self.handover.receive(tuple(fields), ticket, wanted)
+        if ticket is None:
+            self._dispatch([tuple(fields)])
+        else:
+            self.handover.receive(tuple(fields), ticket, wanted)
 
     def _read(self) -> None:
         hub, parser, pipe = self.hub, self._parser, self.pipe
@@ -188,18 +213,24 @@ class SocketLink(Link):
             return
         self.heard = True
         try:
-            for kind, body in parser.feed(hub.buffer[:count]) if space is None else parser.filled(count):
-                if kind == frames.BLOB:
-                    self._blobs.append(body)
-                elif kind == frames.HEAVY:
-                    self._unship(body)
-                elif body:
-                    self._dispatch(marshal.loads(body))
+            if space is None and count > 8 and _unpack_header(hub.buffer)[0] == (count - 8) << 8 | BATCH:
+                self._dispatch(_loads(hub.first_body))  # most reads bring one whole batch
+            else:
+                self._take(parser.feed(hub.buffer[:count]) if space is None else parser.filled(count))
         except Exception:
             logger.exception("A link carried something that could not be handled, and was closed.")
             self.close()
-        if self.open and pipe.has_more():
+        if pipe.secure and self.open and pipe.has_more():
             self._read()
+
+    def _take(self, complete: list[tuple[int, Any]]) -> None:
+        for kind, body in complete:
+            if kind == frames.BLOB:
+                self._blobs.append(body)
+            elif kind == frames.HEAVY:
+                self._unship(body)
+            elif body:
+                self._dispatch(_loads(body))
 
     def _dispatch(self, batch: list[Message]) -> None:
         hub = self.hub
@@ -212,15 +243,11 @@ class SocketLink(Link):
             receiver = ports.get(message[1])
             if receiver is not None:
                 receiver.handlers[message[0]](receiver, self, message)
-        hub.stir()
+        if hub.polling or hub.dirty:
+            hub.stir()
 
     def _retire(self, segment: int) -> None:
         self.send((RETIRE, MEMORY_PORT, segment))
-
-    def _release(self, segment: int) -> None:
-        # This runs wherever the value is dropped: in any thread, or in the collector in the middle of a write.
-        self._outbox.append((RELEASE, MEMORY_PORT, segment))
-        service.post(self.hub.loop, self.flush)
 
     def close(self) -> None:
         if not self.open:
@@ -241,12 +268,8 @@ class SocketLink(Link):
 class MemoryPort:
     """Takes the messages about segments."""
 
-    def _on_release(self, link: Any, message: Message) -> None:
-        if link.open:
-            link.memory.returned(message[2])
-
     def _on_retire(self, link: Any, message: Message) -> None:
         if link.open:
             link.memory.retired(message[2])
 
-    handlers = {RELEASE: _on_release, RETIRE: _on_retire}
+    handlers = {RETIRE: _on_retire}

@@ -1,6 +1,8 @@
 """Shared memory for large values between two processes of one machine.
 
-The sender copies a parcel into a segment, and lends that to the receiver until the last view of it is dropped.
+The sender copies a parcel into a segment, and lends that to the receiver until the last view of it is dropped. The
+receiver then clears the segment's last byte: a message would wake the sender for nothing.
+
 Segments are anonymous files whose descriptors are closed once they are mapped, so a kept value costs no descriptor and
 a killed process leaves nothing behind.
 """
@@ -20,12 +22,14 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from . import settings
+from .copying import SLICE_BYTES, copy_into
 
 AVAILABLE = hasattr(os, "memfd_create")
 
 _IDLE_SECONDS = 5.0
 _MAX_SEGMENTS = 4096  # well under the kernel's limit on a process's mappings
 _ALIGNMENT = 64
+_RETURNED, _LENT = 0, 1
 
 # Python's mmap keeps a descriptor open for each mapping.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -42,16 +46,29 @@ class _Mapping:
         address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
         if address == -1:
             raise OSError(ctypes.get_errno(), "cannot map a shared memory segment")
-        self.size = size
-        self._address = address
+        self.address = address
         self._array = ctypes.c_char * size
         weakref.finalize(self, _libc.munmap, address, size).atexit = False
 
     def exporter(self) -> Any:
         """Give an object that every view of it keeps alive, and that keeps the mapping alive."""
-        exporter: Any = self._array.from_address(self._address)
+        exporter: Any = self._array.from_address(self.address)
         exporter.mapping = self
         return exporter
+
+
+class _Segment:
+    def __init__(self, number: int, descriptor: int, capacity: int) -> None:
+        self.number = number
+        self.mapping = _Mapping(descriptor, capacity + 1)
+        self.memory = memory = memoryview(self.mapping.exporter()).cast("B")
+        self.freed_at = 0.0
+        self.watch: weakref.ref[Any] | None = None
+
+        def give_back(_: object) -> None:
+            memory[capacity] = _RETURNED
+
+        self.give_back = give_back
 
 
 class _Budget:
@@ -85,84 +102,95 @@ def _aligned(size: int) -> int:
 class SharedMemory:
     """One end's segments for one link: those that it lends, and those that it borrows."""
 
-    def __init__(self, side: socket.socket, retire: Callable[[int], None], release: Callable[[int], None]) -> None:
+    def __init__(self, side: socket.socket, retire: Callable[[int], None]) -> None:
         self._side = side  # carries descriptors, which a plain read of the link would discard
         self._retire = retire
-        self._release = release
         self._numbers = itertools.count()
-        self._made: dict[int, memoryview] = {}
-        self._free: dict[int, list[tuple[int, float]]] = defaultdict(list)
-        self._borrowed: dict[int, _Mapping] = {}
-        self._in_use: dict[int, weakref.ref[Any]] = {}
+        self._lent: dict[int, list[_Segment]] = defaultdict(list)
+        self._free: dict[int, list[_Segment]] = defaultdict(list)
+        """Both by capacity."""
+        self._borrowed: dict[int, _Segment] = {}
 
     def lend(self, blobs: list[list[Any]], sizes: list[int]) -> Loan | None:
         """Copy each blob's pieces into a segment. `None` if there is no room, and they must take the socket."""
         # Powers of two, so that segments fit again. Pages that are never touched cost nothing.
         capacity = 1 << (sum(map(_aligned, sizes)) - 1).bit_length()
-        if free := self._free[capacity]:
-            loan: Loan | None = free.pop()[0], 0
-        else:
-            loan = self._make(capacity)
-        if loan is not None:
-            segment, at = self._made[loan[0]], 0
-            for pieces in blobs:
-                for piece in pieces:
-                    segment[at : at + len(piece)] = piece
-                    at += len(piece)
-                at = _aligned(at)
-        return loan
+        free = self._free[capacity] or self._collect(capacity)
+        is_new = not free
+        segment = free.pop() if free else self._make(capacity)
+        if segment is None:
+            return None
+        memory, at = segment.memory, 0
+        memory[capacity] = _LENT
+        self._lent[capacity].append(segment)
+        for pieces in blobs:
+            for piece in pieces:
+                if len(piece) < 2 * SLICE_BYTES:
+                    memory[at : at + len(piece)] = piece
+                else:
+                    copy_into(segment.mapping.address + at, piece)
+                at += len(piece)
+            at = _aligned(at)
+        return segment.number, capacity if is_new else 0
 
-    def _make(self, capacity: int) -> Loan | None:
+    def _collect(self, capacity: int) -> list[_Segment]:
+        """Take back the segments that the receiver has let go of, and give the free ones."""
+        lent, free, now = [], self._free[capacity], time.monotonic()
+        for segment in self._lent[capacity]:
+            if segment.memory[capacity] == _LENT:
+                lent.append(segment)
+            else:
+                segment.freed_at = now
+                free.append(segment)
+        self._lent[capacity] = lent
+        return free
+
+    def _make(self, capacity: int) -> _Segment | None:
         if not budget.take(capacity):
             self.shrink(0)
             if not budget.take(capacity):
                 return None
         try:
             with open(os.memfd_create("asyncdag"), "rb", buffering=0) as file:
-                os.ftruncate(file.fileno(), capacity)
-                mapping = _Mapping(file.fileno(), capacity)
+                os.ftruncate(file.fileno(), capacity + 1)
+                segment = _Segment(next(self._numbers), file.fileno(), capacity)
                 socket.send_fds(self._side, [b"."], [file.fileno()])
         except OSError:
             budget.give(capacity)
             return None
-        number = next(self._numbers)
-        self._made[number] = memoryview(mapping.exporter()).cast("B")
-        return number, capacity
-
-    def returned(self, number: int) -> None:
-        self._free[len(self._made[number])].append((number, time.monotonic()))
+        return segment
 
     def shrink(self, idle: float = _IDLE_SECONDS) -> None:
         """Retire the segments that have been free for this long."""
-        limit = time.monotonic() - idle
-        for capacity, free in self._free.items():
-            while free and free[0][1] <= limit:
-                number, _ = free.pop(0)
-                del self._made[number]
+        for capacity in list(self._lent):
+            free = self._collect(capacity)
+            while free and free[0].freed_at <= time.monotonic() - idle:
                 budget.give(capacity)
-                self._retire(number)
+                self._retire(free.pop(0).number)
 
     def borrow(self, loan: Loan, sizes: list[int]) -> list[memoryview]:
         number, capacity = loan
         if capacity:
             _, (descriptor,), _, _ = socket.recv_fds(self._side, 1, 1)
             with open(descriptor, "rb", buffering=0):
-                self._borrowed[number] = _Mapping(descriptor, capacity)
-        exporter = self._borrowed[number].exporter()
-        release = self._release
-        self._in_use[number] = weakref.ref(exporter, lambda _: release(number))
-        segment, at, views = memoryview(exporter).cast("B"), 0, []
+                self._borrowed[number] = _Segment(number, descriptor, capacity)
+        segment = self._borrowed[number]
+        exporter = segment.mapping.exporter()
+        segment.watch = weakref.ref(exporter, segment.give_back)
+        memory, at, views = memoryview(exporter).cast("B"), 0, []
         for size in sizes:
-            views.append(segment[at : at + size])
+            views.append(memory[at : at + size])
             at += _aligned(size)
         return views
 
     def retired(self, number: int) -> None:
-        del self._borrowed[number], self._in_use[number]
+        del self._borrowed[number]
 
     def close(self) -> None:
         self._side.close()
-        for segment in self._made.values():
-            budget.give(len(segment))
-        for table in (self._made, self._free, self._borrowed, self._in_use):
+        for table in (self._lent, self._free):
+            for capacity, segments in table.items():
+                for _ in segments:
+                    budget.give(capacity)
             table.clear()
+        self._borrowed.clear()

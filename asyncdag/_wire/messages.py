@@ -35,11 +35,10 @@ FAIL = 12  # run, one of the outcomes below, site, payload
 BROKEN = 13  # the site that cannot be reached
 
 # About shared memory
-RELEASE = 14  # segment
 RETIRE = 15  # segment
 
 # About shared state
-REQUEST = 16  # reply port, request, scope, ledger, key, answers received, object, name, method, arguments
+REQUEST = 16  # reply port, request, scope, ledger, key, answers received, object, name, method, attempt, arguments
 WITHDRAW = 17  # reply port, request, scope, whether a later attempt may ask again
 WAITING = 18  # request
 ANSWER = 19  # request, whether it succeeded, payload

@@ -11,18 +11,19 @@ MAX_VALUE = 8 * 1024**3
 
 
 class Parcel:
-    """A pickle in chunks, with its out-of-band buffers and its references.
+    """A pickle in chunks (or the type and shape of a bare array), with its out-of-band buffers and its references.
 
     Fresh from `encode`, the buffers are still the value's own memory: send or `own` the parcel before anything else
     can run.
     """
 
-    __slots__ = ("buffers", "chunks", "refs", "size")
+    __slots__ = ("buffers", "chunks", "paid", "refs", "size")
 
     def __init__(self, chunks: list[Any], buffers: list[Any], refs: list[Any]) -> None:
         self.chunks = chunks
         self.buffers = buffers
         self.refs = refs
+        self.paid = False
         self.size = sum(map(len, chunks)) + sum(map(len, buffers))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -24,8 +24,8 @@ class Pipe:
         self.descriptor = connected.fileno()
         self.lock = threading.RLock()
         self.backlog: deque[Any] = deque()
-        self._secure = isinstance(connected, ssl.SSLSocket)
-        self.read_into = self._read_secure if self._secure else connected.recv_into
+        self.secure = isinstance(connected, ssl.SSLSocket)
+        self.read_into = self._read_secure if self.secure else connected.recv_into
 
     def write(self, data: Any) -> None:
         """Write bytes, keeping a copy of what does not fit yet. The caller holds the lock."""
@@ -46,7 +46,7 @@ class Pipe:
     def _send(self, data: Any) -> int:
         sent = 0
         try:
-            if not self._secure:
+            if not self.secure:
                 return self.socket.send(data)
             # A TLS write that would block tells no count, and must be repeated with the same bytes.
             while sent < len(data):
@@ -64,7 +64,7 @@ class Pipe:
 
     def has_more(self) -> bool:
         """Whether TLS holds bytes that the loop will not announce."""
-        return self._secure and self.socket.pending() > 0  # type: ignore[attr-defined]
+        return bool(self.socket.pending())  # type: ignore[attr-defined]
 
     def is_unanswered(self) -> bool:
         """Whether the kernel is repeating itself to a machine that acknowledges nothing."""
