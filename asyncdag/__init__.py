@@ -5,6 +5,7 @@ from ._client.graphs import Graph, compile
 from ._client.handles import get_actor, kill, pool, stop
 from ._client.methods import batch, method
 from ._client.sessions import init, run, shutdown
+from ._client.telemetry import enable_opentelemetry
 from ._errors import (
     ActorDiedError,
     BrokenStateError,
@@ -36,6 +37,7 @@ __all__ = [
     "compile",
     "current",
     "current_state",
+    "enable_opentelemetry",
     "get_actor",
     "init",
     "kill",

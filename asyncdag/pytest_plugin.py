@@ -1,19 +1,99 @@
-"""The pytest plugin."""
+"""The pytest plugin. Until a test asks for `asyncdag_runtime` it has an option, an ini key and no other hooks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from typing import Any
 
 import pytest
 
 from ._client import sessions
+from ._client.runners import Runner
+
+_FIXTURE = "asyncdag_runtime"
+_BACKENDS = ("local", "ray")
 
 
-@pytest.fixture
-def asyncdag_runtime() -> Iterator[None]:
-    """Stop the actors and close the graphs that a test made, when it ends."""
-    session = sessions.current_session()
-    actors, graphs = set(session.actors), set(session.graphs)
-    yield
-    made = [ref for name, ref in list(session.actors.items()) if name not in actors]
-    session.stop([runner for runner in list(session.graphs) if runner not in graphs], made)
+def pytest_addoption(parser: pytest.Parser) -> None:
+    purpose = f"the backend that the {_FIXTURE} fixture starts: local or ray"
+    parser.getgroup("asyncdag").addoption("--asyncdag", choices=_BACKENDS, help=purpose)
+    parser.addini("asyncdag_backend", purpose, default="ray")
+
+
+@pytest.fixture(scope="session")
+def asyncdag_runtime(pytestconfig: pytest.Config) -> Iterator[None]:
+    """Start asyncdag's backend once for the run. Stop the actors and graphs of each test or fixture when it ends."""
+    backend = pytestconfig.getoption("asyncdag") or pytestconfig.getini("asyncdag_backend")
+    if backend not in _BACKENDS:
+        pytest.fail(f"asyncdag_backend is {backend!r}, but must be 'local' or 'ray'.", pytrace=False)
+    found = sessions.active_session()
+    janitor = _Janitor()
+    pytestconfig.pluginmanager.register(janitor)
+    with pytest.MonkeyPatch.context() as patch:
+        # The backend starts when it is first needed, so that a narrower fixture can still call `init` itself.
+        patch.setitem(sessions.implicit_options, "local", backend == "local")
+        yield
+    pytestconfig.pluginmanager.unregister(janitor)
+    if sessions.active_session() is not found:
+        sessions.shutdown()
+
+
+def _alive() -> set[Runner | str]:
+    session = sessions.active_session()
+    return {*session.graphs.copy(), *session.actors.copy()} if session else set()
+
+
+def _stop(things: set[Runner | str]) -> None:
+    session = sessions.active_session()
+    if things and session is not None and session.backend.connected():
+        graphs = [graph for graph in session.graphs.copy() if graph in things]
+        session.stop(graphs, [ref for name, ref in session.actors.copy().items() if name in things])
+
+
+class _Janitor:
+    """Knows which test, or which wider fixture, made each actor and graph."""
+
+    def __init__(self) -> None:
+        self._of_fixtures: set[Runner | str] = set()
+        self._test: pytest.Item | None = None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        if _FIXTURE not in request.fixturenames:
+            return (yield)
+        if request.scope == "function":
+            self._begin(request.node)
+            return (yield)
+        if _FIXTURE in fixturedef.argnames:
+            sessions.current_session()
+        made: set[Runner | str] = set()
+        before = _alive()
+
+        def end() -> None:
+            self._of_fixtures -= made
+            _stop(made)
+
+        request.addfinalizer(end)  # before the fixture adds its own teardown, so that this runs after that
+        try:
+            return (yield)
+        finally:
+            made.update(_alive() - before - self._of_fixtures)
+            self._of_fixtures |= made
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> None:
+        if _FIXTURE in getattr(item, "fixturenames", ()):
+            self._begin(item)
+
+    def _begin(self, test: pytest.Item) -> None:
+        if self._test is None:
+            sessions.current_session()
+            self._test = test
+            before = _alive()
+            test.addfinalizer(lambda: self._end(before))
+
+    def _end(self, before: set[Runner | str]) -> None:
+        self._test = None
+        _stop(_alive() - before - self._of_fixtures)

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, Protocol, Self, TypeVar
 
 from .._interfaces import Birth
 from .._plan.specs import describe_class
@@ -79,6 +79,10 @@ class Launcher(Generic[P, A]):
         return handle  # type: ignore[no-any-return]
 
 
+class _MakesLauncher(Protocol[P, A]):
+    def __call__(self, **options: Any) -> Launcher[P, A]: ...
+
+
 # Descriptors, since a classmethod cannot tell type checkers that its parameters are those of `__init__`.
 class _Remote:
     def __get__(self, instance: object, owner: Callable[P, A]) -> Callable[P, A]:
@@ -86,7 +90,7 @@ class _Remote:
 
 
 class _Options:
-    def __get__(self, instance: object, owner: Callable[P, A]) -> Callable[..., Launcher[P, A]]:
+    def __get__(self, instance: object, owner: Callable[P, A]) -> _MakesLauncher[P, A]:
         return Launcher(owner, owner.__asyncdag_options__).options  # type: ignore[attr-defined]
 
 

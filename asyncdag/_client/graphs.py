@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import weakref
-from collections.abc import AsyncIterable, Coroutine, Generator, Iterable
-from typing import Any, Self
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Generator, Iterable
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, Protocol, Self, TypeVar, overload
 
 from .._errors import CompileError
 from .._interfaces import Payload
+from .._observe import diagrams, pictures, sketches
+from .._observe.reports import Pending, Statistics
 from .._plan.planning import make_plan
 from .._plan.plans import Plan
 from .._plan.retries import Policy
 from .._plan.specs import positional_counts
 from .._plan.tracing import trace
 from .._wire import codec, service
-from . import problems
+from . import inspecting, problems
 from .actors import check_count
 from .executions import Execution, Targets
 from .handles import Handle, target_of
@@ -23,6 +27,24 @@ from .iterators import Stream
 from .mapping import Mapping
 from .runners import Runner
 from .sessions import current_session
+
+if TYPE_CHECKING:  # with defaults, so that a bare `Graph` is a complete annotation
+    import typing_extensions
+
+    P = typing_extensions.ParamSpec("P", default=...)
+    R_co = typing_extensions.TypeVar("R_co", covariant=True, default=Any)
+else:
+    P, R_co = ParamSpec("P"), TypeVar("R_co", covariant=True)
+
+T = TypeVar("T")
+R = TypeVar("R")
+T_contra = TypeVar("T_contra", contravariant=True)
+
+
+class _TakesOne(Protocol[T_contra, R_co]):
+    """A graph that can be run on one argument."""
+
+    async def execute(self, value: T_contra, /) -> R_co: ...
 
 
 class _Arguments:
@@ -36,14 +58,18 @@ class _Arguments:
         return vars(self)[key] if isinstance(key, str) else self.__args[key]
 
 
-class Graph:
-    """A compiled graph. Any loop or thread may use it, and it can be passed to another process."""
+class Graph(Generic[P, R_co]):
+    """A compiled graph. Any loop or thread may use it, and it can be passed to another process.
+
+    `Graph[[str], int]` is the type of one that takes a `str` and gives an `int`.
+    """
 
     def __init__(self, plan: Plan, targets: Targets, max_in_flight: int, policy: Policy) -> None:
         pooled = any(target.pooled for target in targets)
         self._session = current_session()
         self._runner = Runner(plan, pooled=pooled, max_in_flight=max_in_flight, policy=policy)
         self._targets = targets
+        self._pools = {index: len(target.replicas) for index, target in enumerate(targets) if target.pooled}
         self._streams = plan.streams
         # With exactly this many positional arguments, binding them changes nothing.
         count = 1 if plan.signature is None else len(plan.signature.parameters)
@@ -62,7 +88,7 @@ class Graph:
         bound.apply_defaults()
         return tuple(bound.arguments.values())
 
-    async def execute(self, /, *args: Any, **kwargs: Any) -> Any:
+    async def execute(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
         """Run the graph once, and give its result. The arguments are those of the compiled function.
 
         Cancelling it returns at once, cancels its running nodes and starts no more. In a sequential graph it only
@@ -70,24 +96,39 @@ class Graph:
         """
         if self._streams:
             raise self._not_a_value()
-        if kwargs or len(args) != self._count:
-            args = self._bind(args, kwargs)
-        runner = self._runner
-        execution = Execution(runner, self._targets, args)
-        return await (runner.run_in_order(execution) if runner.plan.sequential else runner.run(execution))
+        inputs = self._bind(args, kwargs) if kwargs or len(args) != self._count else args
+        return await self._runner.execute(self._targets, inputs)  # type: ignore[no-any-return]
 
     def _not_a_value(self) -> TypeError:
         return TypeError(f"The result of {self._runner.plan.name} is a stream. Iterate over graph.stream(...).")
 
-    def stream(self, /, *args: Any, **kwargs: Any) -> Stream[Any]:
+    def stream(self: Graph[P, AsyncIterator[T]], /, *args: P.args, **kwargs: P.kwargs) -> Stream[T]:
         """Run a graph whose result is a stream, and iterate over its items."""
         name = self._runner.plan.name
         if not self._streams:
             raise TypeError(f"The result of {name} is not a stream. Use await graph.execute(...).")
         return Stream(self._runner.stream(self._targets, self._bind(args, kwargs), self), name)
 
+    @overload
     def map(
-        self,
+        self: _TakesOne[T, R],
+        inputs: Iterable[T] | AsyncIterable[T],
+        *,
+        concurrency: int = 64,
+        ordered: bool = True,
+        return_exceptions: Literal[False] = False,
+    ) -> Stream[R]: ...
+    @overload
+    def map(
+        self: _TakesOne[T, R],
+        inputs: Iterable[T] | AsyncIterable[T],
+        *,
+        concurrency: int = 64,
+        ordered: bool = True,
+        return_exceptions: bool,
+    ) -> Stream[R | Exception]: ...
+    def map(
+        self: Any,
         inputs: Iterable[Any] | AsyncIterable[Any],
         *,
         concurrency: int = 64,
@@ -104,6 +145,41 @@ class Graph:
             inputs = iter(inputs)
         mapping = Mapping(self.execute, check_count("concurrency", concurrency), ordered, return_exceptions)
         return Stream(mapping.results(inputs), f"{self._runner.plan.name}.map")
+
+    async def statistics(self) -> Statistics:
+        """Give each node's calls, errors, and time queued and running. Cancelling it changes nothing."""
+        return await inspecting.statistics(self._runner, self._targets)
+
+    async def pending(self) -> Pending:
+        """Tell where each execution in flight is waiting, even on a blocked loop. Cancelling it changes nothing."""
+        return await inspecting.pending(self._runner, self._targets)
+
+    def trace(self, path: str | os.PathLike[str]) -> AbstractAsyncContextManager[None]:
+        """Record the executions that start in this block. Leaving it, in any way, writes a timeline for Perfetto."""
+        return inspecting.trace(self._runner, self._targets, path)
+
+    def to_mermaid(self) -> str:
+        """Give a Mermaid flowchart of the nodes, grouped by actor and loop."""
+        return pictures.to_mermaid(self._diagram())
+
+    def draw(self, path: str | os.PathLike[str]) -> None:
+        """Write a picture to an .svg, .png or .pdf file. It needs the `draw` extra and Graphviz's `dot`."""
+        pictures.draw(self._diagram(), path)
+
+    def _diagram(self) -> diagrams.Diagram:
+        return diagrams.make_diagram(self._runner.plan, self._pools)
+
+    def _repr_svg_(self) -> str | None:
+        diagram = self._diagram()
+        return sketches.to_svg(diagram) if len(diagram.labels) <= sketches.MAX_BOXES else None
+
+    def __str__(self) -> str:
+        return diagrams.to_text(self._diagram())
+
+    def __repr__(self) -> str:
+        plan = self._runner.plan
+        count = f"{len(plan.steps):,} node{'' if len(plan.steps) == 1 else 's'}"
+        return f"<{'closed ' if self._runner.closed else ''}Graph {plan.name}, of {count}>"
 
     async def aclose(self) -> None:
         """Fail what is in flight with `GraphClosedError`, and free what the graph holds. It does not wait."""
@@ -126,6 +202,7 @@ class Graph:
     async def _start(self) -> None:
         """Wait until every actor has started, and wire the graph for the loop that will run it."""
         execution = Execution(self._runner, self._targets, ())
+        execution.observer = None  # it never runs
         try:
             if self._runner.plan.sequential:
                 await service.wait(service.spawn(execution.wire()))
@@ -145,15 +222,15 @@ def _copy(payload: Payload, handles: list[Handle]) -> Graph:
     return Graph(plan, [target_of(handle, "a graph") for handle in handles], max_in_flight, policy)
 
 
-class Compiling(Coroutine[Any, Any, Graph]):
+class Compiling(Coroutine[Any, Any, Graph[P, R_co]]):
     """Await this for the graph, or use it with `async with` to close the graph too."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph[P, R_co]) -> None:
         self._graph = graph
         self._coroutine = self._start(graph)
 
     @staticmethod
-    async def _start(graph: Graph) -> Graph:
+    async def _start(graph: Graph[P, R_co]) -> Graph[P, R_co]:
         try:
             await graph._start()
         except GeneratorExit:
@@ -163,7 +240,7 @@ class Compiling(Coroutine[Any, Any, Graph]):
             raise
         return graph
 
-    def __await__(self) -> Generator[Any, None, Graph]:
+    def __await__(self) -> Generator[Any, None, Graph[P, R_co]]:
         return self._coroutine.__await__()
 
     def send(self, value: Any) -> Any:
@@ -175,13 +252,33 @@ class Compiling(Coroutine[Any, Any, Graph]):
     def close(self) -> None:
         self._coroutine.close()
 
-    async def __aenter__(self) -> Graph:
+    async def __aenter__(self) -> Graph[P, R_co]:
         return await self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self._graph.aclose()
 
 
+@overload
+def compile(
+    fn: Callable[P, R_co],
+    *,
+    concurrency_group: str | None = None,
+    sequential: bool = False,
+    max_in_flight: int = 10_000,
+    retries: int = 0,
+    retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
+) -> Compiling[P, R_co]: ...
+@overload
+def compile(
+    fn: object,
+    *,
+    concurrency_group: str | None = None,
+    sequential: bool = False,
+    max_in_flight: int = 10_000,
+    retries: int = 0,
+    retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
+) -> Compiling[..., Any]: ...
 def compile(
     fn: Any,
     *,
@@ -190,7 +287,7 @@ def compile(
     max_in_flight: int = 10_000,
     retries: int = 0,
     retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
-) -> Compiling:
+) -> Compiling[..., Any]:
     """Call `fn` once with placeholders, and make a graph of the nodes that it binds. `fn` may also be a Ray DAG.
 
     The graph is ready when its actors have started and entered `lifespan`. Cancelling that wait closes the graph.
