@@ -126,18 +126,28 @@ class Client:
             self._hub.settle(alone=True)
         elif not isinstance(link, Unavailable):
             self._give_up(scope_closed)
-        elif link.passing or endpoint.death is not None:
-            self._connect()
+        elif endpoint.death is not None:  # its owner starts another, which may fail to start as well
+            self._note_death(endpoint.ref.id)
+            self._reconnect()
+        elif link.passing:
+            self._reconnect()
         else:
             self._give_up(link.problem.error)
 
     def _lost(self, link: Link) -> None:
         assert isinstance(link, SocketLink) and link.address is not None
         self._link = None
+        self._note_death(link.address.life)
+        self._reconnect()
+
+    def _note_death(self, life: str) -> None:
         for id, pending in list(self._pending.items()):
-            pending.lives |= {link.address.life}
+            pending.lives |= {life}
             if len(pending.lives) >= _MAX_DEATHS:
                 self._fail(id, functools.partial(_deadly, *pending.fields[3][1:3]))
+
+    def _reconnect(self) -> None:
+        self._connecting = False
         if self._hub.closed:
             return
         if self._pending:
@@ -166,5 +176,5 @@ class Client:
 def _deadly(name: str, method: str) -> RecoveryFailed:
     return RecoveryFailed(
         f"The state actor died {_MAX_DEATHS} times while {name}.{method} was in flight. "
-        "That call, or another beside it, seems to end its process."
+        "That call or another beside it ends its process, or it cannot start. Ray's logs tell which."
     )

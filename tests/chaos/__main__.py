@@ -1,0 +1,72 @@
+"""Run executions with shared state under random kills, cut links and cancellations, and check each of them."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import logging.handlers
+import pathlib
+import sys
+import tempfile
+import time
+
+import psutil
+
+import asyncdag
+
+from .probes import eventually, has_ended
+from .run import Chaos
+
+
+def run(options, folder):
+    logged = logging.handlers.BufferingHandler(sys.maxsize)
+    logged.setLevel(logging.ERROR)
+    logging.getLogger().addHandler(logged)
+    asyncdag.init(num_cpus=4, log_to_driver=False, _temp_dir=str(folder))
+    try:
+        chaos = Chaos(options.seed, options.executions, options.kills, options.cuts)
+        asyncdag.run(chaos.run())
+    finally:
+        processes = psutil.Process().children(recursive=True)
+        asyncdag.shutdown()
+    with contextlib.suppress(TimeoutError):
+        asyncio.run(eventually(lambda: all(map(has_ended, processes)), 10))
+    chaos.work.expect("processes left", [process.cmdline() for process in processes if not has_ended(process)], [])
+
+    # An error in a callback is only logged, and the link that it closes would pass for one more fault.
+    logs = [path.read_text() for path in folder.glob("session_latest/logs/worker-*.err")]
+    chaos.work.expect("the actors' logs were found", bool(logs), True)
+    chaos.work.violations += [*map(logged.format, logged.buffer), *(log for log in logs if "Traceback" in log)]
+    return chaos
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--executions", type=int, default=100_000, help="at least this many")
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--cuts", type=int, default=300, help="how often to cut one or all of a process's links")
+    options = parser.parse_args()
+
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        chaos = run(options, pathlib.Path(folder))
+
+    violations = chaos.work.violations
+    figures = {
+        "seed": options.seed,
+        "executions": chaos.started,
+        **dict(chaos.outcomes.most_common()),
+        "effects checked": chaos.effects,
+        **dict(sorted(chaos.faults.items())),
+        "seconds": round(time.monotonic() - began),
+        "violations": len(violations),
+    }
+    for name, figure in figures.items():
+        print(f"{name}: {figure}")
+    for violation in violations[:20]:
+        print(f"  {violation}")
+    return 1 if violations else 0
+
+
+sys.exit(main())

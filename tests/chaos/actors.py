@@ -1,0 +1,69 @@
+"""The actors and the remote object of a chaos run. Each value carries its execution's token, so a mix-up shows."""
+
+import asyncio
+
+import asyncdag
+
+
+class Hiccup(Exception):
+    """Is raised by a first attempt, after its effect, and retried."""
+
+
+class Book:
+    """Keeps each effect, however often it comes."""
+
+    def __init__(self):
+        self.entries = []
+
+    def write(self, token, label):
+        self.entries.append((token, label))
+        return len(self.entries) - 1
+
+    def read(self):
+        return self.entries
+
+    @asyncdag.when(lambda self, count: len(self.entries) >= count)
+    def reach(self, count):
+        return self.entries
+
+
+async def _book():
+    return await asyncdag.current_state().create("book", Book, exist_ok=True)
+
+
+class Stage(asyncdag.Actor, concurrency_groups={"narrow": 2}, max_restarts=-1):
+    async def write(self, token, label, *after):
+        """Give the token, and the line of the book that this effect is on."""
+        line = await (await _book()).write(token, label)
+        if token % 53 == 0 and label == "right" and asyncdag.current().attempt == 0:
+            raise Hiccup
+        return token, line
+
+    async def read(self, count):
+        return await (await _book()).reach(count)
+
+    async def delegate(self, other, token):
+        return await other.write(token, "nested")
+
+    async def inflate(self, token, *after):
+        return bytearray(token.to_bytes(8) * (20_000 if token % 16 == 0 else 1))
+
+    async def deflate(self, data):
+        return int.from_bytes(data[:8]) if data == data[:8] * (len(data) // 8) else "damaged"
+
+    async def locate(self, position, length):
+        index = await asyncdag.current_state().create("rows", asyncdag.IncrementalIndex, exist_ok=True)
+        return position, await index.offset(position, length)
+
+    async def produce(self, token, count):
+        book = await _book()
+        for number in range(count):
+            yield token, await book.write(token, number)
+
+    async def relay(self, items):
+        async for item in items:
+            await asyncio.sleep(0)
+            yield item
+
+    async def collect(self, items):
+        return [item async for item in items]

@@ -1,0 +1,112 @@
+"""One chaos run: lanes of executions, faults spread evenly among them, and a count of what is left."""
+
+import asyncio
+import collections
+import contextlib
+import pprint
+import random
+
+from . import probes
+from .actors import Stage
+from .workloads import Workloads
+
+LANES = 6
+HANG_SECONDS = 20
+
+
+class Hang(Exception):
+    pass
+
+
+class Chaos:
+    def __init__(self, seed, executions, kills, cuts):
+        self.seed = seed
+        self.executions = executions
+        self.workers = {name: Stage.remote() for name in ("a", "b", "c")}
+        self.work = Workloads(list(self.workers.values()))
+        self.faults = collections.Counter()
+        self._random = random.Random(seed)
+        self._schedule = self._random.sample(["kill"] * kills + ["cut"] * cuts, kills + cuts)
+        self._progress = asyncio.Event()
+
+    async def run(self):
+        await self._calm()
+        self.actors = {**self.workers, "the state actor": probes.state_actor()}
+        self.places = {**self.actors, "the driver": None}
+        before = await self._baseline()
+        self.work.outcomes.clear()
+        self.work.started = self.work.effects = 0
+        self.work.cancels = True
+        async with self.work.compiled(), asyncio.TaskGroup() as tasks:
+            havoc = tasks.create_task(self._havoc())
+            for lane in range(LANES):
+                tasks.create_task(self._lane(random.Random(f"{self.seed}/{lane}"), havoc))
+        self.started, self.effects, self.outcomes = self.work.started, self.work.effects, self.work.outcomes.copy()
+        self.work.expect("executions that ended", self.outcomes.total(), self.started)
+        await self._calm()
+        await self._check_leftovers(before)
+
+    async def _calm(self):
+        """Run one round of each kind, with no faults."""
+        self.work.cancels = False
+        async with asyncio.timeout(HANG_SECONDS), self.work.compiled():
+            for round in self.work.rounds:
+                await round(random.Random(self.seed))
+
+    async def _lane(self, random, havoc):
+        while self.work.started < self.executions or not havoc.done():
+            round = random.choice(self.work.rounds)
+            task = asyncio.create_task(round(random))
+            if not (await asyncio.wait([task], timeout=HANG_SECONDS))[0]:
+                waits = {name: await probes.inside(place, probes.whereabouts) for name, place in self.places.items()}
+                raise Hang(
+                    f"A round of {round.__name__} did not end in {HANG_SECONDS} s.\n{pprint.pformat(waits, width=160)}"
+                )
+            task.result()
+            self._progress.set()
+
+    async def _havoc(self):
+        random = self._random
+        for number, fault in enumerate(self._schedule):
+            while self.work.started < self.executions * (number + 0.5) / len(self._schedule):
+                self._progress.clear()
+                await self._progress.wait()
+            await asyncio.sleep(random.random() * 0.01)  # so as not to strike only between rounds
+            if fault == "kill":
+                name = random.choice([*self.actors, "the state actor"])
+                await probes.kill_9(self.actors[name])
+                self.faults["kills of a worker" if name in self.workers else "kills of the state actor"] += 1
+            else:
+                place, choice = random.choice([*self.places.values()]), random.choice([None, *range(24)])
+                self.faults["cut links"] += await probes.inside(place, probes.cut_links, choice)
+
+    async def _baseline(self):
+        """Count tasks and descriptors once every link has been cut, and each process has seen that."""
+        for place in self.places.values():
+            await probes.inside(place, probes.cut_links)
+        counts, earlier = await self._count(probes.resources), None
+        while counts != earlier:
+            counts, earlier = await self._count(probes.resources), counts
+        return counts
+
+    async def _count(self, probe):
+        counts = {name: await probes.inside(place, probe) for name, place in self.places.items()}
+        return {f"{what} in {name}": count for name, found in counts.items() for what, count in found.items()}
+
+    async def _check_leftovers(self, before):
+        async def held():
+            counts = await self._count(probes.holdings)
+            counts.pop("graphs in a", None)  # `delegate` calls it directly, and a handle keeps its plan there
+            return counts
+
+        async def grown():
+            return {what: n - before[what] for what, n in (await self._baseline()).items() if n > before[what]}
+
+        for leftovers in (held, grown):
+
+            async def is_empty(leftovers=leftovers):
+                return not await leftovers()
+
+            with contextlib.suppress(TimeoutError):
+                await probes.eventually(is_empty, 10)
+            self.work.expect("left over", await leftovers(), {})

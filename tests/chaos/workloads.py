@@ -1,0 +1,157 @@
+"""Rounds of executions, each with the check of its answers and its effects."""
+
+import asyncio
+import collections
+import contextlib
+import itertools
+
+import asyncdag
+
+from .actors import Book, Hiccup
+
+ROUND = 16
+ITEMS = 3
+RETRIES = 50
+"""More than any execution meets faults, so that one which is retried has no excuse to fail."""
+CANCELLED_SHARE = 0.03
+FAULTS = (asyncdag.ActorDiedError, asyncdag.LinkLostError)
+UNFINISHED = object()
+
+
+class Workloads:
+    def __init__(self, workers):
+        self.workers = workers
+        self.started = self.effects = 0
+        self.outcomes = collections.Counter()
+        self.violations = []
+        self.cancels = True
+        self.rounds = [self.own_scope, self.shared_scope, self.unretried, self.index, self.reduced, self.streamed]
+        self._tokens = itertools.count(1)
+
+    @contextlib.asynccontextmanager
+    async def compiled(self):
+        a, b, c = self.workers
+        pool = asyncdag.pool([b, c])
+
+        def diamond(token):
+            top = a.write.bind(token, "top")
+            left = b.write.options(concurrency_group="narrow").bind(token, "left", top)
+            right = c.write.bind(token, "right", top)
+            return top, left, right, a.read.bind(3), c.deflate.bind(b.inflate.bind(token))
+
+        def pooled(token):
+            left = pool.write.bind(token, "left")
+            return left, a.write.bind(token, "right", left)
+
+        def nested(token):
+            return b.write.bind(token, "left"), c.delegate.bind(a, token)
+
+        def locate(chunk):
+            return pool.locate.options(concurrency_group="narrow").bind(chunk[0], chunk[1])
+
+        def reduce(token):
+            return c.collect.bind(pool.relay.bind(a.produce.bind(token, ITEMS)))
+
+        def stream(token):
+            return a.relay.bind(pool.produce.bind(token, ITEMS))
+
+        async with contextlib.AsyncExitStack() as stack:
+            self.graphs = {}
+            for pipeline in (diamond, pooled, nested, locate, reduce, stream):
+                options = {} if pipeline is nested else {"retries": RETRIES, "retry_on": Hiccup}
+                self.graphs[pipeline.__name__] = await stack.enter_async_context(asyncdag.compile(pipeline, **options))
+            yield
+
+    def expect(self, what, got, wanted):
+        if got != wanted:
+            self.violations.append(f"{what}: got {got!r}, but expected {wanted!r}")
+
+    async def _run(self, random, execute, excused=()):
+        """Run a round's executions at once, cancelling some. Give each token's result."""
+
+        async def one(token, patience):
+            self.started += 1
+            try:
+                async with asyncio.timeout(patience if self.cancels else None):
+                    result = await execute(token)
+            except TimeoutError:
+                self.outcomes["cancelled"] += 1
+            except Exception as error:
+                self.outcomes[type(error).__name__] += 1
+                if not isinstance(error, excused):
+                    self.violations.append(f"{execute.__qualname__}({token}) raised {error!r}")
+            else:
+                self.outcomes["succeeded"] += 1
+                return result
+            return UNFINISHED
+
+        tokens = [next(self._tokens) for _ in range(ROUND)]
+        patiences = [random.expovariate(200) if random.random() < CANCELLED_SHARE else None for _ in tokens]
+        return dict(zip(tokens, await asyncio.gather(*map(one, tokens, patiences)), strict=True))
+
+    def _audit(self, entries, receipts):
+        """No effect is in the book twice, and each that was answered is on the line that its answer gave."""
+        self.effects += len(entries)
+        self.expect("repeated effects", [e for e, count in collections.Counter(entries).items() if count > 1], [])
+        for token, label, (owner, line) in receipts:
+            self.expect("an answer's token", owner, token)
+            self.expect(f"line {line}", entries[line : line + 1], [(token, label)])
+
+    async def own_scope(self, random):
+        for token, result in _finished(await self._run(random, self.graphs["diamond"].execute)):
+            *answers, entries, echo = result
+            self._audit(entries, zip([token] * 3, ("top", "left", "right"), answers, strict=True))
+            self.expect("an own scope's effects and its large value", (len(entries), echo), (3, token))
+
+    async def shared_scope(self, random):
+        await self._share(random, "pooled", ("left", "right"), ())
+
+    async def unretried(self, random):
+        await self._share(random, "nested", ("left", "nested"), FAULTS)
+
+    async def _share(self, random, graph, labels, excused):
+        async with asyncdag.open_state() as state:
+            book = await state.create("book", Book)
+            results, line = await asyncio.gather(
+                self._run(random, self.graphs[graph].execute, excused), book.write(0, "driver")
+            )
+            receipts = [
+                (token, *pair) for token, result in _finished(results) for pair in zip(labels, result, strict=True)
+            ]
+            self._audit(await book.read(), [*receipts, (0, "driver", (0, line))])
+
+    async def index(self, random):
+        lengths = [random.randrange(100) for _ in range(ROUND)]
+        offsets = [0, *itertools.accumulate(lengths)]
+        chunks = random.sample(list(enumerate(lengths)), ROUND)
+        self.started += ROUND
+        results = [result async for result in self.graphs["locate"].map(chunks, return_exceptions=True)]
+        self.outcomes.update("succeeded" if type(result) is tuple else type(result).__name__ for result in results)
+        self.expect("offsets", results, [(position, offsets[position]) for position, _ in chunks])
+
+    async def reduced(self, random):
+        for token, items in _finished(await self._run(random, self.graphs["reduce"].execute)):
+            self.expect("a reduced stream", items, [(token, line) for line in range(ITEMS)])
+
+    async def streamed(self, random):
+        received = collections.defaultdict(list)
+
+        async def read(token):
+            try:
+                async with self.graphs["stream"].stream(token) as items:
+                    async for item in items:
+                        received[token].append(item)
+            except FAULTS:
+                self.expect("a stream that failed had given an item", bool(received[token]), True)
+                raise
+            self.expect("the length of a stream that ended", len(received[token]), ITEMS)
+
+        async with asyncdag.open_state() as state:
+            book = await state.create("book", Book)
+            await self._run(random, read, FAULTS)
+            receipts = [(token, *pair) for token, items in received.items() for pair in enumerate(items)]
+            self._audit(await book.read(), receipts)
+
+
+def _finished(results):
+    return [(token, result) for token, result in results.items() if result is not UNFINISHED]

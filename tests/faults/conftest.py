@@ -1,0 +1,42 @@
+"""Faults of real processes, on one Ray node."""
+
+import uuid
+
+import pytest
+
+import asyncdag
+
+from .victims import Victim
+
+
+@pytest.fixture(scope="package", autouse=True)
+def backend():
+    asyncdag.init(num_cpus=4, log_to_driver=False)
+    yield
+    asyncdag.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def _stop_what_the_test_made(backend, asyncdag_runtime):
+    pass
+
+
+@pytest.fixture
+def key():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture(scope="package")
+def a(backend):
+    return Victim.remote("a")
+
+
+@pytest.fixture(scope="package")
+def b(backend):
+    return Victim.remote("b")
+
+
+@pytest.fixture(scope="package")
+def phoenix(backend):
+    """An actor that any test may kill."""
+    return Victim.options(max_restarts=-1).remote("phoenix")
