@@ -95,6 +95,10 @@ class ActorRef(abc.ABC):
         """End the actor for good, in an orderly way, and wait for that."""
 
     @abc.abstractmethod
+    async def has_ended(self) -> bool:
+        """Whether the actor is known to be dead for good."""
+
+    @abc.abstractmethod
     def kill(self, restart: bool) -> None: ...
 
 
