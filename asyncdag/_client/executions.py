@@ -93,7 +93,7 @@ class Execution:
         gate = runner.gate
         if wiring is None or not wiring.ready or self.admitted or (wiring.heavy and self._held_back(wiring)):
             return None
-        if gate.free <= 0:
+        if gate.free <= 0 or wiring.queued:
             return None
         gate.free -= 1
         self.admitted = True

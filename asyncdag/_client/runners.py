@@ -63,7 +63,7 @@ class Runner:
     async def execute(self, targets: Targets, args: tuple[Any, ...]) -> Any:
         """Run an execution. One that has nothing to wait for, inherit or retry needs no more than its one attempt."""
         wiring, gate = self.wirings.get(get_running_loop()), self.gate
-        simple = self._simple and wiring is not None and wiring.ready and not wiring.heavy and not self.trace
+        simple = self._simple and wiring and wiring.ready and not (wiring.queued or wiring.heavy or self.trace)
         if not simple or CURRENT.get() or OPEN_SCOPE.get() or propagated or Observers.start or gate.free <= 0:
             execution = Execution(self, targets, args)
             return await (self.run_in_order(execution) if self.plan.sequential else self.run(execution))

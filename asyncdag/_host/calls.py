@@ -216,6 +216,9 @@ class Call(Activity):
         stage, host = self.stage, self.host
         if self.cancelled:
             return None, None
+        if isinstance(error, BaseExceptionGroup) and error.split(Return)[1] is None:  # from a task group
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
         if isinstance(error, Return):
             try:
                 stage.share.fail(self.run, RETURNED, encode(error.value))

@@ -38,7 +38,9 @@ def trace(source: Any, codec: Codec) -> Traced:
         result = _call(source, name, signature, Node(Inputs(running)))
     finally:
         TRACE.reset(token)
-    return _Collector(running, codec).collect(name, signature, result)
+    traced = _Collector(running, codec).collect(name, signature, result)
+    running.bindings.clear()  # each refers to the trace, and that cycle would keep their actors and constants alive
+    return traced
 
 
 def _call(function: Callable[..., Any], name: str, signature: inspect.Signature, inputs: Node[Any]) -> Any:

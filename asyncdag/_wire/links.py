@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import marshal
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -83,7 +84,10 @@ class SocketLink(Link):
         self._parser = frames.Parser()
         self._blobs: list[Any] = []
         self._watching = False
-        hub.loop.add_reader(self.pipe.descriptor, self._read)
+        # When the peer resets the connection, uvloop calls the reader once more and drops it, whatever is left.
+        reader = self._read
+        self._reader = weakref.ref(reader, lambda _: self.open and service.post(hub.loop, self._read_to_end))
+        hub.loop.add_reader(self.pipe.descriptor, reader)
 
     def post(self, message: Message) -> None:
         if type(message[-1]) is Parcel or type(message[-2]) is Parcel:
@@ -222,6 +226,13 @@ class SocketLink(Link):
             self.close()
         if pipe.secure and self.open and pipe.has_more():
             self._read()
+
+    def _read_to_end(self) -> None:
+        self.heard = True
+        while self.open and self.heard:
+            self.heard = False
+            self._read()
+        self.close()
 
     def _take(self, complete: list[tuple[int, Any]]) -> None:
         for kind, body in complete:

@@ -110,6 +110,17 @@ class Tangle(asyncdag.Actor, concurrency_groups={"one": 1}):
     async def saved(self):
         return await self.saving.get()
 
+    async def return_from_a_task_group(self):
+        async def look_up():
+            raise asyncdag.Return(7)
+
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(look_up())
+
+    async def note(self, number):
+        self.saving.put_nowait(number)
+        return self.saving.qsize() - 1
+
     async def raise_generator_exit(self):
         raise GeneratorExit
 
@@ -207,3 +218,17 @@ async def test_a_stream_that_outlives_its_readers_call_does_not_seem_to_end(pair
 async def test_a_method_that_raises_generator_exit_fails_its_call(pair):
     with pytest.raises(asyncdag.Error, match="GeneratorExit"):
         await pair[0].raise_generator_exit()
+
+
+async def test_return_works_from_inside_a_task_group(pair):
+    assert await pair[0].return_from_a_task_group() == 7
+
+
+async def test_calls_to_a_starting_actor_are_not_overtaken():
+    actor = Tangle.remote()
+    calls = [asyncio.ensure_future(actor.note(0))]
+    while not calls[0].done():
+        if len(calls) < 20_000:
+            calls.append(asyncio.ensure_future(actor.note(len(calls))))
+        await asyncio.sleep(0)
+    assert await asyncio.gather(*calls) == list(range(len(calls)))
