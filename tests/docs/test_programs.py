@@ -10,6 +10,7 @@ For writers:
   neither `ray.init` nor `asyncdag.shutdown`, and gives `asyncdag.init` no other options. Warnings are errors.
 - A block that defines `test_` functions is run by pytest instead, with `--asyncdag=local -o asyncio_mode=auto`.
 - Fence as `py` what cannot run here: a signature, or a line that joins a cluster. Keep those few and short.
+- `ruff format` covers these blocks too.
 
 To run one page's blocks: `pytest tests/docs -k streams.md`.
 """
@@ -21,6 +22,7 @@ import sys
 import pytest
 
 import asyncdag
+from asyncdag._host.context import propagated
 
 from .pages import PAGES, ROOT, blocks
 
@@ -43,7 +45,9 @@ def check(tmp_path, monkeypatch, capsys):
         ):
             assert printed == block.output
 
-    return check
+    before = list(propagated)
+    yield check
+    propagated[:] = before  # `propagate` holds for good, and later tests share this process
 
 
 @pytest.mark.parametrize("block", [block for block in PROGRAMS if not block.needs_ray], ids=str)
