@@ -15,7 +15,7 @@ from . import settings
 from .handshake import TIME_LIMIT, Connection, greet
 
 _PROBE_SECONDS = 1.0
-_PROCESS_CHECK_SECONDS = 5.0
+_PROCESS_CHECK_SECONDS = 10.0  # on another node, Ray may have to start a worker for it
 _PAUSE_SECONDS = 0.02
 
 
@@ -33,6 +33,10 @@ class Health(enum.Enum):
 
 
 async def _life(runtime: Any) -> str | None:
+    # If the GIL has only just been let go, the next heartbeat could come too late for whoever is asking.
+    for host in list(runtime.hosts.values()):
+        for link in host.hub.links():
+            link.beat()
     life: str = runtime.life
     return life if runtime.listener.open else None
 

@@ -6,6 +6,8 @@ it missed, so it blames nobody for the time that it was blocked itself.
 
 from __future__ import annotations
 
+import anyio
+
 from . import service, settings
 from .dialling import Health, probe
 from .links import SocketLink
@@ -38,6 +40,8 @@ async def _investigate(link: SocketLink, overdue: bool) -> None:
         elif health is Health.DEAD:
             link.pipe.cut()
         elif overdue:
+            if health is Health.ANSWERING:  # it sent a heartbeat with its answer, which may have overtaken that
+                await anyio.sleep(_BEAT_SECONDS)
             service.post(link.hub.loop, _close_if_still_quiet, link, quiet)
     finally:
         link.probing = False
