@@ -31,8 +31,9 @@ def shared_memory_cap() -> int:
 
 
 def ports() -> range:
-    text = os.environ.get("ASYNCDAG_PORTS", "0-0")
+    if (text := os.environ.get("ASYNCDAG_PORTS")) is None:
+        return range(1)  # port 0 lets the system choose
     first, _, last = text.partition("-")
-    if not (first.isdecimal() and last.isdecimal() and int(first) <= int(last) <= 65535):
+    if not (first.isdecimal() and last.isdecimal() and 0 < int(first) <= int(last) <= 65535):
         raise ValueError(f"ASYNCDAG_PORTS must be a range such as 20000-20099, not {text!r}.")
     return range(int(first), int(last) + 1)
