@@ -194,6 +194,9 @@ class LocalRef(ActorRef):
 
         return LocalFuture(service.spawn(call()))
 
+    async def has_ended(self) -> bool:
+        return self._actor.death is not None
+
     async def terminate(self) -> None:
         self._actor.kill("it was stopped", restart=False)
 

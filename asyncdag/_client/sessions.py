@@ -28,6 +28,7 @@ _NAMESPACE = "asyncdag"
 _STOP_SECONDS = 5.0
 _HEAD_START_SECONDS = 1.0
 _LINGER_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 30.0
 
 logger = logging.getLogger("asyncdag")
 
@@ -46,15 +47,27 @@ class Session:
         # A program's handles go when its main function returns. Hold on until `shutdown` has had its chance to wait
         # for their lifespans, as nothing can wait for an actor that the backend is already ending.
         loop = service.loop()
-        weakref.finalize(
-            endpoint, service.post, loop, loop.call_later, _LINGER_SECONDS, id, endpoint.ref
-        ).atexit = False
+        later = loop.call_later, _LINGER_SECONDS, self._let_go, endpoint.ref
+        weakref.finalize(endpoint, service.post, loop, *later).atexit = False
+
+    def _let_go(self, ref: ActorRef) -> None:
+        if ref.id in self.actors:
+            service.spawn(self._forget_when_ended(ref.id))
+
+    async def _forget_when_ended(self, actor: str) -> None:
+        """Others may hold handles to it, and nothing announces that the last has gone."""
+        pause = _LINGER_SECONDS
+        while actor in self.actors:
+            await anyio.sleep(pause)
+            if (ref := self.actors.get(actor)) and self.backend.connected() and await ref.has_ended():
+                self.actors.pop(actor, None)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def stop(self, graphs: Iterable[Runner], actors: Iterable[ActorRef]) -> None:
         """Close graphs and stop actors, killing those that take too long. It blocks."""
         for runner in graphs:
             self.close_graph(runner)
-        service.spawn(_stop_all(list(actors))).result()
+        service.spawn(stop_or_kill(list(actors))).result()
 
     def close_graph(self, runner: Runner, here: asyncio.AbstractEventLoop | None = None) -> None:
         self.graphs.pop(runner, None)
@@ -65,6 +78,9 @@ class Session:
 _lock = threading.RLock()
 _session: Session | None = None
 
+implicit_options: dict[str, Any] = {}
+"""What `init` is given when nothing has called it. The pytest plugin sets them."""
+
 
 def active_session() -> Session | None:
     return _session
@@ -73,7 +89,7 @@ def active_session() -> Session | None:
 def current_session() -> Session:
     """Give the session, starting one if need be."""
     if _session is None or not _session.backend.connected():
-        init()
+        init(**implicit_options)
     assert _session is not None
     return _session
 
@@ -85,7 +101,7 @@ def init(*, local: bool | None = None, **ray_init_options: Any) -> None:
     conflict with the first, which raises `RuntimeError`. It blocks, for some seconds if it starts Ray.
     """
     global _session
-    options = ray_init_options if local is None else {"local": local, **ray_init_options}
+    options = {name: value for name, value in {"local": local, **ray_init_options}.items() if value is not None}
     with _lock:
         if _session is not None and not _session.backend.connected():
             shutdown()
@@ -132,6 +148,7 @@ def shutdown() -> None:
         try:
             session.stop(list(session.graphs), list(session.actors.values()) if session.backend.connected() else ())
         finally:
+            session.actors.clear()
             for close in session.closers:
                 close()
             for endpoint in known_endpoints():
@@ -180,7 +197,7 @@ async def stop_actor(ref: ActorRef, drained: Callable[[], None] = lambda: None) 
     return failure
 
 
-async def _stop_all(actors: list[ActorRef]) -> None:
+async def stop_or_kill(actors: list[ActorRef]) -> None:
     async def stop(ref: ActorRef, drained: anyio.Event) -> None:
         with anyio.move_on_after(_STOP_SECONDS):
             if (failure := await stop_actor(ref, drained.set)) is not None:

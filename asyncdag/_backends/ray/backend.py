@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
 import ssl
 import threading
@@ -17,14 +18,16 @@ from ray.exceptions import AsyncioActorExit, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..._errors import Error
-from ..._interfaces import Backend, Birth
+from ..._interfaces import Backend, Birth, Payload
 from ..._wire import service
+from ..._wire.parcels import Parcel
 from . import dags, private
 from .embedded import Embedded
 from .pickling import Pickler
-from .references import CONTROL, RayRef
+from .references import CONTROL, RayRef, connection
 from .shells import shell_class
 
+_INLINE_BYTES = 80 * 1024  # Ray keeps arguments of under 100 KiB with the actor's record
 _NO_CLIENT = (
     "asyncdag does not work through Ray Client (ray://), as callers need direct links to the actors. "
     "Run the program on a node of the cluster, for example with `ray job submit`."
@@ -39,6 +42,7 @@ class RayBackend(Backend):
     def __init__(self, options: Mapping[str, Any], namespace: str, prepare: Callable[[], object]) -> None:
         """`prepare` is run in each new actor's process, to give it a backend too."""
         self._prepare = prepare
+        self._detached: list[Payload] = []
         self._stop: Callable[[], None] | None = None
         if private.is_client():
             raise Error(_NO_CLIENT)
@@ -48,10 +52,9 @@ class RayBackend(Backend):
                 self._start(options)
             else:  # Ray's processes end with the thread that started them
                 service.spawn(self._start_here(options)).result()
-        context = ray.get_runtime_context()
-        self.node = context.get_node_id()
+        self.node = ray.get_runtime_context().get_node_id()
         self.ip = ray.util.get_node_ip_address()
-        self._worker = context.get_worker_id()
+        self._connection = connection()
 
     def _start(self, options: dict[str, Any]) -> None:
         address = options.get("address") or os.environ.get("RAY_ADDRESS") or "local"
@@ -60,14 +63,15 @@ class RayBackend(Backend):
         if address == "local":
             self._stop = Embedded(options).close
         else:
-            ray.init(**{**options, "address": address})
+            ray.init(**{"logging_level": logging.WARNING, **options, "address": address})
             self._stop = ray.shutdown
 
     async def _start_here(self, options: dict[str, Any]) -> None:
-        self._start(options)
+        with private.no_signal_warning():
+            self._start(options)
 
     def connected(self) -> bool:
-        return bool(ray.is_initialized() and ray.get_runtime_context().get_worker_id() == self._worker)
+        return connection() == self._connection
 
     def close(self) -> None:
         if self._stop is not None and (self.connected() or not ray.is_initialized()):
@@ -76,7 +80,16 @@ class RayBackend(Backend):
     def spawn(self, birth: Birth, options: Mapping[str, Any]) -> RayRef:
         if CONTROL in birth.spec.limits:
             raise ValueError(f"The concurrency group {CONTROL!r} is the library's own. Choose another name.")
-        return RayRef(shell_class(birth.spec).options(**options).remote(self._prepare, birth))
+        # Once an actor has started, Ray lets go of its large arguments and of their references. A restart needs both.
+        keep = birth.spec.restarts and isinstance(birth.recipe, Parcel)
+        if keep and birth.recipe.size > _INLINE_BYTES:
+            birth = birth._replace(recipe=ray.put(birth.recipe))
+        ref = RayRef(shell_class(birth.spec).options(**options).remote(self._prepare, birth))
+        if keep and not ref.is_weak:
+            ref.recipe = birth.recipe
+            if options.get("lifetime") == "detached":
+                self._detached.append(birth.recipe)
+        return ref
 
     def find(self, name: str, namespace: str | None) -> RayRef:
         return RayRef(ray.get_actor(name, namespace))
@@ -89,7 +102,8 @@ class RayBackend(Backend):
         return os.path.join(private.sockets_folder(), "a")
 
     def nearby(self) -> dict[str, Any]:
-        return {"scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=True)}
+        # Ray places an actor that asks for no resource at random, whatever its soft affinity. So ask for a byte.
+        return {"memory": 1, "scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=True)}
 
     def tls(self, *, server: bool) -> ssl.SSLContext | None:
         if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
@@ -99,6 +113,8 @@ class RayBackend(Backend):
     async def is_running(self, node: str, pid: int) -> bool:
         if node == self.node:
             return _is_running(pid)
+        if not self.connected():  # Ray would start a cluster of its own
+            return False
         strategy = NodeAffinitySchedulingStrategy(node, soft=False)
         with contextlib.suppress(RayError):
             return bool(await _is_running_there.options(scheduling_strategy=strategy).remote(pid))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import subprocess
@@ -13,11 +14,13 @@ import ray
 
 from . import private
 
-# Ray's agents outlive a killed raylet by a minute. This waits for its input to close, and then ends them.
+# Ray's agents outlive a killed raylet by a minute. This waits for the raylet to end, and then ends them.
 _REAPER = """
-import signal, sys
-agents = [int(descriptor) for descriptor in sys.argv[1:]]
-sys.stdin.read()
+import select, signal, sys
+raylet, *agents = map(int, sys.argv[1:])
+waiting = select.poll()
+waiting.register(raylet, select.POLLIN)
+waiting.poll()
 for agent in agents:
     try:
         signal.pidfd_send_signal(agent, signal.SIGKILL)
@@ -33,28 +36,30 @@ class Embedded:
             ray.init(
                 **{"logging_level": logging.WARNING, **options, "include_dashboard": dashboard, "address": "local"}
             )
-        self._reaper = _start_reaper() if hasattr(os, "pidfd_open") else None  # elsewhere Ray has its own
+        self._reaper: subprocess.Popen[bytes] | None = None
+        if hasattr(os, "pidfd_open"):  # elsewhere Ray has its own
+            with contextlib.suppress(OSError):  # some sandboxes refuse the call, and there the agents take their minute
+                self._reaper = _start_reaper()
 
     def close(self) -> None:
         ray.shutdown()
         if self._reaper is not None:
-            self._reaper.communicate()
+            self._reaper.wait()
 
 
 def _start_reaper() -> subprocess.Popen[bytes]:
     import psutil  # Ray ships it
 
-    descriptors = []
-    for child in psutil.Process(private.raylet_pid()).children():
-        try:
+    raylet = psutil.Process(private.raylet_pid())
+    descriptors = [os.pidfd_open(raylet.pid)]
+    for child in raylet.children():
+        with contextlib.suppress(ProcessLookupError):
             descriptors.append(os.pidfd_open(child.pid))
-        except ProcessLookupError:
-            continue
     try:
         command = [sys.executable, "-IS", "-c", _REAPER, *map(str, descriptors)]
         quiet = subprocess.DEVNULL
         return subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, pass_fds=descriptors, start_new_session=True
+            command, stdin=quiet, stdout=quiet, stderr=quiet, pass_fds=descriptors, start_new_session=True
         )
     finally:
         for descriptor in descriptors:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import ray
 from ray._private import node, ray_constants, worker
 from ray.cloudpickle import cloudpickle
+from ray.core.generated import gcs_pb2
 from ray.dag import DAGNode
 
 _CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, it works on Linux too
@@ -40,6 +42,20 @@ def loopback_only(*, dashboard: bool) -> Iterator[None]:
                 os.environ[name] = value
 
 
+@contextlib.contextmanager
+def no_signal_warning() -> Iterator[None]:
+    """Keep `ray.init`, off the main thread, from warning that it has set no signal handler."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("SIGTERM handler is not set")
+
+    worker.logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        worker.logger.removeFilter(keep)
+
+
 def sockets_folder() -> str:
     """Where this node's Ray keeps its own Unix sockets."""
     return str(worker._global_node.get_sockets_dir_path())
@@ -48,6 +64,12 @@ def sockets_folder() -> str:
 def raylet_pid() -> int:
     """The raylet of a Ray that this process started."""
     return int(worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid)
+
+
+def group_loop(group: str) -> Any:
+    """The loop of one of this actor's groups. A call to itself would find it too, but can fail during a restart."""
+    method = ray._raylet.PythonFunctionDescriptor("", "adopt", "")  # ignored, since the group is named
+    return worker.global_worker.core_worker.get_event_loop(method, group)[0]
 
 
 def in_worker() -> bool:
@@ -64,6 +86,12 @@ def actor_id(handle: Any) -> str:
 
 def actor_class_name(handle: Any) -> str:
     return str(handle._ray_actor_creation_function_descriptor.class_name).rpartition(".")[2]
+
+
+def is_dead(handle: Any) -> bool | None:
+    """Whether this process has heard of the actor's final death. `None` until a call has made it listen."""
+    state = handle._get_local_state()
+    return bool(state == gcs_pb2.ActorTableData.DEAD) if state else None
 
 
 def is_weak(handle: Any) -> bool:

@@ -28,9 +28,24 @@ def reason(error: RayActorError) -> str:
     return " ".join(lines[1:] or lines)
 
 
+def connection() -> tuple[str, str] | None:
+    """Tells this process's present connection to Ray from any other. Each cluster's first driver has the same id."""
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_worker_id()
+
+
+async def _nothing(runtime: object) -> None:
+    pass
+
+
 class RayRef(ActorRef):
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: Any, made_in: tuple[str, str] | None = None) -> None:
         self._handle = handle
+        self._connection = made_in or connection()
+        self.recipe: Payload = None
+        """What a restart needs, held by the creator's references for as long as it knows the actor."""
         self.id = private.actor_id(handle)
         self.is_weak = private.is_weak(handle)
 
@@ -45,13 +60,15 @@ class RayRef(ActorRef):
         raise ValueError(f"That is a plain Ray actor, of class {name}. Use ray.get_actor for it.")
 
     def weak(self) -> RayRef:
-        return RayRef(private.weak_copy(self._handle))
+        copy = RayRef(private.weak_copy(self._handle), self._connection)
+        copy.recipe = self.recipe
+        return copy
 
     def token(self) -> bytes:
         return bytes(ray.cloudpickle.dumps(private.weak_copy(self._handle)))
 
     def _call(self, method: str, *args: Any, **options: Any) -> Any:
-        if not ray.is_initialized():  # Ray would start a cluster of its own
+        if connection() != self._connection:  # Ray would start a cluster of its own, or look in another
             raise Gone("Ray has been shut down")
         return getattr(self._handle, method).options(concurrency_group=CONTROL, **options).remote(*args)
 
@@ -67,10 +84,17 @@ class RayRef(ActorRef):
     def submit(self, function: Callable[..., Awaitable[Payload]], *args: Any, name: str) -> Any:
         return self._call("call", function, args, name=name)
 
+    async def has_ended(self) -> bool:
+        # Not by a call each time, which could have Ray start a dropped actor again to rebuild its results.
+        if private.is_dead(self._handle) is None:
+            with contextlib.suppress(Gone):
+                await self.ask(_nothing)
+        return bool(private.is_dead(self._handle))
+
     async def terminate(self) -> None:
         with contextlib.suppress(RayActorError, Gone):
             await self._call("exit", max_task_retries=0)
 
     def kill(self, restart: bool) -> None:
-        if ray.is_initialized():
+        if connection() == self._connection:
             ray.kill(self._handle, no_restart=not restart)

@@ -18,6 +18,7 @@ from ..._interfaces import Birth, Payload
 from ..._plan.specs import ActorSpec
 from ..._wire import service
 from ..._wire.codec import restore
+from . import private
 from .references import CONTROL, RayRef
 
 _NO_LIMIT = 2**31 - 1  # the user's limits are enforced by the hosts; Ray's would hold up our own calls
@@ -39,6 +40,8 @@ class Shell:
         for name, value in birth.settings.items():
             os.environ.setdefault(name, value)
         prepare()
+        if isinstance(birth.recipe, ray.ObjectRef):
+            birth = birth._replace(recipe=birth.recipe.future().result())
         self._calls: set[asyncio.Task[Any]] = set()
         handle = ray.get_runtime_context().current_actor
         self._runtime = Runtime(birth, RayRef(handle), _exit)
@@ -46,11 +49,7 @@ class Shell:
         self._adopt(None)
         for group in birth.spec.limits:
             if group is not None:
-                handle.adopt.options(concurrency_group=group, max_task_retries=0).remote(group, self._runtime.life)
-
-    async def adopt(self, group: str, life: str) -> None:
-        if life == self._runtime.life:
-            self._adopt(group)
+                service.post(private.group_loop(group), self._adopt, group)
 
     def _adopt(self, group: str | None) -> None:
         self._runtime.adopt(group)
