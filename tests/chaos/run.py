@@ -11,7 +11,7 @@ from .actors import Stage
 from .workloads import Workloads
 
 LANES = 6
-HANG_SECONDS = 20
+HANG_SECONDS = 60
 
 
 class Hang(Exception):

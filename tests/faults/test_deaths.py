@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 from chaos.probes import eventually, holdings, inside, kill_9
@@ -182,9 +183,22 @@ async def test_an_execution_that_no_longer_needs_the_actor_goes_on(a, b, key, en
         assert await past == (2, 2)
 
 
-async def test_a_pool_uses_a_replica_again_after_its_restart(a, phoenix):
-    pool = asyncdag.pool([a, phoenix])
-    await asyncio.gather(a.echo(), phoenix.echo())
+async def test_a_pool_uses_a_restarted_replica_again_even_if_one_loop_hears_late_of_its_death(a, phoenix, key):
+    restarted = threading.Event()
+
+    async def hear_late():
+        call = start(phoenix.hold(key))
+        await phoenix.until(key, "start")
+        await a.record(key, "blocking")
+        restarted.wait(60)
+        with pytest.raises(asyncdag.ActorDiedError):
+            await call
+
+    late = start(asyncio.to_thread(asyncio.run, hear_late()))
+    await a.until(key, "blocking")
     await exit_process(phoenix)
     await phoenix.echo()
+    restarted.set()
+    await late
+    pool = asyncdag.pool([a, phoenix])
     assert {await pool.whoami() for _ in range(4)} == {"a", "phoenix"}

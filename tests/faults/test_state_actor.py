@@ -12,6 +12,7 @@ from support import Counter, Flaky, settle, start
 
 import asyncdag
 from asyncdag._client import scopes
+from asyncdag._state import clients
 from asyncdag._state.journal import CALLED, CREATED
 from asyncdag._state.owners import Owner
 from asyncdag._wire import messages, service
@@ -42,6 +43,11 @@ class Locked(Counter):
 class Fickle(Counter):
     def add(self, amount=1):
         return os.getpid()
+
+
+class Deadly(Counter):
+    def explode(self):
+        os._exit(1)
 
 
 def _refuse():
@@ -228,6 +234,15 @@ async def test_what_happened_to_scopes_while_the_state_actor_was_down_holds_afte
 
     await eventually(is_empty)
     assert not journal_of(state) and not journal_of(inner)
+
+
+async def test_a_call_that_ends_every_life_of_the_state_actor_is_given_up(monkeypatch):
+    monkeypatch.setattr(clients, "_MAX_DEATHS", 2)
+    async with asyncdag.open_state() as state:
+        deadly = await state.create("deadly", Deadly, 7)
+        with pytest.raises(asyncdag.RecoveryFailed, match=r"died 2 times while deadly\.explode"):
+            await deadly.explode()
+        assert await deadly.read() == 7
 
 
 async def test_a_state_actor_that_was_killed_for_good_is_replaced(a):
