@@ -49,7 +49,8 @@ class Reader(asyncdag.Actor, max_concurrency=1, max_restarts=3):
             if not isinstance(keep, pd.Series) or not pd.api.types.is_bool_dtype(keep):
                 raise ValueError("--where must be true or false for each row, as in 'price > 10'")
         except Exception as error:
-            raise BadFile(f"Cannot filter {path}, whose columns are {list(frame.columns)}: {error}") from error
+            columns = ", ".join(f"{name!r} ({dtype})" for name, dtype in frame.dtypes.items())
+            raise BadFile(f"Cannot filter {path}, whose columns are {columns}: {error}") from error
         return frame[keep]
 
 
@@ -122,7 +123,7 @@ def main() -> None:
         if options.output is None and sys.stdout.isatty():
             print(table)  # its first and last rows
         else:
-            table.to_csv(options.output or sys.stdout)
+            table.to_csv(options.output or sys.stdout.buffer)
     except OSError as error:
         sys.exit(f"Cannot write {options.output or 'the result'}: {error}")
 

@@ -113,11 +113,11 @@ class Generator(ModelStage, concurrency_groups={"compute": 4}):
         no_repeats = NoRepeatNGramLogitsProcessor(2)
         decoder = DecodeStream(skip_special_tokens=True)  # a character can span several tokens
         tokens = unseen = self.tokenizer(prompt, return_tensors="pt").input_ids
-        past, count = None, 0
+        cache, count = None, 0
         try:
             while count < max_tokens:
-                output = self.model(unseen, past_key_values=past, logits_to_keep=1)
-                past, unseen = output.past_key_values, no_repeats(tokens, output.logits[:, -1]).argmax(-1, keepdim=True)
+                output = self.model(unseen, cache=cache, logits_to_keep=1)
+                cache, unseen = output.cache, no_repeats(tokens, output.logits[:, -1]).argmax(-1, keepdim=True)
                 if unseen.item() == self.tokenizer.eos_token_id:
                     break
                 tokens, count = torch.cat([tokens, unseen], dim=1), count + 1

@@ -68,7 +68,8 @@ def test_a_filter_that_does_not_fit_names_the_file_and_its_columns(cluster, tmp_
     (path := tmp_path / "euros.csv").write_bytes("café;cost\ntea;3\n".encode("cp1252"))
     result = run(TOOL, path, "--sep", ";", "--encoding", "cp1252", "--where", "price > 4", env=cluster)
     assert result.returncode == 1
-    assert f"Cannot filter {path}, whose columns are ['café', 'cost']: name 'price' is not defined" in result.stderr
+    assert f"Cannot filter {path}, whose columns are 'café' (" in result.stderr
+    assert "'cost' (int64): name 'price' is not defined" in result.stderr
 
 
 def process_reading(path):

@@ -20,6 +20,8 @@ DOCUMENTS = {
     "bicycle.md": "# Punctures\n\nTake the wheel off, pull out the inner tube, and glue a patch over the hole.",
     "sky/moon.rst": "Tides are caused by the gravity of the Moon, which pulls the oceans towards it.",
     "pets.txt": "The weather was mild that week. " * 15 + "\n\nCats sleep for about fifteen hours a day.",
+    # Enough for the index's arguments to go through Ray's object store, as those of any real folder do.
+    **{f"invoices/{number}.txt": f"Invoice {number} was paid." for number in range(80)},
 }
 
 
@@ -191,6 +193,13 @@ async def test_a_killed_model_is_restarted_and_the_request_retried(service, clie
     [(new, attempt)] = await logged(service, r"\[unlucky\] Reranker\[(\d+)\]: .* on attempt (\d+)")
     assert int(new) != old
     assert int(attempt) > 0
+
+
+async def test_a_killed_index_comes_back_with_its_passages(service, client):
+    await search(client, "yeast", "before")
+    [index] = await logged(service, r"\[before\] Index\[(\d+)\]")
+    os.kill(int(index), signal.SIGKILL)
+    assert (await search(client, "how is bread made?"))["hits"][0]["file"] == "bread.txt"
 
 
 async def test_a_generator_that_dies_in_mid_stream_ends_it_with_an_error(service, client):
