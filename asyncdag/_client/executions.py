@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from .._host.context import CURRENT, OPEN_SCOPE, Request, ScopeName, aside, gather_request, propagated, request_names
-from .._host.edges import pack
+from .._host.edges import full_outlet, pack
 from .._interfaces import Payload
 from .._plan.retries import Setback, Verdict
 from .._wire import service
@@ -91,7 +91,7 @@ class Execution:
         runner = self.runner
         wiring = runner.wirings.get(asyncio.get_running_loop())
         gate = runner.gate
-        if wiring is None or not wiring.ready or self.admitted or (wiring.heavy and self._held_back(wiring)):
+        if wiring is None or not wiring.ready or self.admitted or (wiring.heavy and full_outlet(wiring.feeds)):
             return None
         if gate.free <= 0 or wiring.queued:
             return None
@@ -131,7 +131,7 @@ class Execution:
             try:
                 wiring = self.runner.wiring_for(self._choose())
                 await wiring.wait()
-                while wiring.ready and (slow := self._held_back(wiring)):
+                while wiring.ready and (slow := full_outlet(wiring.feeds)):
                     await slow.wait(self.number)
                 if wiring.ready:
                     return wiring
@@ -163,9 +163,6 @@ class Execution:
         dead = [target for target, replica in zip(self.targets, self.chosen, strict=False) if replica.death]
         alive = all(any(replica.death is None for replica in target.replicas) for target in dead)
         return bool(dead) and alive and not self.runner.closed
-
-    def _held_back(self, wiring: Wiring) -> Any:
-        return next((outlet for outlet in wiring.feeds if outlet.is_full()), None) if wiring.heavy else None
 
     def capture(self) -> None:
         """Encode the inputs now, for attempts that start later."""

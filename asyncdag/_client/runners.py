@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Hashable, Sequence
 from typing import Any
 
 from .._host.context import CURRENT, OPEN_SCOPE, propagated
-from .._host.edges import pack
+from .._host.edges import full_outlet, pack
 from .._host.limits import UNLIMITED, Limiter
 from .._plan.plans import CALLER, Plan, Portion
 from .._plan.retries import Policy
@@ -63,7 +63,12 @@ class Runner:
     async def execute(self, targets: Targets, args: tuple[Any, ...]) -> Any:
         """Run an execution. One that has nothing to wait for, inherit or retry needs no more than its one attempt."""
         wiring, gate = self.wirings.get(get_running_loop()), self.gate
-        simple = self._simple and wiring and wiring.ready and not (wiring.queued or wiring.heavy or self.trace)
+        simple = (
+            self._simple
+            and wiring
+            and wiring.ready
+            and not (wiring.queued or self.trace or (wiring.heavy and full_outlet(wiring.feeds)))
+        )
         if not simple or CURRENT.get() or OPEN_SCOPE.get() or propagated or Observers.start or gate.free <= 0:
             execution = Execution(self, targets, args)
             return await (self.run_in_order(execution) if self.plan.sequential else self.run(execution))

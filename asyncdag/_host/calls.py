@@ -19,7 +19,7 @@ from .._wire.hubs import BATCH_SECONDS
 from .._wire.messages import FAULTED, PUT, RAISED, RETURNED, SKIP, STOPPED
 from .._wire.parcels import Parcel
 from .context import CURRENT, Activity, CallInfo, Details, Request, ScopeName, apply_request, is_destruction
-from .edges import pack
+from .edges import full_outlet, pack
 from .records import Span
 from .streams import Inbox, Producer, Reader
 
@@ -106,7 +106,7 @@ class Call(Activity):
                 self._read_details()
             if not stage.keeps or (outputs := await host.keeper.claim(self)) is None:
                 limiter = host.limiter
-                if limiter.free > 0 and not stage.queues:
+                if limiter.free > 0 and not (stage.queues and (stage.batcher or full_outlet(stage.outlets))):
                     limiter.free -= 1
                     self.entitled = self.held = True
                 else:
@@ -245,8 +245,8 @@ class Call(Activity):
         host.active -= 1
         # Send first, and tidy up while the reader is at work.
         outlet = stage.sole_outlet
-        if outlet is not None and outputs is not None and type(outputs[0]) is not Parcel and self.wire_details is None:
-            outlet.link.emit((PUT, outlet.port, self.run, outlet.id, None, outputs[0]), not host.active)
+        if outlet is not None and outputs is not None and type(outputs[0]) is not Parcel:
+            outlet.link.emit((PUT, outlet.port, self.run, outlet.id, self.wire_details, outputs[0]), not host.active)
         else:
             self._send(outputs, ending)
         del stage.calls[self.run]

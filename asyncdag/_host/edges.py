@@ -72,7 +72,8 @@ class Outlet:
         self.owed += payload.size
         if self.edge.source != CALLER:  # the caller sends all of an attempt's inputs at once, so none is overtaken
             self._newest = max(self._newest, run)
-        self.wake_next()
+        if self._waiting:
+            self.wake_next()
         return True
 
     def is_full(self) -> bool:
@@ -102,6 +103,13 @@ class Outlet:
     def paid(self, size: int) -> None:
         self.owed -= size
         self.wake_next()
+
+
+def full_outlet(outlets: Iterable[Outlet]) -> Outlet | None:
+    for outlet in outlets:
+        if outlet.is_full():
+            return outlet
+    return None
 
 
 class Inlet:

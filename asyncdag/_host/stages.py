@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .calls import Call
     from .shares import Share
 
-_PATIENCE_SECONDS = 1.0
+_PATIENCE_SECONDS, _MAX_PATIENCE_SECONDS = 1.0, 10.0
 
 
 class Join:
@@ -77,12 +77,14 @@ class Stage:
             self._moved_at = now
             self._stall = self.host.loop.call_later(self._patience, self._check_joins)
         elif moved:
-            self._patience = max(self._patience, 2 * (now - self._moved_at))  # slow is not stuck
+            # Slow is not stuck.
+            self._patience = min(max(self._patience, 2 * (now - self._moved_at)), _MAX_PATIENCE_SECONDS)
             self._moved_at = now
 
     def _check_joins(self) -> None:
         loop = self.host.loop
         if loop.time() - self._moved_at >= self._patience - 0.01:
+            self._moved_at = loop.time()
             for join in self.joins.values():
                 for inlet, payload in zip(self.inlets, join.inputs, strict=True):
                     if type(payload) is Parcel:

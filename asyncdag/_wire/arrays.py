@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import marshal
 import sys
 from collections.abc import Callable
@@ -47,9 +49,12 @@ def is_array(kind: type) -> bool:
 
 
 def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str) -> Any:
-    import numpy
+    return _numpy().ndarray(shape, dtype, buffer, 0, None, order)
 
-    return numpy.ndarray(shape, dtype, buffer, order=order)
+
+@functools.cache
+def _numpy() -> Any:
+    return importlib.import_module("numpy")
 
 
 def _reduce_tensor(tensor: Any, lend: Lend) -> Any:
@@ -63,9 +68,8 @@ def _reduce_tensor(tensor: Any, lend: Lend) -> Any:
 
 
 def _tensor(buffer: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
-    import numpy
     import torch
 
     # Through NumPy, which keeps the buffer's memory alive for as long as the tensor's storage.
-    flat = torch.from_numpy(numpy.frombuffer(buffer, "u1"))
+    flat = torch.from_numpy(_numpy().frombuffer(buffer, "u1"))
     return flat.view(dtype).reshape(shape).detach().requires_grad_(requires_grad)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import marshal
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._interfaces import Address
@@ -55,8 +55,8 @@ class Link:
         self.flush()
 
     def emit(self, message: Message, alone: bool) -> None:
-        """Post a message that holds no parcel, and have the hub settle."""
-        self.deliver(message)
+        """Post a message, and have the hub settle."""
+        self.post(message)
 
     def deliver(self, message: Message) -> None:
         receiver = self.hub.ports.get(message[1])
@@ -101,7 +101,7 @@ class SocketLink(Link):
 
     def emit(self, message: Message, alone: bool) -> None:
         hub, pipe = self.hub, self.pipe
-        if not alone or self._outbox:
+        if not alone or self._outbox or type(message[-1]) is Parcel or type(message[-2]) is Parcel:
             self.post(message)
             hub.settle(alone)
             return
@@ -156,7 +156,7 @@ class SocketLink(Link):
 
     def _ship(self, message: Message) -> None:
         """Write a message with parcels now, while their buffers still hold what was encoded."""
-        if not self.open:
+        if not self.open or self._ship_loaned(message):
             return
         fields, manifests, refs = list(message), [], []
         raw: list[tuple[int, list[Any]]] = []
@@ -177,15 +177,35 @@ class SocketLink(Link):
             manifests.append((index, sizes, loan, len(parcel.refs)))
             refs += parcel.refs
         body = marshal.dumps((fields, manifests, self.handover.send(refs) if refs else None), _MARSHAL_VERSION)
-        with self.pipe.lock:
+        self._write_in_turn(frames.HEAVY, body, raw)
+
+    def _ship_loaned(self, message: Message) -> bool:
+        parcel = message[-1]
+        if self.memory is None or type(message[-2]) is Parcel or parcel.refs or len(parcel.buffers) != 1:
+            return False
+        buffer = parcel.buffers[0]
+        if parcel.size - len(buffer) >= LARGE or (loan := self.memory.lend_one(buffer)) is None:
+            return False
+        body = _dumps((message[:-1], b"".join(parcel.chunks), loan, len(buffer)), _MARSHAL_VERSION)
+        self._write_in_turn(frames.LOANED, body, ())
+        return True
+
+    def _write_in_turn(self, kind: int, body: bytes, blobs: Iterable[tuple[int, list[Any]]]) -> None:
+        pipe = self.pipe
+        with pipe.lock:
             if self._outbox:
                 self.flush()
-            for size, pieces in raw:
+            for size, pieces in blobs:
                 for piece in (frames.header(frames.BLOB, size), *pieces):
-                    self.pipe.write(piece)
-            self.pipe.write(frames.header(frames.HEAVY, len(body)) + body)
-            if self.pipe.backlog:
+                    pipe.write(piece)
+            pipe.write(_pack_header(len(body) << 8 | kind) + body)
+            if pipe.backlog:
                 self.flush()
+
+    def _unship_loaned(self, body: Any) -> None:
+        fields, chunk, loan, size = _loads(body)
+        assert self.memory is not None
+        self._dispatch([(*fields, Parcel([chunk], [self.memory.borrow_whole(loan)[:size]], []))])
 
     def _unship(self, body: Any) -> None:
         fields, manifests, ticket = marshal.loads(body)
@@ -217,8 +237,12 @@ class SocketLink(Link):
             return
         self.heard = True
         try:
-            if space is None and count > 8 and _unpack_header(hub.buffer)[0] == (count - 8) << 8 | BATCH:
-                self._dispatch(_loads(hub.first_body))  # most reads bring one whole batch
+            # Most reads bring one whole frame, and then this is its kind.
+            kind = _unpack_header(hub.buffer)[0] - (count - 8 << 8) if space is None and count > 8 else None
+            if kind == BATCH:
+                self._dispatch(_loads(hub.first_body))
+            elif kind == frames.LOANED:
+                self._unship_loaned(hub.first_body)
             else:
                 self._take(parser.feed(hub.buffer[:count]) if space is None else parser.filled(count))
         except Exception:
@@ -238,6 +262,8 @@ class SocketLink(Link):
         for kind, body in complete:
             if kind == frames.BLOB:
                 self._blobs.append(body)
+            elif kind == frames.LOANED:
+                self._unship_loaned(body)
             elif kind == frames.HEAVY:
                 self._unship(body)
             elif body:

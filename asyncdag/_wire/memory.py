@@ -38,7 +38,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 Loan: TypeAlias = tuple[int, int]
-"""A segment's number, and its size if this is the first that the receiver hears of it."""
+"""A segment's number and capacity."""
 
 
 class _Mapping:
@@ -60,6 +60,7 @@ class _Mapping:
 class _Segment:
     def __init__(self, number: int, descriptor: int, capacity: int) -> None:
         self.number = number
+        self.capacity = capacity
         self.mapping = _Mapping(descriptor, capacity + 1)
         self.memory = memory = memoryview(self.mapping.exporter()).cast("B")
         self.freed_at = 0.0
@@ -69,6 +70,12 @@ class _Segment:
             memory[capacity] = _RETURNED
 
         self.give_back = give_back
+
+    def write(self, at: int, piece: Any) -> None:
+        if len(piece) < 2 * SLICE_BYTES:
+            self.memory[at : at + len(piece)] = piece
+        else:
+            copy_into(self.mapping.address + at, piece)
 
 
 class _Budget:
@@ -113,25 +120,33 @@ class SharedMemory:
 
     def lend(self, blobs: list[list[Any]], sizes: list[int]) -> Loan | None:
         """Copy each blob's pieces into a segment. `None` if there is no room, and they must take the socket."""
-        # Powers of two, so that segments fit again. Pages that are never touched cost nothing.
-        capacity = 1 << (sum(map(_aligned, sizes)) - 1).bit_length()
-        free = self._free[capacity] or self._collect(capacity)
-        is_new = not free
-        segment = free.pop() if free else self._make(capacity)
+        segment = self._take(sum(map(_aligned, sizes)))
         if segment is None:
             return None
-        memory, at = segment.memory, 0
-        memory[capacity] = _LENT
-        self._lent[capacity].append(segment)
+        at = 0
         for pieces in blobs:
             for piece in pieces:
-                if len(piece) < 2 * SLICE_BYTES:
-                    memory[at : at + len(piece)] = piece
-                else:
-                    copy_into(segment.mapping.address + at, piece)
+                segment.write(at, piece)
                 at += len(piece)
             at = _aligned(at)
-        return segment.number, capacity if is_new else 0
+        return segment.number, segment.capacity
+
+    def lend_one(self, buffer: Any) -> Loan | None:
+        segment = self._take(len(buffer))
+        if segment is None:
+            return None
+        segment.write(0, buffer)
+        return segment.number, segment.capacity
+
+    def _take(self, size: int) -> _Segment | None:
+        # Powers of two, so that segments fit again. Pages that are never touched cost nothing.
+        capacity = 1 << (size - 1).bit_length()
+        free = self._free[capacity] or self._collect(capacity)
+        segment = free.pop() if free else self._make(capacity)
+        if segment is not None:
+            segment.memory[capacity] = _LENT
+            self._lent[capacity].append(segment)
+        return segment
 
     def _collect(self, capacity: int) -> list[_Segment]:
         """Take back the segments that the receiver has let go of, and give the free ones."""
@@ -169,19 +184,22 @@ class SharedMemory:
                 self._retire(free.pop(0).number)
 
     def borrow(self, loan: Loan, sizes: list[int]) -> list[memoryview]:
-        number, capacity = loan
-        if capacity:
-            _, (descriptor,), _, _ = socket.recv_fds(self._side, 1, 1)
-            with open(descriptor, "rb", buffering=0):
-                self._borrowed[number] = _Segment(number, descriptor, capacity)
-        segment = self._borrowed[number]
-        exporter = segment.mapping.exporter()
-        segment.watch = weakref.ref(exporter, segment.give_back)
-        memory, at, views = memoryview(exporter).cast("B"), 0, []
+        memory, at, views = self.borrow_whole(loan), 0, []
         for size in sizes:
             views.append(memory[at : at + size])
             at += _aligned(size)
         return views
+
+    def borrow_whole(self, loan: Loan) -> memoryview:
+        number, capacity = loan
+        segment = self._borrowed.get(number)
+        if segment is None:
+            _, (descriptor,), _, _ = socket.recv_fds(self._side, 1, 1)
+            with open(descriptor, "rb", buffering=0):
+                segment = self._borrowed[number] = _Segment(number, descriptor, capacity)
+        exporter = segment.mapping.exporter()
+        segment.watch = weakref.ref(exporter, segment.give_back)
+        return memoryview(exporter).cast("B")
 
     def retired(self, number: int) -> None:
         del self._borrowed[number]
