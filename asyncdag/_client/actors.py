@@ -6,7 +6,7 @@ import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, Self, TypeVar
 
 from .._interfaces import Birth
 from .._plan.specs import describe_class
@@ -79,19 +79,8 @@ class Launcher(Generic[P, A]):
         return handle  # type: ignore[no-any-return]
 
 
-class _MakesLauncher(Protocol[P, A]):
-    def __call__(self, **options: Any) -> Launcher[P, A]: ...
-
-
-# Descriptors, since a classmethod cannot tell type checkers that its parameters are those of `__init__`.
-class _Remote:
-    def __get__(self, instance: object, owner: Callable[P, A]) -> Callable[P, A]:
-        return Launcher(owner, owner.__asyncdag_options__).remote  # type: ignore[attr-defined]
-
-
-class _Options:
-    def __get__(self, instance: object, owner: Callable[P, A]) -> _MakesLauncher[P, A]:
-        return Launcher(owner, owner.__asyncdag_options__).options  # type: ignore[attr-defined]
+def _launcher(cls: Callable[P, A]) -> Launcher[P, A]:
+    return Launcher(cls, cls.__asyncdag_options__)  # type: ignore[attr-defined]
 
 
 class Actor:
@@ -103,8 +92,16 @@ class Actor:
 
     __asyncdag_options__: ClassVar[Mapping[str, Any]] = {}
 
-    remote = _Remote()
-    options = _Options()
+    # Typing `cls` as a callable is what tells type checkers the parameters of `__init__`.
+    @classmethod
+    def remote(cls: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs) -> A:
+        """Start an actor, and give its handle without waiting for it."""
+        return _launcher(cls).remote(*args, **kwargs)
+
+    @classmethod
+    def options(cls: Callable[P, A], /, **options: Any) -> Launcher[P, A]:
+        """Give the class with these options on top of its own."""
+        return _launcher(cls).options(**options)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__()

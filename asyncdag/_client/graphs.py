@@ -260,7 +260,7 @@ class Compiling(Coroutine[Any, Any, Graph[P, R_co]]):
 
 
 @overload
-def compile(
+def compile(  # type: ignore[overload-overlap]
     fn: Callable[P, R_co],
     *,
     concurrency_group: str | None = None,

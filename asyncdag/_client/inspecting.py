@@ -34,7 +34,7 @@ _COLLECT_SECONDS = 60.0
 
 
 class _Survey(Generic[T]):
-    """What one probe found in each actor of a graph. The backend carries the question, so no loop of theirs need turn."""
+    """What one probe found in each actor of a graph. The backend asks, so their loops may be blocked."""
 
     def __init__(self, runner: Runner, targets: Targets, probe: Probe[T], seconds: float = _ANSWER_SECONDS) -> None:
         _check_open(runner)

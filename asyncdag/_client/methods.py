@@ -25,7 +25,7 @@ def _marker(name: str, value: object) -> Callable[[Any], Any]:
 @overload
 def method(*, concurrency_group: str | None = None) -> MethodDecorator: ...
 @overload
-def method(function: M, /) -> M: ...  # type: ignore[overload-overlap]
+def method(function: M, /) -> M: ...
 @overload
 def method(  # type: ignore[overload-overlap]
     function: Function[P, AsyncIterator[R]], /

@@ -62,7 +62,7 @@ BatchFunction: TypeAlias = Callable[[Any, list[T]], R]
 
 class MethodDecorator(Protocol):
     @overload
-    def __call__(self, function: M, /) -> M: ...  # type: ignore[overload-overlap]
+    def __call__(self, function: M, /) -> M: ...
     @overload
     def __call__(  # type: ignore[overload-overlap]
         self, function: Function[P, AsyncIterator[R]], /
@@ -77,7 +77,9 @@ class BatchDecorator(Protocol):
     """An exception in the returned list is raised, so it is no part of the result's type."""
 
     @overload
-    def __call__(self, function: Method[[list[T]], Sequence[R | Exception], F_co], /) -> Method[[T], R, F_co]: ...
+    def __call__(
+        self, function: Callable[[list[T]], Async[Sequence[R | Exception]]], /
+    ) -> Method[[T], R, BatchFunction[T, Async[list[R]]]]: ...  # over `method`, which has hidden `self`
     @overload
     def __call__(
         self, function: BatchFunction[T, Async[Sequence[R | Exception]]], /

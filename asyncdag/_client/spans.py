@@ -8,7 +8,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from typing import Any
 
 from opentelemetry import context, propagate, trace
 
@@ -44,7 +44,7 @@ class _Setup:
 def enable(function: Callable[[], object] | None, token: str | None = None) -> None:
     setup = _Setup(token or secrets.token_hex(8), function)
     _installed.add(setup.token)
-    Observers.start = functools.partial(_ExecutionSpan, setup)
+    Observers.start = lambda name, execution: _ExecutionSpan(setup, name, execution)
     Observers.relay = lambda: functools.partial(_resumed, setup.token, setup.captured(), _headers(None))
 
 
@@ -70,7 +70,7 @@ class _ExecutionSpan:
         return _tracer.start_span(self._name, self._parent, trace.SpanKind.CLIENT, attributes, start_time=self._began)
 
     @functools.cached_property
-    def around(self) -> Callable[[CallInfo], AbstractContextManager[None]]:
+    def around(self) -> Any:
         headers = _headers(trace.set_span_in_context(self._span, self._parent))
         return functools.partial(_node_span, self._setup.token, self._setup.captured(), headers)
 

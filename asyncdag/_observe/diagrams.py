@@ -56,7 +56,8 @@ def make_diagram(plan: Plan, pools: Mapping[int, int]) -> Diagram:
     actors: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for step in plan.steps:
         site = plan.sites[step.site]
-        actor = f"{site.actor} (pool of {pools[site.target]})" if site.target in pools else site.actor
+        replicas = None if site.target is None else pools.get(site.target)
+        actor = f"{site.actor} (pool of {replicas})" if replicas else site.actor
         traits = " (stream)" if step.streams else " (batch)" if step.batching else ""
         labels[f"n{step.id}"] = one_line(step.name) + traits
         actors[one_line(actor)][loop_name(site)].append(f"n{step.id}")

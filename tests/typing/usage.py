@@ -1,0 +1,182 @@
+"""What mypy and pyright must make of a user's code. It is checked, never run.
+
+Each line with an ignore is a mistake that both must flag: they are told to report an ignore that is not needed.
+"""
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any, assert_type
+
+import ray
+
+import asyncdag
+
+
+@dataclass
+class Summary:
+    words: list[str]
+    count: int
+
+
+class Model(asyncdag.Actor, concurrency_groups={"compute": 1}, max_restarts=3):
+    def __init__(self, name: str, size: int = 1) -> None:
+        self.name = name
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self, group: str | None) -> AsyncIterator[None]:
+        yield
+
+    @asyncdag.method
+    async def split(self, text: str, *, limit: int = 10) -> list[str]:
+        return text.split()[:limit]
+
+    @asyncdag.method(concurrency_group="compute")
+    async def summarise(self, words: list[str]) -> Summary:
+        return Summary(words, len(await self.split(" ".join(words))))
+
+    @asyncdag.method
+    def size(self) -> int:
+        return 1
+
+    @asyncdag.method
+    async def generate(self, prompt: str) -> AsyncIterator[str]:
+        yield prompt
+
+    @asyncdag.method(concurrency_group="compute")
+    async def count(self, words: AsyncIterator[str]) -> int:
+        return len([word async for word in words])
+
+    @asyncdag.batch(max_size=8, max_wait=0.01)
+    async def score(self, texts: list[str]) -> list[float]:
+        return [1.0 for _ in texts]
+
+    @asyncdag.batch(max_size=8, max_wait=0.01)
+    def parse(self, texts: list[str]) -> list[int | Exception]:
+        return [ValueError(text) for text in texts]
+
+    @asyncdag.method(concurrency_group="compute")
+    @asyncdag.batch(max_size=8, max_wait=0.01)
+    async def outer(self, texts: list[str]) -> list[bytes]:
+        return []
+
+    @asyncdag.batch(max_size=8, max_wait=0.01)
+    @asyncdag.method(concurrency_group="compute")
+    async def inner(self, texts: list[str]) -> list[bytes]:
+        return []
+
+    async def bare(self, text: str) -> int:
+        return 0
+
+
+class Shouting(Model):
+    @asyncdag.method
+    async def split(self, text: str, *, limit: int = 10) -> list[str]:
+        return await super().split(text.upper(), limit=limit)
+
+
+async def starting() -> None:
+    assert_type(Model.remote("small", size=2), Model)
+    assert_type(Shouting.options(num_cpus=1).options(name="m").remote("small"), Shouting)
+    assert_type(asyncdag.pool([Model.remote("small")]), Model)
+    async with Model.remote("small") as model:
+        assert_type(model, Model)
+    Model.remote(1)  # type: ignore
+    Model.remote()  # type: ignore
+    Model.options(num_cpus=1).remote("small", size="2")  # type: ignore
+    Model.options("small")  # type: ignore
+
+
+async def calling(model: Model) -> None:
+    assert_type(await model.split("a b", limit=1), list[str])
+    assert_type(await model.summarise(["a"]), Summary)
+    assert_type(await model.size(), int)
+    assert_type(await model.bare("a"), int)
+    assert_type(await model.split.options(concurrency_group="compute")("a"), list[str])
+    assert_type(model.split.remote("a"), ray.ObjectRef[list[str]])
+    assert_type(await model.split.remote("a"), list[str])
+    await model.split(1)  # type: ignore
+    await model.split("a", 1)  # type: ignore
+    await model.summarise("a")  # type: ignore
+    await model.split.remote(b"a")  # type: ignore
+    await model.bare(1)  # type: ignore
+    await model.missing()  # type: ignore
+    model.split.options(group="compute")  # type: ignore
+
+
+async def streams(model: Model) -> None:
+    async with model.generate("a") as words:
+        assert_type(await anext(words), str)
+    async with asyncdag.compile(lambda: model.count.bind(model.generate.bind("a"))) as counting:
+        assert_type(await counting.execute(), int)
+        counting.stream()  # type: ignore
+
+    def talk(prompt: str) -> AsyncIterator[str]:
+        return model.generate.bind(prompt)
+
+    graph = await asyncdag.compile(talk)
+    async for word in graph.stream("a"):
+        assert_type(word, str)
+    graph.stream(1)  # type: ignore
+    model.generate(1)  # type: ignore
+    model.generate.remote("a")  # type: ignore
+    await model.generate("a")  # type: ignore
+    model.split.bind(model.generate.bind("a"))  # type: ignore
+
+
+async def batches(model: Model) -> None:
+    assert_type(await model.score("a"), float)
+    assert_type(await model.score.remote("a"), float)
+    assert_type(model.score.bind("a"), float)
+    assert_type(await model.parse("a"), int)
+    assert_type(await model.outer("a"), bytes)
+    assert_type(await model.inner("a"), bytes)
+    await model.score(["a"])  # type: ignore
+    await model.outer(["a"])  # type: ignore
+    await model.inner(["a"])  # type: ignore
+
+
+async def graphs(model: Model) -> None:
+    def pipeline(text: str, limit: int = 3) -> tuple[Summary, dict[str, int]]:
+        words = model.split.bind(text, limit=limit)
+        summary = model.summarise.options(after=words, copy=False).bind([words[0], "end"])
+        model.summarise.bind(text)  # type: ignore
+        model.split.bind(summary.count)  # type: ignore
+        model.split.bind(summary.missing)  # type: ignore
+        return summary, {"count": summary.count}
+
+    async with asyncdag.compile(pipeline, retries=1, retry_on=OSError) as graph:
+        assert_type(await graph.execute("a", limit=1), tuple[Summary, dict[str, int]])
+        assert_type(await anext(graph.map(["a"])), tuple[Summary, dict[str, int]])
+        assert_type(await anext(graph.map(["a"], return_exceptions=True)), tuple[Summary, dict[str, int]] | Exception)
+        assert_type((await graph.statistics()).nodes["Model.split"].calls, int)
+        await graph.execute(1)  # type: ignore
+        await graph.execute("a", most=1)  # type: ignore
+        graph.map([1])  # type: ignore
+        await takes_any_graph(graph)
+        await takes_a_counter(graph)  # type: ignore
+
+    def count(text: str) -> int:
+        return model.parse.bind(text)
+
+    await takes_a_counter(await asyncdag.compile(count))
+
+
+async def takes_any_graph(graph: asyncdag.Graph) -> None:
+    assert_type(await graph.execute(1, two=2), Any)
+    async for _ in graph.stream(1):
+        graph.map([1])
+
+
+async def takes_a_counter(graph: asyncdag.Graph[[str], int]) -> None:
+    assert_type(await graph.execute("a"), int)
+
+
+async def plain_objects() -> None:
+    model = Model("small")
+    assert_type(model.name, str)
+    assert_type(await model.split("a"), list[str])
+    assert_type([word async for word in model.generate("a")], list[str])
+    assert_type(Model.size(model), int)
+    assert_type(await Model.score(model, ["a"]), list[float])
+    await Model.score(model, "a")  # type: ignore
