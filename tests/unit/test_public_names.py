@@ -11,7 +11,7 @@ NAMES = """
 
 def test_the_public_names_are_these_and_no_others():
     assert sorted(asyncdag.__all__) == sorted(NAMES.split())
-    assert {name for name in vars(asyncdag) if not name.startswith("_")} - {"pytest_plugin"} == set(asyncdag.__all__)
+    assert {name for name in vars(asyncdag) if name[0].isalpha()} - {"pytest_plugin"} == set(asyncdag.__all__)
 
 
 def test_every_module_but_the_plugin_is_private():

@@ -1,0 +1,186 @@
+"""The embedded Ray, and each private name of Ray's that `_backends/ray/private.py` uses."""
+
+import inspect
+import ipaddress
+import logging
+import os
+import pathlib
+import stat
+
+import psutil
+import pytest
+import ray
+import ray.cloudpickle
+from ray._private import node, ray_constants
+from ray.dag import InputNode
+from support import Worker
+
+from asyncdag._backends.ray import private
+
+from .watching import is_alive, wait_until
+
+pytestmark = pytest.mark.usefixtures("embedded")
+
+
+def plain_class():
+    @ray.remote
+    class Plain:
+        def add(self, left, right=7):
+            return left + right
+
+    return Plain
+
+
+@pytest.fixture(scope="module")
+def plain(embedded):
+    return plain_class().remote()
+
+
+@pytest.fixture(scope="module")
+def worker(embedded):
+    return Worker.remote()
+
+
+def is_loopback(host):
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+async def test_the_embedded_ray_and_its_actors_listen_on_loopback_only(worker):
+    actor = await worker.apply(os.getpid)
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    pids = {process.pid for process in family}
+    listeners = [c for c in psutil.net_connections("inet") if c.pid in pids and not c.raddr]
+    assert {actor, private.raylet_pid()} <= {listener.pid for listener in listeners}
+    assert [listener for listener in listeners if not is_loopback(listener.laddr.ip)] == []
+
+
+def test_the_embedded_ray_has_no_api_server():
+    assert (pathlib.Path(ray.__file__).parent / "dashboard" / "dashboard.py").exists(), "it has another name now"
+    commands = [" ".join(child.cmdline()) for child in psutil.Process().children()]
+    assert any("gcs_server" in command for command in commands)
+    assert [command for command in commands if "dashboard.py" in command] == []
+
+
+async def test_rays_actor_table_holds_the_users_class_name(worker):
+    actor = await worker.apply(lambda: ray.get_runtime_context().get_actor_id())
+    assert ray._private.state.actors(actor)["ActorClassName"] == "Worker"
+
+
+async def test_unix_sockets_are_in_a_folder_that_only_their_user_can_enter(worker):
+    process = psutil.Process(await worker.apply(os.getpid))
+    (path,) = {pathlib.Path(connection.laddr) for connection in process.net_connections("unix") if connection.laddr}
+    assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
+
+
+def test_loopback_only_changes_ray_for_its_block_alone(monkeypatch):
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    monkeypatch.delenv(ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, raising=False)
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
+    environment, start_api_server = dict(os.environ), node.Node.start_api_server
+    with private.loopback_only(dashboard=False):
+        assert not ray_constants.ENABLE_RAY_CLUSTER
+        assert os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] == os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+        assert node.Node.start_api_server is not start_api_server
+    with private.loopback_only(dashboard=True):
+        assert node.Node.start_api_server is start_api_server
+    assert ray_constants.ENABLE_RAY_CLUSTER
+    assert os.environ == environment
+
+
+def test_no_signal_warning():
+    assert "SIGTERM handler is not set" in inspect.getsource(ray._private.worker.init)
+    logger = logging.getLogger(ray.init.__module__)
+    warning = logging.makeLogRecord({"msg": "SIGTERM handler is not set because..."})
+    with private.no_signal_warning():
+        assert not logger.filter(warning)
+        assert logger.filter(logging.makeLogRecord({"msg": "Anything else"}))
+    assert logger.filter(warning)
+
+
+def test_sockets_folder():
+    assert pathlib.Path(private.sockets_folder(), "raylet").is_socket()
+
+
+def test_raylet_pid():
+    assert psutil.Process(private.raylet_pid()).name() == "raylet"
+
+
+async def test_in_worker(worker):
+    assert not private.in_worker()
+    assert await worker.apply(private.in_worker)
+
+
+def test_is_client():
+    assert private.is_client() is False
+
+
+def test_actor_id(plain):
+    expected = ray.get(plain.__ray_call__.remote(lambda _: ray.get_runtime_context().get_actor_id()))
+    assert private.actor_id(plain) == expected
+
+
+def test_actor_class_name(plain):
+    assert private.actor_class_name(plain) == "Plain"
+
+
+def test_is_weak(plain):
+    assert not private.is_weak(plain)
+    assert ray.get(plain.__ray_call__.remote(lambda _: private.is_weak(ray.get_runtime_context().current_actor)))
+
+
+def test_weak_copy_can_call_its_actor_but_does_not_keep_it_alive():
+    handle = ray.remote(type("Brief", (), {"pid": lambda self: os.getpid()})).remote()
+    weak = private.weak_copy(handle)
+    revived = ray.cloudpickle.loads(ray.cloudpickle.dumps(weak))
+    assert private.is_weak(weak) and private.is_weak(revived)
+    process = psutil.Process(ray.get(revived.pid.remote()))
+    del handle
+    wait_until(lambda: not is_alive(process))
+
+
+def test_is_dead():
+    handle = plain_class().remote()
+    assert private.is_dead(handle) is None
+    ray.get(handle.add.remote(1))
+    assert private.is_dead(handle) is False
+    ray.kill(handle)
+    wait_until(lambda: private.is_dead(handle))
+
+
+def test_parameters(plain):
+    left, right, *_ = private.parameters(plain, "add")
+    assert (left.name, right.name, right.default) == ("left", "right", 7)
+    assert private.parameters(plain, "missing") == []
+
+
+def test_is_class_reduction_and_fill_class(tmp_path):
+    class Local:
+        answer = 42
+
+    class Empty:
+        pass
+
+    with (tmp_path / "pickle").open("wb") as file:
+        reduce = ray.cloudpickle.Pickler(file).reducer_override
+    assert private.is_class_reduction(reduce(Local))
+    assert not private.is_class_reduction(reduce(lambda: None))
+    assert not private.is_class_reduction(reduce(dict))
+    private.fill_class(Empty, reduce(Local)[2])
+    assert Empty.answer == 42
+
+
+def test_bound_actor(plain):
+    assert private.actor_id(private.bound_actor(plain.add.bind(1))) == private.actor_id(plain)
+    assert private.bound_actor(plain_class().bind().add.bind(1)) is None
+
+
+def test_bind_index(plain):
+    first, second = plain.add.bind(1), plain.add.bind(2)
+    assert private.bind_index(first) < private.bind_index(second)
+
+
+def test_selects_attribute():
+    with InputNode() as inputs:
+        assert private.selects_attribute(inputs.name)
+        assert not private.selects_attribute(inputs["key"])
