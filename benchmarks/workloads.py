@@ -14,6 +14,7 @@ Call = Callable[[Any], Awaitable[Any]]
 MIB = 1 << 20
 NAP = 0.01
 BURN = 0.005
+PRIMERS = 4  # Executions before any timing, so that each contender has touched all of its buffers.
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH_SIZE = 32
@@ -37,9 +38,7 @@ class Shape:
     seconds: float = WINDOW
 
 
-async def time_graph(call: Call, shape: Shape, primers: int = 0) -> Figures:
-    """`primers` executions come first, for a contender that has that many buffers to touch."""
-
+async def time_graph(call: Call, shape: Shape) -> Figures:
     async def chain(i: int) -> None:
         check(await call(i), i + shape.actors)
 
@@ -58,7 +57,7 @@ async def time_graph(call: Call, shape: Shape, primers: int = 0) -> Figures:
 
         array = np.ones(shape.array_bytes // 8)
     step = arrays if shape.array_bytes else fan_out if shape.fan_out else chain
-    for i in range(primers):
+    for i in range(PRIMERS):
         await step(i)
     return await timed(step, shape.callers, shape.seconds)
 

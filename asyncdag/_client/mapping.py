@@ -39,6 +39,7 @@ class Mapping:
         self._input_error: BaseException | None = None
         self._first_error: BaseException | None = None
         self._scope = 0
+        self._broke = False
 
     async def results(self, inputs: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Any, None]:
         """Yield once when started, and then the results."""
@@ -90,11 +91,16 @@ class Mapping:
             if isinstance(error, GeneratorExit) or _being_cancelled():
                 raise
             self._input_error = error
-            if (scope := OPEN_SCOPE.get()) is not None:
-                scopes.break_barriers(scope.number)  # the inputs that they wait for will never come
+            self._break_barriers()
         finally:
             self._feeding = False
             self._changed.set()
+
+    def _break_barriers(self) -> None:
+        """What they wait for will never come. A node's other calls break none, as the node may deal with a failure."""
+        if not self._broke and (scope := scopes.ambient()) is not None:
+            self._broke = True
+            scopes.break_scope(scope)
 
     def _start(self, value: Any) -> None:
         job = _Job()
@@ -107,6 +113,7 @@ class Mapping:
             job.outcome = await self._execute(value)
         except Exception as error:
             job.outcome, job.failed = error, True
+            self._break_barriers()
             if self._first_error is None and not self._return_exceptions and not isinstance(error, BrokenStateError):
                 self._first_error = error
         job.done = True

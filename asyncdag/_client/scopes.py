@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from .._host.context import CURRENT, OPEN_SCOPE, ScopeName
+from .._wire import service
 
 new_number = itertools.count(1).__next__
 """Numbers executions, attempts and scopes alike. The ledger of a retrying execution has its number, negated."""
@@ -27,6 +28,7 @@ class Hooks:
 
     watcher: Watcher | None = None
     start_state_actor: Callable[[], object]
+    tell_broken: Callable[[ScopeName], object]
 
 
 def close(number: int) -> None:
@@ -42,6 +44,14 @@ def break_barriers(number: int) -> None:
         watcher = Hooks.watcher
         if watcher is not None and number in watcher.used:
             watcher.notify(number)
+
+
+def break_scope(scope: ScopeName) -> None:
+    """Break the barriers of a scope that may be another process's."""
+    if scope.owner == service.PROCESS:
+        break_barriers(scope.number)
+    elif scope.via:
+        Hooks.tell_broken(scope)
 
 
 def ambient() -> ScopeName | None:

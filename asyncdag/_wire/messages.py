@@ -42,7 +42,7 @@ REQUEST = 16  # reply port, request, scope, ledger, key, answers received, objec
 WITHDRAW = 17  # reply port, request, scope, whether a later attempt may ask again
 WAITING = 18  # request
 ANSWER = 19  # request, whether it succeeded, payload
-WANT = 20  # reply port, owner
+WANT = 20  # reply port, owner, a scope to break or 0 to start the state actor
 
 # Between the state actor and its journal
 ATTACH = 21  # reply port, the journal or None if this life has had it

@@ -55,7 +55,7 @@ class Blocking(OnRay):
             _max_inflight_executions=max(BUFFERS, shape.callers),
             _buffer_size_bytes=shape.array_bytes + 4096,
         )
-        figures = await time_graph(self.caller(dag, shape), shape, primers=BUFFERS)
+        figures = await time_graph(self.caller(dag, shape), shape)
         if shape.array_bytes:  # Teardown would wait 30 s for actors that have read an array.
             for _ in methods:
                 ray.kill(self.stages.pop(0))
