@@ -44,7 +44,8 @@ class _Setup:
 def enable(function: Callable[[], object] | None, token: str | None = None) -> None:
     setup = _Setup(token or secrets.token_hex(8), function)
     _installed.add(setup.token)
-    Observers.start = lambda name, execution: _ExecutionSpan(setup, name, execution)
+    start: Callable[[str, str], Any] = functools.partial(_ExecutionSpan, setup)
+    Observers.start = start
     Observers.relay = lambda: functools.partial(_resumed, setup.token, setup.captured(), _headers(None))
 
 
