@@ -1,6 +1,7 @@
 """Prints Markdown tables, and saves them with every round's figures under build/benchmarks/."""
 
 import argparse
+import compileall
 import json
 import os
 import platform
@@ -8,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Collection
 from importlib.metadata import version
+from importlib.util import find_spec
 
 from benchmarks import report, runner
 from benchmarks.suites import CONTENDERS, ROWS, SUITES
@@ -59,6 +61,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     arguments = parse_arguments()
     runner.prepare()
+    # As an installed package is, like its peers: a restart is timed with its imports.
+    compileall.compile_dir(os.path.dirname(find_spec("asyncdag").origin), quiet=1)
     machine = (
         f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, "
         f"Python {platform.python_version()}, Ray {version('ray')}"

@@ -80,6 +80,7 @@ class _Life:
 
     def __init__(self, actor: _Actor) -> None:
         self.runtime = Runtime(actor.birth, LocalRef(actor, is_weak=True), lambda: actor.kill("it exited", False))
+        self._actor = actor
         self.over: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.threads: list[threading.Thread] = []
         self._start(None)
@@ -107,6 +108,8 @@ class _Life:
             if not self.over.done():  # otherwise the backend was shut down while `__init__` ran
                 raise
         finally:
+            if not self.over.done():
+                self._actor.kill("one of its loops has ended", restart=True, life=self)
             runtime.abort()
             if group in runtime.hosts:
                 runtime.hosts[group].hub.close()
@@ -125,9 +128,9 @@ class _Actor:
         self._restarts = restarts
         self.life = _Life(self)
 
-    def kill(self, reason: str, restart: bool) -> None:
+    def kill(self, reason: str, restart: bool, life: _Life | None = None) -> None:
         with self._backend.lock:
-            if self.death is not None:
+            if self.death is not None or life not in (None, self.life):
                 return
             old = self.life
             old.runtime.sever()

@@ -74,7 +74,7 @@ class Wiring:
         self.feeds: list[Outlet] = []
         self.heavy = False
         """Whether it has ever sent a large input."""
-        self.turns = 0
+        self.turns = self.queued = 0
         self.output_count = len(plan.outputs)
         self._base = new_port()
         self._inlets = {edge.id: Inlet(edge, position, self._base) for position, edge in enumerate(plan.outputs)}
@@ -150,12 +150,16 @@ class Wiring:
 
     async def wait(self) -> None:
         """Wait until it is ready or retired."""
-        if not (self.ready or self.retired):
+        if self.queued or not (self.ready or self.retired):
             waiter = self.loop.create_future()
             self.caller.waiting[waiter] = self
+            self.queued += 1
+            if self.ready or self.retired:  # behind those that were woken a moment ago
+                self.loop.call_soon(service.wake, waiter)
             try:
                 await waiter
             finally:
+                self.queued -= 1
                 del self.caller.waiting[waiter]
 
     # Attempts

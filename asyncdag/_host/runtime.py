@@ -132,6 +132,10 @@ class Runtime:
             host.via = marshal.dumps((tuple(address._replace(actor=b"")), group))
         self._address.set_result(address)
 
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopping.done()
+
     def begin_stop(self) -> None:
         service.resolve(self._stopping, None)
 
@@ -161,7 +165,7 @@ async def locate(runtime: Runtime) -> tuple[Address | None, bool, Payload]:
     address = await service.wait(runtime._address)
     if runtime.failure is not None:
         runtime.begin_exit(_FAREWELL_SECONDS)
-    return None if runtime._stopping.done() else address, runtime.final, runtime.failure
+    return None if runtime.is_stopping else address, runtime.final, runtime.failure
 
 
 async def drain(runtime: Runtime) -> Payload:

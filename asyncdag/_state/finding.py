@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import anyio
 
-from .._client import sessions
+from .._client import scopes, sessions
 from .._client.endpoints import Endpoint, endpoint_for
 from .._interfaces import Address, current_backend
 from .._wire import messages, service
@@ -24,7 +24,7 @@ async def find_state_actor(owner: str, via: bytes) -> Endpoint | None:
     """Give `None` if the owner has gone. It runs on the service loop."""
     endpoint = await _look_up(owner)
     if endpoint is None and via:
-        await _ask_through(via, owner)
+        await _ask_through(via, owner, 0)
         endpoint = await _look_up(owner)
     deadline = anyio.current_time() + _PATIENCE_SECONDS
     while endpoint is None and anyio.current_time() < deadline:
@@ -45,13 +45,13 @@ async def _look_up(owner: str) -> Endpoint | None:
     return endpoint if endpoint.death is None else None
 
 
-async def _ask_through(via: bytes, owner: str) -> None:
+async def _ask_through(via: bytes, owner: str, broken: int) -> None:
     hub, done = current_hub(), asyncio.Event()
     address, group = marshal.loads(via)
     hub.reach(
         Address(*address),
         group,
-        lambda link: _Question(hub, [link] if isinstance(link, Link) else [], owner, done.set).ask(),
+        lambda link: _Question(hub, [link] if isinstance(link, Link) else [], (owner, broken), done.set).ask(),
     )
     await done.wait()
 
@@ -59,10 +59,10 @@ async def _ask_through(via: bytes, owner: str) -> None:
 class _Question:
     """Asks over each of some links, until one answers or all are lost."""
 
-    def __init__(self, hub: Hub, links: Iterable[Link], owner: str, done: Callable[[], None]) -> None:
+    def __init__(self, hub: Hub, links: Iterable[Link], wish: tuple[str, int], done: Callable[[], None]) -> None:
         self._hub = hub
         self._links = set(links)
-        self._owner = owner
+        self._wish = wish
         self._done = done
         self._port = new_port()
 
@@ -70,7 +70,7 @@ class _Question:
         self._hub.ports[self._port] = self
         for link in self._links:
             link.on_lost[self] = self._lost
-            link.send((messages.WANT, messages.OWNER_PORT, self._port, self._owner))
+            link.send((messages.WANT, messages.OWNER_PORT, self._port, *self._wish))
         self._lost(None)
 
     def _lost(self, link: Link | None) -> None:
@@ -89,16 +89,18 @@ class _Question:
 
 class _OwnerPort:
     def _on_want(self, link: Link, message: Message) -> None:
-        _, _, port, owner = message
+        _, _, port, owner, broken = message
 
         def answer() -> None:
             link.send((messages.ANSWER, port))
 
         if owner != service.PROCESS:
             callers = [other for other in link.hub.accepted.values() if other.peer.startswith(owner)]
-            _Question(link.hub, callers, owner, answer).ask()
+            _Question(link.hub, callers, (owner, broken), answer).ask()
             return
-        if sessions.active_session() is not None:
+        if broken:
+            scopes.break_barriers(broken)
+        elif sessions.active_session() is not None:
             own_state_actor()
         answer()
 
@@ -106,3 +108,4 @@ class _OwnerPort:
 
 
 common_ports[messages.OWNER_PORT] = _OwnerPort()
+scopes.Hooks.tell_broken = lambda scope: service.spawn(_ask_through(scope.via, scope.owner, scope.number))

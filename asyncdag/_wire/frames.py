@@ -16,9 +16,11 @@ BLOB = 0xA2
 """Raw bytes that belong to the next heavy frame."""
 HEAVY = 0xA3
 """One message, and where to find its parcels."""
+LOANED = 0xA4
+"""The commonest heavy message, in short: its last item is a parcel of one buffer, in shared memory."""
 
 MAX_BATCH = 256 * 1024**2
-_LIMITS = {BATCH: MAX_BATCH, HEAVY: MAX_BATCH, BLOB: MAX_VALUE}
+_LIMITS = {BATCH: MAX_BATCH, HEAVY: MAX_BATCH, LOANED: MAX_BATCH, BLOB: MAX_VALUE}
 
 HEADER = struct.Struct("<Q")
 

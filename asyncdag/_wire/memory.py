@@ -29,7 +29,7 @@ AVAILABLE = hasattr(os, "memfd_create")
 _IDLE_SECONDS = 5.0
 _MAX_SEGMENTS = 4096  # well under the kernel's limit on a process's mappings
 _ALIGNMENT = 64
-_RETURNED, _LENT = 0, 1
+_RETURNED, _LENT, _ABANDONED = 0, 1, 2
 
 # Python's mmap keeps a descriptor open for each mapping.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -57,19 +57,33 @@ class _Mapping:
         return exporter
 
 
+class _Forks:
+    count = 0
+
+
+os.register_at_fork(before=lambda: setattr(_Forks, "count", _Forks.count + 1))
+
+
 class _Segment:
     def __init__(self, number: int, descriptor: int, capacity: int) -> None:
         self.number = number
         self.capacity = capacity
         self.mapping = _Mapping(descriptor, capacity + 1)
-        self.memory = memory = memoryview(self.mapping.exporter()).cast("B")
+        self.memory = memoryview(self.mapping.exporter()).cast("B")
         self.freed_at = 0.0
-        self.watch: weakref.ref[Any] | None = None
+        self._watch: weakref.ref[Any] | None = None
+
+    def view(self) -> memoryview:
+        """Give the receiver's view. Dropping all that derives from it gives the segment back."""
+        memory, last, forks = self.memory, self.capacity, _Forks.count
 
         def give_back(_: object) -> None:
-            memory[capacity] = _RETURNED
+            # After a fork, neither process knows whether the other still has its copy.
+            memory[last] = _RETURNED if forks == _Forks.count else _ABANDONED
 
-        self.give_back = give_back
+        exporter = self.mapping.exporter()
+        self._watch = weakref.ref(exporter, give_back)
+        return memoryview(exporter).cast("B")
 
     def write(self, at: int, piece: Any) -> None:
         if len(piece) < 2 * SLICE_BYTES:
@@ -152,8 +166,11 @@ class SharedMemory:
         """Take back the segments that the receiver has let go of, and give the free ones."""
         lent, free, now = [], self._free[capacity], time.monotonic()
         for segment in self._lent[capacity]:
-            if segment.memory[capacity] == _LENT:
+            state = segment.memory[capacity]
+            if state == _LENT:
                 lent.append(segment)
+            elif state == _ABANDONED:
+                self._discard(segment)
             else:
                 segment.freed_at = now
                 free.append(segment)
@@ -180,8 +197,11 @@ class SharedMemory:
         for capacity in list(self._lent):
             free = self._collect(capacity)
             while free and free[0].freed_at <= time.monotonic() - idle:
-                budget.give(capacity)
-                self._retire(free.pop(0).number)
+                self._discard(free.pop(0))
+
+    def _discard(self, segment: _Segment) -> None:
+        budget.give(segment.capacity)
+        self._retire(segment.number)
 
     def borrow(self, loan: Loan, sizes: list[int]) -> list[memoryview]:
         memory, at, views = self.borrow_whole(loan), 0, []
@@ -197,9 +217,7 @@ class SharedMemory:
             _, (descriptor,), _, _ = socket.recv_fds(self._side, 1, 1)
             with open(descriptor, "rb", buffering=0):
                 segment = self._borrowed[number] = _Segment(number, descriptor, capacity)
-        exporter = segment.mapping.exporter()
-        segment.watch = weakref.ref(exporter, segment.give_back)
-        return memoryview(exporter).cast("B")
+        return segment.view()
 
     def retired(self, number: int) -> None:
         del self._borrowed[number]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import concurrent.futures
 import contextlib
 import contextvars
@@ -35,9 +36,17 @@ def loop() -> asyncio.AbstractEventLoop:
             if _loop is None:
                 new = uvloop.new_event_loop()
                 new.call_soon(_tick, context=contextvars.Context())
-                threading.Thread(target=new.run_forever, name="asyncdag", daemon=True).start()
+                thread = threading.Thread(target=new.run_forever, name="asyncdag", daemon=True)
+                thread.start()
+                atexit.register(_stop, new, thread)  # before `shutdown` is registered, so that it runs after that
                 _loop = new
     return _loop
+
+
+def _stop(running: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+    # A uvloop that wakes once the interpreter has gone crashes the process.
+    post(running, running.stop)
+    thread.join(1.0)
 
 
 def _tick() -> None:

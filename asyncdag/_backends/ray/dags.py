@@ -51,9 +51,10 @@ def adopt(node: Any, inputs: Node[Any] | None, resolve: Callable[[Any], Node[Any
         return getattr(inputs[0], node.key) if private.selects_attribute(node) else inputs[0][node.key]
     if isinstance(node, MultiOutputNode):
         return list(node.get_args())
-    if isinstance(node, ClassMethodNode) and node.is_class_method_output:
+    is_method = type(node) is ClassMethodNode  # a collective operation's node derives from it
+    if is_method and node.is_class_method_output:
         return resolve(node.class_method_call)[node.output_idx]
-    handle = private.bound_actor(node) if isinstance(node, ClassMethodNode) else None
+    handle = private.bound_actor(node) if is_method else None
     if handle is None:
         raise CompileError(
             f"Of Ray's nodes, only the methods of running actors can be compiled, and this {type(node).__name__} is "

@@ -94,6 +94,10 @@ def is_dead(handle: Any) -> bool | None:
     return bool(state == gcs_pb2.ActorTableData.DEAD) if state else None
 
 
+def is_restarting(handle: Any) -> bool:
+    return bool(ray.is_initialized() and handle._get_local_state() == gcs_pb2.ActorTableData.RESTARTING)
+
+
 def is_weak(handle: Any) -> bool:
     return bool(handle._ray_weak_ref)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import functools
 import pickle
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -15,6 +17,8 @@ from ..._interfaces import ActorRef, Gone, Payload
 from . import private
 
 T = TypeVar("T")
+
+_RESTART_POLL_SECONDS = 0.02
 
 CONTROL = "_asyncdag"
 """The concurrency group that answers the library's own questions, whatever users' loops are doing."""
@@ -38,6 +42,31 @@ def connection() -> tuple[str, str] | None:
 
 async def _nothing(runtime: object) -> None:
     pass
+
+
+async def _through_restarts(handle: Any, call: Callable[..., Any]) -> Any:
+    """Repeat `call(max_task_retries=...)` until the actor answers, or has died for good.
+
+    Ray's own retries back off for up to 5 s and print a warning each, and a call that was sent to the old process takes
+    1.5 s to fail. Either would add to the time of a restart.
+    """
+    while True:
+        answer = asyncio.wrap_future(call(max_task_retries=0).future())
+        try:
+            while not answer.done() and not private.is_restarting(handle):
+                await asyncio.wait([answer], timeout=_RESTART_POLL_SECONDS)
+            if answer.done():
+                return answer.result()
+        except RayTaskError:
+            raise
+        except ActorUnavailableError:
+            await asyncio.sleep(_RESTART_POLL_SECONDS)
+        except RayActorError:
+            return await call(max_task_retries=-1)  # it fails at once if the death is final
+        finally:
+            answer.cancel()
+        while private.is_restarting(handle):
+            await asyncio.sleep(_RESTART_POLL_SECONDS)
 
 
 class RayRef(ActorRef):
@@ -74,7 +103,8 @@ class RayRef(ActorRef):
 
     async def ask(self, function: Callable[..., Awaitable[T]], *args: Any, patient: bool = False) -> T:
         try:
-            answer: T = await self._call("ask", function, args, max_task_retries=-1 if patient else 0)
+            call = functools.partial(self._call, "ask", function, args)
+            answer: T = await (_through_restarts(self._handle, call) if patient else call(max_task_retries=0))
         except RayTaskError:
             raise
         except RayActorError as error:
@@ -94,6 +124,7 @@ class RayRef(ActorRef):
     async def terminate(self) -> None:
         with contextlib.suppress(RayActorError, Gone):
             await self._call("exit", max_task_retries=0)
+        self.kill(restart=False)  # it has exited, but only this waits until Ray has freed its name
 
     def kill(self, restart: bool) -> None:
         if connection() == self._connection:

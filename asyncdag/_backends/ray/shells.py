@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import pickle
+import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -50,6 +51,18 @@ class Shell:
         for group in birth.spec.limits:
             if group is not None:
                 service.post(private.group_loop(group), self._adopt, group)
+        service.tickers.add(self._check_loops)
+
+    def _check_loops(self) -> None:
+        """`sys.exit()` in a task ends only its loop's thread, and would leave that loop's callers waiting for ever."""
+        if (
+            any(not host.loop.is_running() for host in list(self._runtime.hosts.values()))
+            and not self._runtime.is_stopping
+        ):
+            print(
+                f"A loop of {self._runtime.spec.name} has ended, and so must its process.", file=sys.stderr, flush=True
+            )
+            os._exit(1)
 
     def _adopt(self, group: str | None) -> None:
         self._runtime.adopt(group)

@@ -1,0 +1,48 @@
+"""What a method can do to its own process."""
+
+import asyncio
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import asyncdag
+
+
+class Host(asyncdag.Actor, max_restarts=1):
+    def keep_across_a_fork(self, array):
+        self.kept = array
+
+    def let_a_child_drop_it(self):
+        if (child := os.fork()) == 0:
+            del self.kept
+            os._exit(0)
+        os.waitpid(child, 0)
+
+    def kept_beside(self, other):
+        return set(self.kept), set(other)
+
+    async def exit_in_a_task(self):
+        async def leave():
+            sys.exit(3)
+
+        await asyncio.ensure_future(leave())
+
+    def pid(self):
+        return os.getpid()
+
+
+async def test_a_forked_child_that_drops_an_array_leaves_the_parents_alone():
+    host = Host.remote()
+    await host.keep_across_a_fork(np.full(100_000, 1))
+    await host.let_a_child_drop_it()
+    assert await host.kept_beside(np.full(100_000, 2)) == ({1}, {2})
+
+
+async def test_a_task_that_exits_kills_its_actor_and_not_only_its_loop():
+    host = Host.remote()
+    first = await host.pid()
+    with pytest.raises(asyncdag.ActorDiedError):
+        await host.exit_in_a_task()
+    assert await host.pid() != first
