@@ -32,6 +32,9 @@ class Problem(NamedTuple):
         return error
 
 
+SHUT_DOWN = Problem(ActorDiedError, "asyncdag was shut down while this was in flight.")
+
+
 def died(actor: str, reason: str) -> Problem:
     return Problem(ActorDiedError, f"Actor {actor} has died: {reason or 'its process has ended'}".rstrip(".") + ".")
 

@@ -93,7 +93,7 @@ class Wiring:
 
     def connect(self) -> None:
         self.hub.ports[self._base] = self
-        self.hub.itself.on_lost[self] = lambda _: self.close(problems.lost("links, as their loop was closed"))
+        self.hub.itself.on_lost[self] = lambda _: self.close(problems.SHUT_DOWN)
         for site, place in enumerate(self.plan.sites):
             if self._closed:
                 return
@@ -342,7 +342,7 @@ class Wiring:
         else:
             idle = not self.attempts
         if idle:
-            self.close(problems.lost("links"))
+            self.close(problems.SHUT_DOWN)
 
     def close(self, problem: Problem) -> None:
         """Fail what is in flight, and have the actors free their shares."""

@@ -101,12 +101,10 @@ class Plan:
 
     def sole_input(self) -> int | None:
         """The input that the caller sends, whole, if that is all that it sends and it sends it once to each site."""
-        indexes = {
-            edge.parts[0][0][1] if len(edge.parts) == len(edge.parts[0]) == 1 else None
-            for edge in self.feeds
-            if edge.parts
-        }
-        sites = {edge.target_site for edge in self.feeds if edge.parts} - {CALLER}
+        if any(len(edge.parts) != 1 or len(edge.parts[0]) != 1 or edge.target == CALLER for edge in self.feeds):
+            return None
+        indexes: set[int] = {edge.parts[0][0][1] for edge in self.feeds}
+        sites = {edge.target_site for edge in self.feeds}
         return indexes.pop() if len(indexes) == 1 and len(sites) == len(self.feeds) else None
 
     def portions(self, keeps: bool) -> list[Portion]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import contextlib
 import contextvars
 import ctypes
 import itertools
@@ -274,9 +273,6 @@ class Hub:
             _hubs.pop(self.loop, None)
         for link in [self.itself, *self.links()]:
             link.flush()
-            while link.open or link.on_lost:
-                with contextlib.suppress(RuntimeError):  # a waiter whose loop has closed cannot be woken
-                    link.close()
-                    Link.close(link)
+            link.close()
         self.ports.clear()
         self.residents.clear()

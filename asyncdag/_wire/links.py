@@ -66,7 +66,11 @@ class Link:
     def close(self) -> None:
         self.open = False
         while self.on_lost:
-            self.on_lost.popitem()[1](self)
+            try:
+                self.on_lost.popitem()[1](self)
+            except RuntimeError:
+                if not self.hub.loop.is_closed():  # otherwise it only failed to wake a waiter
+                    raise
 
 
 class SocketLink(Link):

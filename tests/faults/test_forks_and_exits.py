@@ -27,7 +27,8 @@ class Host(asyncdag.Actor, max_restarts=1):
         async def leave():
             sys.exit(3)
 
-        await asyncio.ensure_future(leave())
+        self.task = asyncio.ensure_future(leave())
+        await asyncio.Event().wait()
 
     def pid(self):
         return os.getpid()
