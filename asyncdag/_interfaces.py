@@ -95,6 +95,10 @@ class ActorRef(abc.ABC):
         """End the actor for good, in an orderly way, and wait for that."""
 
     @abc.abstractmethod
+    async def finish_submitted(self) -> None:
+        """Wait for the calls that this process has submitted so far."""
+
+    @abc.abstractmethod
     async def has_ended(self) -> bool:
         """Whether the actor is known to be dead for good."""
 

@@ -126,6 +126,7 @@ class _Actor:
         self.death: str | None = None
         self._backend = backend
         self._restarts = restarts
+        self.submitted: set[concurrent.futures.Future[Payload]] = set()
         self.life = _Life(self)
 
     def kill(self, reason: str, restart: bool, life: _Life | None = None) -> None:
@@ -195,7 +196,15 @@ class LocalRef(ActorRef):
         async def call() -> Payload:
             return await function(self._actor.life.runtime, *args)
 
-        return LocalFuture(service.spawn(call()))
+        future = service.spawn(call())
+        self._actor.submitted.add(future)
+        future.add_done_callback(self._actor.submitted.discard)
+        return LocalFuture(future)
+
+    async def finish_submitted(self) -> None:
+        for future in self._actor.submitted.copy():
+            with contextlib.suppress(Exception):
+                await service.wait(future)
 
     async def has_ended(self) -> bool:
         return self._actor.death is not None

@@ -32,6 +32,8 @@ def check_count(name: str, value: object, least: int = 1) -> int:
 
 
 def _limits(options: Mapping[str, Any]) -> dict[str | None, int]:
+    if options.get("max_pending_calls", -1) != -1:
+        raise ValueError("max_pending_calls would refuse asyncdag's own calls. Use compile(max_in_flight=...).")
     groups = options.get("concurrency_groups") or {}
     if not isinstance(groups, Mapping):
         raise TypeError(f"concurrency_groups must map names to limits, as in {{'compute': 1}}, not {groups!r}.")
@@ -91,6 +93,7 @@ class Actor:
     """
 
     __asyncdag_options__: ClassVar[Mapping[str, Any]] = {}
+    __asyncdag_keywords__: ClassVar[Mapping[str, Any]] = {}
 
     # Typing `cls` as a callable is what tells type checkers the parameters of `__init__`.
     @classmethod
@@ -112,8 +115,10 @@ class Actor:
             raise TypeError(f"{cls.__name__}.lifespan must be decorated with @contextlib.asynccontextmanager.")
         merged: dict[str, Any] = {}
         for base in reversed(cls.__mro__[1:]):
-            merged.update(vars(base).get("__asyncdag_options__", {}))
-        cls.__asyncdag_options__ = {**merged, **options}
+            merged.update(vars(base).get("__asyncdag_keywords__", {}))
+        # `dataclass(slots=True)` makes the class again, from its namespace and without its keywords.
+        cls.__asyncdag_keywords__ = {**vars(cls).get("__asyncdag_keywords__", {}), **options}
+        cls.__asyncdag_options__ = {**merged, **cls.__asyncdag_keywords__}
         _limits(cls.__asyncdag_options__)
 
     def lifespan(self, group: str | None) -> AbstractAsyncContextManager[object]:

@@ -58,6 +58,12 @@ def known_endpoints(actor: str | None = None) -> list[Endpoint]:
         return [endpoint for weak in (False, True) if (endpoint := _endpoints.get((actor, weak)))]
 
 
+def forget_endpoints() -> None:
+    """A later session may find an actor that outlived this one."""
+    with _lock:
+        _endpoints.clear()
+
+
 def close_runners(runners: dict[Any, Runner]) -> None:
     for runner in list(runners.values()):
         runner.close()
@@ -122,6 +128,10 @@ class Endpoint:
         """Note that a life has ended, and look for the next."""
         self._retire(life)
         self.locating()
+
+    async def check_alive(self) -> None:
+        if (address := self.address) is not None and await self.ref.has_ended():
+            self.went_down(address.life)
 
     def killed_for_restart(self) -> None:
         if (address := self.address) is not None:

@@ -12,7 +12,7 @@ from .._host.edges import full_outlet, pack
 from .._interfaces import Payload
 from .._plan.retries import Setback, Verdict
 from .._wire import service
-from .._wire.codec import encode
+from .._wire.codec import decode, encode
 from .._wire.failures import unsendable
 from .._wire.links import SocketLink
 from .._wire.messages import CALLER_HOST_PORT, FORGET, HOST_PORT
@@ -165,10 +165,12 @@ class Execution:
         return bool(dead) and alive and not self.runner.closed
 
     def capture(self) -> None:
-        """Encode the inputs now, for attempts that start later."""
+        """Capture the inputs and the request layer now, for attempts that start later."""
         runner = self.runner
         if self.feeds is None:
             self.feeds = [own(payload) for payload in pack(runner.plan.feeds, self.args, runner.inputs_name)]
+            if self.request:
+                self.request = decode(self._encode(self.request))
 
     def _launch(self, wiring: Wiring) -> Attempt:
         runner, run = self.runner, self.number
@@ -191,8 +193,11 @@ class Execution:
         scope = tuple(self.inherited) if self.inherited else (service.PROCESS, self.scope, b"")
         ledger = -self.number if self.covered and self.runner.policy.retries else 0
         around = self.observer and self.observer.around
+        return self._encode((self.number, self.tries, scope, ledger, self.request, self.runner.trace, around))
+
+    def _encode(self, with_request: object) -> Payload:
         try:
-            return encode((self.number, self.tries, scope, ledger, self.request, self.runner.trace, around), True)
+            return encode(with_request, True)
         except Exception as error:
             raise unsendable(f"One of the propagated variables {request_names(self.request)}", error) from error
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -195,14 +196,16 @@ async def stop(handle: object) -> None:
 
 async def _stop(endpoints: Iterable[Endpoint]) -> None:
     activity = CURRENT.get()
-    stopping = []
-    for endpoint in endpoints:
-        if endpoint.death is None:
-            future = service.spawn(sessions.stop_actor(endpoint.ref))
-            # A call that stops its own actor cannot wait, as the actor waits for that call.
-            if activity is None or activity.host.handle() != Handle(endpoint):
-                stopping.append(future)
-    failures = [await service.wait(future) for future in stopping]
+    alive = [endpoint for endpoint in endpoints if endpoint.death is None]
+    try:
+        for wiring in [wiring for endpoint in alive for wiring in list(endpoint.wirings)]:
+            if wiring.queued and wiring.loop is asyncio.get_running_loop():
+                await wiring.wait()  # calls that are waiting for the actor to start were made first
+    finally:
+        stopping = {endpoint: service.spawn(sessions.stop_actor(endpoint.ref)) for endpoint in alive}
+    # A call that stops its own actor cannot wait, as the actor waits for that call.
+    itself = activity and activity.host.handle()
+    failures = [await service.wait(future) for endpoint, future in stopping.items() if Handle(endpoint) != itself]
     for failure in failures:
         if failure is not None:
             raise unpack_failure(failure)

@@ -11,7 +11,7 @@ from .._interfaces import Gone, Payload
 from .._plan.plans import call_plan
 from .._plan.retries import Policy
 from .._plan.specs import MethodSpec
-from .._wire import codec
+from .._wire import codec, service
 from .._wire.failures import unsendable
 from .._wire.parcels import own
 from . import problems, scopes
@@ -40,8 +40,11 @@ def submit(target: Endpoint | Pool, method: MethodSpec, group: str | None, argum
         context = codec.capture((scope, gather_request(CURRENT.get()), Observers.relay and Observers.relay()))
     except Exception as error:
         raise unsendable(f"An argument of {name}, or a propagated variable,", error) from error
+    replica = target.pick(None)
+    if target.pooled:  # there may be no link to it, whose loss would tell of its death
+        service.spawn(replica.check_alive())
     try:
-        return target.pick(None).ref.submit(_serve, method.name, group, payload, context, name=name)
+        return replica.ref.submit(_serve, method.name, group, payload, context, name=name)
     except Gone as gone:
         raise problems.died(target.spec.name, gone.reason).error() from None
 

@@ -45,6 +45,8 @@ class Runner:
         self.policy = policy
         self.max_in_flight = max_in_flight
         self.gate = Limiter(max_in_flight)
+        self.door = Limiter(1)
+        """Keeps a newcomer behind an execution that has been given its place, but has yet to wake."""
         self.turnstile = Limiter(1)
         """Keeps a sequential graph's executions in order while they wait for a wiring."""
         self.portions = [(encode(p, True), _peer_sites(p)) for p in plan.portions(keeps=policy.retries > 0)]
@@ -122,13 +124,18 @@ class Runner:
     async def run_in_order(self, execution: Execution) -> Any:
         """Run on the service loop: one order for all of this process's loops, which outlasts each of them."""
         try:
-            await execution.admit()
-            execution.capture()
+            await self.door.acquire()
+            try:
+                await execution.admit()
+                execution.capture()
+                running = service.spawn(self.run(execution))
+            finally:
+                self.door.release()
         except BaseException as error:
             execution.fail(error)
             execution.end()
             raise
-        return await service.wait(service.spawn(self.run(execution)))
+        return await service.wait(running)
 
     async def stream(self, targets: Targets, args: tuple[Any, ...], holder: object) -> AsyncGenerator[Any, None]:
         """Yield once when started, and then the items. `holder` is kept alive meanwhile."""

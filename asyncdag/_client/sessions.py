@@ -19,7 +19,7 @@ from .._wire import codec, service, settings
 from .._wire.failures import unpack_failure
 from .._wire.hubs import all_hubs
 from . import problems
-from .endpoints import Endpoint, known_endpoints
+from .endpoints import Endpoint, forget_endpoints, known_endpoints
 from .runners import Runner
 
 T = TypeVar("T")
@@ -153,6 +153,7 @@ def shutdown() -> None:
                 close()
             for endpoint in known_endpoints():
                 endpoint.bury(problems.died(endpoint.spec.name, "asyncdag was shut down"))
+            forget_endpoints()
             for hub in all_hubs():
                 hub.detach()
             service.spawn(service.cancel_all()).result()
@@ -186,6 +187,7 @@ def bury(actor: str, reason: str) -> None:
 async def stop_actor(ref: ActorRef, drained: Callable[[], None] = lambda: None) -> Payload:
     """Give the failure, if leaving a lifespan failed. It runs on the service loop."""
     try:
+        await ref.finish_submitted()  # or this question would overtake them
         failure = await ref.ask(drain, patient=True)
     except Gone as gone:
         bury(ref.id, gone.reason)
@@ -199,10 +201,13 @@ async def stop_actor(ref: ActorRef, drained: Callable[[], None] = lambda: None) 
 
 async def stop_or_kill(actors: list[ActorRef]) -> None:
     async def stop(ref: ActorRef, drained: anyio.Event) -> None:
-        with anyio.move_on_after(_STOP_SECONDS):
-            if (failure := await stop_actor(ref, drained.set)) is not None:
-                logger.error("Leaving a lifespan failed.", exc_info=unpack_failure(failure))
-            return
+        try:
+            with anyio.move_on_after(_STOP_SECONDS):
+                if (failure := await stop_actor(ref, drained.set)) is not None:
+                    logger.error("Leaving a lifespan failed.", exc_info=unpack_failure(failure))
+                return
+        except Exception:
+            logger.exception("An actor could not be stopped, and is killed.")
         bury(ref.id, f"it was killed, after {_STOP_SECONDS:g} s of waiting for it to stop")
         ref.kill(restart=False)
 

@@ -47,6 +47,7 @@ class Host:
         self.stopping = self.leaving = False
         self.idle = asyncio.Event()
         self.entered: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._asked_to_stop = asyncio.Event()
         self._batchers: dict[str, Batcher] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -75,7 +76,11 @@ class Host:
             self.context.run(OPEN_SCOPE.set, None)
             service.resolve(self.entered, None)
             try:
-                while not self.stopping or self.active:
+                await self._asked_to_stop.wait()
+                for _ in range(3):  # turns enough to read the calls that were sent before the order to stop
+                    await asyncio.sleep(0)
+                self.stopping = True
+                while self.active:
                     self.idle.clear()
                     await self.idle.wait()
             finally:
@@ -83,8 +88,7 @@ class Host:
             await asyncio.gather(*self._tasks)
 
     def begin_stopping(self) -> None:
-        self.stopping = True
-        self.idle.set()
+        self._asked_to_stop.set()
 
     async def finish_writing(self) -> None:
         deadline = self.loop.time() + _LAST_WORDS_SECONDS

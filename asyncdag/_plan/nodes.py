@@ -70,6 +70,8 @@ class Binding:
     copy: bool = True
     trace: Trace | None = field(default_factory=TRACE.get)
     order: int = field(default_factory=itertools.count().__next__)
+    written: tuple[tuple[Any, ...], dict[str, Any], tuple[Any, ...]] | None = None
+    """The templates as they were bound. Each compile of a DAG adopts their foreign nodes anew."""
 
     @property
     def name(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import graphlib
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable
@@ -157,6 +158,14 @@ class _Planner:
             for earlier, later in itertools.pairwise(steps):
                 self._inlet(earlier, later, Carries.ORDER)
             self._inlet(steps[-1], steps[0], Carries.TURN)
+        waits = {step: [s for s, is_turn in self._inlets[step] if not is_turn] for step in range(len(self._bindings))}
+        try:
+            graphlib.TopologicalSorter(waits).prepare()
+        except graphlib.CycleError:
+            raise CompileError(
+                "The nodes of a plain Ray actor were bound on several handles, so their order is not known. "
+                "Bind them all on one handle."
+            ) from None
 
     def _add_triggers(self) -> None:
         for step in range(len(self._bindings)):

@@ -89,9 +89,10 @@ class _Collector:
                 self._ordered.append(binding)
 
     def _expand(self, binding: Binding) -> Iterator[Binding]:
-        binding.args = tuple(map(self._resolve, binding.args))
-        binding.kwargs = {name: self._resolve(template) for name, template in binding.kwargs.items()}
-        binding.after = tuple(map(self._resolve, binding.after))
+        args, kwargs, after = binding.written = binding.written or (binding.args, binding.kwargs, binding.after)
+        binding.args = tuple(map(self._resolve, args))
+        binding.kwargs = {name: self._resolve(template) for name, template in kwargs.items()}
+        binding.after = tuple(map(self._resolve, after))
         return _sources([*binding.args, *binding.kwargs.values(), *binding.after])
 
     def _resolve(self, template: Template) -> Template:

@@ -37,7 +37,7 @@ def _find_home(variable: ContextVar[Any], importable: Callable[[str], bool]) -> 
                 path = (attribute,)
             elif issubclass(type(value), type) and vars(value).get("__module__") == name:
                 path = next(((attribute, inner) for inner, held in vars(value).items() if held is variable), ())
-            if path and importable(name):
+            if path and module is not sys.modules["__main__"] and importable(name):  # multiprocessing gives it an alias
                 return name, *path
     return None
 

@@ -14,6 +14,7 @@ import ray.cloudpickle
 from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
 
 from ..._interfaces import ActorRef, Gone, Payload
+from ..._wire import service
 from . import private
 
 T = TypeVar("T")
@@ -38,6 +39,19 @@ def connection() -> tuple[str, str] | None:
         return None
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_worker_id()
+
+
+_submitted: dict[Any, tuple[str, tuple[str, str] | None]] = {}
+"""For each unfinished `.remote()` call of this process's: its actor, and the connection that it was made in."""
+
+
+def _prune() -> None:
+    now = connection() if _submitted else None
+    known = _submitted.copy()
+    refs = [ref for ref, (_, made_in) in known.items() if made_in == now]
+    unfinished = ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[1] if refs else ()
+    for ref in known.keys() - unfinished:
+        del _submitted[ref]
 
 
 async def _nothing(runtime: object) -> None:
@@ -112,7 +126,16 @@ class RayRef(ActorRef):
         return answer
 
     def submit(self, function: Callable[..., Awaitable[Payload]], *args: Any, name: str) -> Any:
-        return self._call("call", function, args, name=name)
+        ref = self._call("call", function, args, name=name)
+        _submitted[ref] = self.id, self._connection
+        service.tickers.add(_prune)
+        return ref
+
+    async def finish_submitted(self) -> None:
+        refs = {ref for ref, (actor, _) in _submitted.copy().items() if actor == self.id}
+        while refs := {ref for ref in refs if ref in _submitted}:
+            await asyncio.sleep(_RESTART_POLL_SECONDS)
+            _prune()
 
     async def has_ended(self) -> bool:
         # Not by a call each time, which could have Ray start a dropped actor again to rebuild its results.
