@@ -203,7 +203,8 @@ def test_an_unknown_backend_is_refused(run):
     result.stdout.fnmatch_lines(["*'dask', but must be 'local' or 'ray'*"])
 
 
-def test_breakpoints_and_coverage_work_inside_nodes(run, pytester):
+def test_breakpoints_and_coverage_work_inside_nodes(run, pytester, monkeypatch):
+    monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)  # a bare ray.init in another test sets it for good
     source = """
 class Debugged(asyncdag.Actor):
     async def stop_here(self, secret):

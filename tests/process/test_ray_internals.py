@@ -1,6 +1,7 @@
 """The embedded Ray, and each private name of Ray's that `_backends/ray/private.py` uses."""
 
 import inspect
+import asyncio
 import ipaddress
 import logging
 import os
@@ -146,6 +147,29 @@ def test_is_dead():
     assert private.is_dead(handle) is False
     ray.kill(handle)
     wait_until(lambda: private.is_dead(handle))
+
+
+def test_is_restarting():
+    handle = plain_class().options(max_restarts=1).remote()
+    ray.get(handle.add.remote(1))
+    assert not private.is_restarting(handle)
+    ray.kill(handle, no_restart=False)
+    wait_until(lambda: private.is_restarting(handle))
+    wait_until(lambda: not private.is_restarting(handle))
+
+
+def test_group_loop():
+    @ray.remote(concurrency_groups={"named": 1})
+    class Grouped:
+        def __init__(self):
+            self.found = private.group_loop("named")
+
+        async def runs_there(self):
+            return self.found is asyncio.get_running_loop()
+
+    handle = Grouped.remote()
+    assert ray.get(handle.runs_there.options(concurrency_group="named").remote())
+    assert not ray.get(handle.runs_there.remote())
 
 
 def test_parameters(plain):

@@ -60,6 +60,8 @@ class RayBackend(Backend):
         address = options.get("address") or os.environ.get("RAY_ADDRESS") or "local"
         if "://" in address:
             raise Error(_NO_CLIENT)
+        # Ray points `breakpoint()` at its own debugger, and leaves it so when it has gone.
+        self._debugger = {name: value for name, value in os.environ.items() if name == "PYTHONBREAKPOINT"}
         if address == "local":
             self._stop = Embedded(options).close
         else:
@@ -76,6 +78,8 @@ class RayBackend(Backend):
     def close(self) -> None:
         if self._stop is not None and (self.connected() or not ray.is_initialized()):
             self._stop()
+            os.environ.pop("PYTHONBREAKPOINT", None)
+            os.environ.update(self._debugger)
 
     def spawn(self, birth: Birth, options: Mapping[str, Any]) -> RayRef:
         if CONTROL in birth.spec.limits:
