@@ -1,7 +1,7 @@
 """The embedded Ray, and each private name of Ray's that `_backends/ray/private.py` uses."""
 
-import inspect
 import asyncio
+import inspect
 import ipaddress
 import logging
 import os
