@@ -148,9 +148,10 @@ class Runtime:
     def sever(self) -> None:
         """Cut every link, as the death of the process would."""
         self.listener.close()
-        for host in list(self.hosts.values()):
-            for link in host.hub.links():
-                link.pipe.cut()
+        links = [link for host in list(self.hosts.values()) for link in host.hub.links()]
+        # Callers' links first, or a loop that still runs could tell a caller that it has lost a healthy peer.
+        for link in sorted(links, key=lambda link: link.address is not None):
+            link.pipe.cut()
 
     def abort(self) -> None:
         """Be killed, where that cannot be left to the operating system."""

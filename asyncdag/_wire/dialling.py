@@ -86,7 +86,7 @@ async def dial_once(address: Address, group: str | None, name: str) -> Connectio
 async def dial(address: Address, group: str | None, name: str) -> Connection:
     """Connect, or raise `Gone` if this life of the actor is over, or `Unreachable` after the silence limit."""
     deadline = anyio.current_time() + settings.silence_seconds()
-    pause = _PAUSE_SECONDS
+    pause, strikes = _PAUSE_SECONDS, 0
     while True:
         try:
             with anyio.fail_after(min(TIME_LIMIT, settings.silence_seconds())):
@@ -100,7 +100,9 @@ async def dial(address: Address, group: str | None, name: str) -> Connection:
         health = await probe(address, thorough=overdue)
         if health is Health.DEAD:
             raise Gone
-        if overdue and health is not Health.BUSY:
+        # It takes two in a row, as the actor may have let go of the GIL between a dial and the probe.
+        strikes = strikes + 1 if overdue and health is not Health.BUSY else 0
+        if strikes == 2:
             raise Unreachable(f"{address.host}, port {address.port}: {reason}")
         await anyio.sleep(pause)
         pause = min(2 * pause, 1.0)
