@@ -186,7 +186,7 @@ class SharedMemory:
             with open(os.memfd_create("asyncdag"), "rb", buffering=0) as file:
                 os.ftruncate(file.fileno(), capacity + 1)
                 segment = _Segment(next(self._numbers), file.fileno(), capacity)
-                socket.send_fds(self._side, [b"."], [file.fileno()])
+                socket.send_fds(self._side, [segment.number.to_bytes(8)], [file.fileno()])
         except OSError:
             budget.give(capacity)
             return None
@@ -212,15 +212,17 @@ class SharedMemory:
 
     def borrow_whole(self, loan: Loan) -> memoryview:
         number, capacity = loan
-        segment = self._borrowed.get(number)
-        if segment is None:
-            _, (descriptor,), _, _ = socket.recv_fds(self._side, 1, 1)
+        # Descriptors may come for segments that no message names, if their sender was interrupted.
+        while number not in self._borrowed:
+            name, (descriptor,), _, _ = socket.recv_fds(self._side, 8, 1)
             with open(descriptor, "rb", buffering=0):
-                segment = self._borrowed[number] = _Segment(number, descriptor, capacity)
-        return segment.view()
+                segment = _Segment(int.from_bytes(name), descriptor, os.fstat(descriptor).st_size - 1)
+                self._borrowed[segment.number] = segment
+        assert self._borrowed[number].capacity == capacity
+        return self._borrowed[number].view()
 
     def retired(self, number: int) -> None:
-        del self._borrowed[number]
+        self._borrowed.pop(number, None)
 
     def close(self) -> None:
         self._side.close()
