@@ -1,11 +1,10 @@
 """Graphs of coroutine methods on Ray's asyncio actors, joined by direct links."""
 
-from ._client.actors import Actor
-from ._client.graphs import Graph, compile
-from ._client.handles import get_actor, kill, pool, stop
-from ._client.methods import batch, method
-from ._client.sessions import init, run, shutdown
-from ._client.telemetry import enable_opentelemetry
+from ._actor.context import current, persist, propagate
+from ._caller.graphs.graphs import Graph, compile
+from ._caller.handles.actors import Actor
+from ._caller.handles.handles import get_actor, kill, pool, stop
+from ._caller.handles.methods import batch, method
 from ._errors import (
     ActorDiedError,
     BrokenStateError,
@@ -16,7 +15,8 @@ from ._errors import (
     RecoveryFailed,
     Return,
 )
-from ._host.context import current, persist, propagate
+from ._observe.telemetry import enable_opentelemetry
+from ._session import init, run, shutdown
 from ._state.guards import when
 from ._state.index import IncrementalIndex
 from ._state.proxies import current_state, open_state

@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
-from ._client import sessions
-from ._client.runners import Runner
+from . import _session as sessions
+from ._caller.executions.executors import Runner
 
 _FIXTURE = "asyncdag_runtime"
 _BACKENDS = ("local", "ray")

@@ -15,10 +15,17 @@ import weakref
 from collections.abc import Awaitable, Callable, Generator, Mapping
 from typing import Any, TypeVar
 
-from .._host.runtime import Runtime
-from .._interfaces import ActorRef, Backend, Birth, Gone, Payload, SymbolicValue, current_backend
-from .._wire import service
-from .._wire.codec import ValuePickler, restore
+from .._actor.processes import Runtime
+from .._interfaces import ActorRef
+from .._interfaces import Backend
+from .._interfaces import Birth
+from .._interfaces import Gone
+from .._interfaces import Payload
+from .._interfaces import SymbolicValue
+from .._interfaces import current_backend
+from .._transport import service
+from .._codec.values import ValuePickler
+from .._codec.values import restore
 
 T = TypeVar("T")
 

@@ -1,1 +1,1 @@
-"""Pictures, statistics and traces, made from plans and from what the hosts record."""
+"""Pictures, statistics and traces, made from plans and from what actors' loops record."""

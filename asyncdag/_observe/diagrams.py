@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._plan.plans import CALLER, Carries, Edge, Plan, Site
+from .._graph.plans import CALLER, Carries, Edge, Plan, Site
 
 RESULT = "result"
 

@@ -6,7 +6,7 @@ import os
 import pathlib
 import re
 
-from .._plan.plans import Carries
+from .._graph.plans import Carries
 from .diagrams import RESULT, Diagram
 
 INK, ACTOR_FILL, LOOP_FILL, END_FILL = "#33415c", "#dfe7f5", "#f4f7fc", "#fdf0d0"

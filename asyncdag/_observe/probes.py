@@ -13,14 +13,14 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import anyio
 
-from .._host.calls import Call
-from .._host.context import CURRENT
-from .._host.hosts import Host
-from .._host.records import Record, Span, Tally
-from .._host.runtime import Runtime
-from .._host.stages import Join, Stage
-from .._plan.plans import Carries
-from .._wire import service
+from .._actor.calls import Call
+from .._actor.context import CURRENT
+from .._actor.loops import Host
+from .._actor.processes import Runtime
+from .._actor.records import Record, Span, Tally
+from .._actor.runners import Join, Stage
+from .._graph.plans import Carries
+from .._transport import service
 from .stacks import place_in, running_frames, suspended_frames
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from .._host.records import Tally
-from .._plan.plans import Plan
+from .._actor.records import Tally
+from .._graph.plans import Plan
 from .diagrams import loop_name, one_line, table
 from .probes import Sighting
 

@@ -9,7 +9,7 @@ import itertools
 import unicodedata
 from html import escape
 
-from .._plan.plans import Carries
+from .._graph.plans import Carries
 from .diagrams import RESULT, Diagram
 from .pictures import ACTOR_FILL, END_FILL, INK, LOOP_FILL
 

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple, TypeAlias
 
-from .._host.records import Span
-from .._plan.plans import CALLER, Plan
+from .._actor.records import Span
+from .._graph.plans import CALLER, Plan
 from .diagrams import is_drawn, loop_name
 
 Event: TypeAlias = dict[str, Any]

@@ -9,13 +9,14 @@ import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from .._client.endpoints import Endpoint, Unavailable
+from .._actor.context import Activity, ScopeName, aside
+from .._caller.deployments.endpoints import Endpoint, Unavailable
 from .._errors import RecoveryFailed
-from .._host.context import Activity, ScopeName, aside
 from .._interfaces import Payload
-from .._wire import messages, service
-from .._wire.hubs import Hub, current_hub, new_port
-from .._wire.links import Link, Message, SocketLink
+from .._protocol import messages
+from .._transport import service
+from .._transport.hubs import Hub, current_hub, new_port
+from .._transport.links import Link, Message, SocketLink
 from .finding import find_state_actor
 from .serving import Invocation, scope_closed
 

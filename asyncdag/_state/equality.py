@@ -9,9 +9,9 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from .._codec.payloads import Parcel
+from .._codec.values import decode, encode
 from .._interfaces import Payload
-from .._wire.codec import decode, encode
-from .._wire.parcels import Parcel
 
 
 def same(first: Payload, second: Payload) -> bool:

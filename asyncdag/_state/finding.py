@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterable
 
 import anyio
 
-from .._client import scopes, sessions
-from .._client.endpoints import Endpoint, endpoint_for
+from .. import _session as sessions
+from .._caller.deployments.endpoints import Endpoint, endpoint_for
+from .._caller.executions import scopes
 from .._interfaces import Address, current_backend
-from .._wire import messages, service
-from .._wire.hubs import Hub, common_ports, current_hub, new_port
-from .._wire.links import Link, Message
+from .._protocol import messages
+from .._transport import service
+from .._transport.hubs import Hub, common_ports, current_hub, new_port
+from .._transport.links import Link, Message
 from .owners import NAMESPACE, own_state_actor, state_actor_name
 
 _PATIENCE_SECONDS = 3.0

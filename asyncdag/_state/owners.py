@@ -6,13 +6,15 @@ import functools
 import threading
 from typing import Any
 
-from .._client import scopes, sessions
-from .._client.endpoints import Endpoint, Unavailable
-from .._client.handles import target_of
-from .._wire import messages, service
-from .._wire.codec import decode, encode
-from .._wire.hubs import current_hub, new_port
-from .._wire.links import Link, Message, SocketLink
+from .. import _session as sessions
+from .._caller.deployments.endpoints import Endpoint, Unavailable
+from .._caller.executions import scopes
+from .._caller.handles.handles import target_of
+from .._codec.values import decode, encode
+from .._protocol import messages
+from .._transport import service
+from .._transport.hubs import current_hub, new_port
+from .._transport.links import Link, Message, SocketLink
 from .journal import Journal
 from .servers import TaskState
 

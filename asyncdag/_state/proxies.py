@@ -8,13 +8,14 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from .._client import scopes, sessions
-from .._host.calls import Call
-from .._host.context import CURRENT, OPEN_SCOPE, ScopeName
-from .._wire import service
-from .._wire.codec import decode, encode
-from .._wire.failures import unpack_failure, unreadable, unsendable
-from .._wire.parcels import own
+from .. import _session as sessions
+from .._actor.calls import Call
+from .._actor.context import CURRENT, OPEN_SCOPE, ScopeName
+from .._caller.executions import scopes
+from .._codec.failures import unpack_failure, unreadable, unsendable
+from .._codec.payloads import own
+from .._codec.values import decode, encode
+from .._transport import service
 from .clients import client_for
 from .serving import scope_closed
 

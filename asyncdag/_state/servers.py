@@ -10,13 +10,13 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from typing import Any
 
-from .._client.actors import Actor
+from .._caller.handles.actors import Actor
+from .._codec.payloads import own
+from .._codec.values import decode, encode
 from .._interfaces import Payload
-from .._wire import messages
-from .._wire.codec import decode, encode
-from .._wire.hubs import Hub, current_hub
-from .._wire.links import Link, Message
-from .._wire.parcels import own
+from .._protocol import messages
+from .._transport.hubs import Hub, current_hub
+from .._transport.links import Link, Message
 from .serving import Request, Scope, scope_closed
 from .stores import Answer, Store, failure
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias
 
 from .._errors import BrokenStateError, LinkLostError, RecoveryFailed, ScopeClosedError
 from .._interfaces import Payload
-from .._wire.links import Link
+from .._transport.links import Link
 from .equality import same
 from .guards import Guard, guard_of
 from .stores import Answer, Remote, Store, destroyed, differs, failure, read_arguments, success

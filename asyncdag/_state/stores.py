@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from .._codec.failures import pack_failure, unpack_failure, unreadable, unsendable
+from .._codec.payloads import size_of
+from .._codec.values import decode, encode
 from .._errors import RecoveryFailed
 from .._interfaces import Payload
-from .._wire.codec import decode, encode
-from .._wire.failures import pack_failure, unpack_failure, unreadable, unsendable
-from .._wire.parcels import size_of
 from .equality import equal, same
 from .journal import ANSWERED, CALLED, CREATED, DESTROYED, FORGOTTEN, Record
 

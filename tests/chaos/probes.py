@@ -8,15 +8,16 @@ import os
 import psutil
 
 import asyncdag
-from asyncdag._client import scopes
-from asyncdag._client.attempts import PENDING
-from asyncdag._client.wirings import Wiring
-from asyncdag._host.hosts import Host
-from asyncdag._host.shares import Share
+from asyncdag._actor.loops import Host
+from asyncdag._actor.sites import Share
+from asyncdag._caller.deployments.attempts import PENDING
+from asyncdag._caller.deployments.deployments import Wiring
+from asyncdag._caller.executions import scopes
+from asyncdag._codec import values as codec
 from asyncdag._state.clients import Client
 from asyncdag._state.servers import Server
-from asyncdag._wire import codec, service
-from asyncdag._wire.hubs import all_hubs
+from asyncdag._transport import service
+from asyncdag._transport.hubs import all_hubs
 
 
 def state_actor(owner=service.PROCESS):

@@ -6,9 +6,9 @@ import contextlib
 from ray.cluster_utils import Cluster
 from support import Worker
 
+from asyncdag._actor.context import CURRENT
 from asyncdag._backends.ray import private
-from asyncdag._host.context import CURRENT
-from asyncdag._wire import service
+from asyncdag._transport import service
 
 
 def add_node(cluster, *resources):

@@ -13,7 +13,9 @@ import pytest
 from support import start
 
 import asyncdag
-from asyncdag._wire import frames, handshake, listeners, messages
+from asyncdag._protocol import frames, messages
+from asyncdag._transport import connections as handshake
+from asyncdag._transport import listeners
 
 from .nodes import address_of, listening_for, relayed
 

@@ -12,9 +12,9 @@ from process.watching import until
 from support import start
 
 import asyncdag
-from asyncdag._wire import silence
-from asyncdag._wire.dialling import probe
-from asyncdag._wire.hubs import current_hub
+from asyncdag._transport import silence
+from asyncdag._transport.dialling import probe
+from asyncdag._transport.hubs import current_hub
 
 from .nodes import on, relayed
 

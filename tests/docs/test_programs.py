@@ -22,7 +22,7 @@ import sys
 import pytest
 
 import asyncdag
-from asyncdag._host.context import propagated
+from asyncdag._actor.context import propagated
 
 from .pages import PAGES, ROOT, blocks
 

@@ -6,7 +6,7 @@ from chaos.probes import eventually, holdings, inside, kill_9
 from support import Boom, causes, settle, start
 
 import asyncdag
-from asyncdag._host.context import CURRENT
+from asyncdag._actor.context import CURRENT
 
 from .victims import Victim
 

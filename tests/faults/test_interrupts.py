@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import asyncdag
-from asyncdag._wire import memory
+from asyncdag._transport import memory
 
 
 class Reader(asyncdag.Actor):

@@ -5,9 +5,10 @@ from chaos.probes import cut_links, inside, state_actor
 from support import Boom, Counter, settle, start
 
 import asyncdag
-from asyncdag._client.wirings import Wiring
-from asyncdag._wire import messages, service
-from asyncdag._wire.hubs import all_hubs
+from asyncdag._caller.deployments.deployments import Wiring
+from asyncdag._protocol import messages
+from asyncdag._transport import service
+from asyncdag._transport.hubs import all_hubs
 
 
 async def cut_links_from(process):

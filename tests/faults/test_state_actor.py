@@ -11,13 +11,14 @@ from chaos.probes import eventually, holdings, inside, kill_9, state_actor
 from support import Counter, Flaky, settle, start
 
 import asyncdag
-from asyncdag._client import scopes
+from asyncdag._caller.executions import scopes
+from asyncdag._codec.payloads import size_of
+from asyncdag._codec.values import encode
+from asyncdag._protocol import messages
 from asyncdag._state import clients
 from asyncdag._state.journal import CALLED, CREATED
 from asyncdag._state.owners import Owner
-from asyncdag._wire import messages, service
-from asyncdag._wire.codec import encode
-from asyncdag._wire.parcels import size_of
+from asyncdag._transport import service
 
 
 class Box:

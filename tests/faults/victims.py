@@ -7,7 +7,7 @@ import os
 import ray
 from support import Boom, Worker
 
-from asyncdag._wire import service
+from asyncdag._transport import service
 
 
 class Victim(Worker):

@@ -13,8 +13,8 @@ import uvloop
 from support import Worker, crash, start
 
 import asyncdag
-from asyncdag._client.sessions import active_session
-from asyncdag._wire.hubs import current_hub
+from asyncdag._session import active_session
+from asyncdag._transport.hubs import current_hub
 
 from .watching import holdings, is_alive, no_collector, until, until_holding, wait_until
 

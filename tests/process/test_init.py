@@ -9,7 +9,7 @@ import ray
 from support import Worker
 
 import asyncdag
-from asyncdag._client.sessions import active_session
+from asyncdag._session import active_session
 
 from .watching import until
 

@@ -10,7 +10,7 @@ import time
 
 import psutil
 
-from asyncdag._host.context import CURRENT
+from asyncdag._actor.context import CURRENT
 
 
 def _turns(condition, seconds):

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncdag._wire import frames
-from asyncdag._wire.frames import BATCH, BLOB, HEAVY, FrameError, Parser, header
+from asyncdag._protocol import frames
+from asyncdag._protocol.frames import BATCH, BLOB, HEAVY, FrameError, Parser, header
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import asyncdag
+from asyncdag._codec.values import decode, encode
 from asyncdag._state.journal import FORGOTTEN, Journal
 from asyncdag._state.stores import Store
-from asyncdag._wire.codec import decode, encode
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -7,13 +7,13 @@ import types
 import pytest
 
 from asyncdag import CompileError
-from asyncdag._client.handles import BoundMethod
+from asyncdag._caller.handles.handles import BoundMethod
+from asyncdag._codec import values as codec
+from asyncdag._graph.planning import make_plan
+from asyncdag._graph.plans import CALLER, Carries, Site
+from asyncdag._graph.specs import describe_class
+from asyncdag._graph.tracing import trace
 from asyncdag._interfaces import Active
-from asyncdag._plan.planning import make_plan
-from asyncdag._plan.plans import CALLER, Carries, Site
-from asyncdag._plan.specs import describe_class
-from asyncdag._plan.tracing import trace
-from asyncdag._wire import codec
 
 
 class Stage:

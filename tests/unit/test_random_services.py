@@ -8,8 +8,8 @@ import pytest
 from support import Boom
 
 import asyncdag
-from asyncdag._wire.hubs import all_hubs
-from asyncdag._wire.messages import HOST_PORT
+from asyncdag._protocol.messages import HOST_PORT
+from asyncdag._transport.hubs import all_hubs
 
 RETURNED = "returned"
 LIMITS = {None: 1000, "one": 1}

@@ -4,8 +4,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from support import Boom, Flaky
 
 import asyncdag
-from asyncdag._client import problems
-from asyncdag._plan.retries import Policy, Setback, Verdict
+from asyncdag._caller.deployments import problems
+from asyncdag._graph.retries import Policy, Setback, Verdict
 
 
 class VeryFlaky(Flaky):

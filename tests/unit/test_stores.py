@@ -9,14 +9,14 @@ import pytest
 from support import Boom, Counter
 
 import asyncdag
+from asyncdag._codec.failures import unpack_failure
+from asyncdag._codec.payloads import size_of
+from asyncdag._codec.values import decode, encode
 from asyncdag._state.equality import same
 from asyncdag._state.guards import guard_of, guarded
 from asyncdag._state.journal import Journal
 from asyncdag._state.serving import Request, Scope
 from asyncdag._state.stores import Store
-from asyncdag._wire.codec import decode, encode
-from asyncdag._wire.failures import unpack_failure
-from asyncdag._wire.parcels import size_of
 
 WAITING = object()
 

@@ -17,10 +17,10 @@ from ray.dag import DAGNode
 from ray.exceptions import AsyncioActorExit, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ..._codec.payloads import Parcel
 from ..._errors import Error
 from ..._interfaces import Backend, Birth, Payload
-from ..._wire import service
-from ..._wire.parcels import Parcel
+from ..._transport import service
 from . import dags, private
 from .embedded import Embedded
 from .pickling import Pickler

@@ -11,12 +11,12 @@ import ray
 from ray.dag import ClassMethodNode, InputAttributeNode, InputNode, MultiOutputNode
 from ray.exceptions import RayActorError, RayTaskError
 
+from ..._codec import values as codec
+from ..._codec.exceptions import set_attributes
 from ..._errors import CompileError, RemoteTraceback
+from ..._graph.placeholders import Binding, Foreign, Node
+from ..._graph.templates import capture
 from ..._interfaces import Gone
-from ..._plan.nodes import Binding, Foreign, Node
-from ..._plan.templates import capture
-from ..._wire import codec
-from ..._wire.exceptions import set_attributes
 from . import private
 from .references import reason
 

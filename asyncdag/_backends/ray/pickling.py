@@ -15,8 +15,8 @@ import ray.cloudpickle
 from ray.actor import ActorHandle
 from ray.dag import DAGNode
 
+from ..._codec.values import ValuePickler, decode
 from ..._interfaces import Payload, SymbolicValue
-from ..._wire.codec import ValuePickler, decode
 from . import private
 from .importing import importable
 

@@ -14,7 +14,7 @@ import ray.cloudpickle
 from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
 
 from ..._interfaces import ActorRef, Gone, Payload
-from ..._wire import service
+from ..._transport import service
 from . import private
 
 T = TypeVar("T")

@@ -14,11 +14,11 @@ from typing import Any
 import ray
 from ray.exceptions import AsyncioActorExit
 
-from ..._host.runtime import Runtime
+from ..._actor.processes import Runtime
+from ..._codec.values import restore
+from ..._graph.specs import ActorSpec
 from ..._interfaces import Birth, Payload
-from ..._plan.specs import ActorSpec
-from ..._wire import service
-from ..._wire.codec import restore
+from ..._transport import service
 from . import private
 from .references import CONTROL, RayRef
 

@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from support import Boom, cancel, collect, start
 
 import asyncdag
-from asyncdag._client.executions import Observers
+from asyncdag._caller.executions.executions import Observers
 
 
 def install():

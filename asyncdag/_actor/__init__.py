@@ -1,0 +1,1 @@
+"""Inside an actor: loops, limits, context, calls, streams and batches."""

@@ -1,0 +1,1 @@
+"""Reaching actors, installing plans on them, and following the attempts that run there."""

@@ -1,0 +1,1 @@
+"""Executions: admission, scopes, retries, streams and map."""

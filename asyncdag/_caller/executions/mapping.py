@@ -1,0 +1,128 @@
+"""Running a graph over many inputs, a few at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
+from typing import Any
+
+from ..._actor.context import OPEN_SCOPE, ScopeName
+from ..._actor.limits import Limiter
+from ..._errors import BrokenStateError
+from ..._transport import service
+from . import scopes
+
+
+class _Job:
+    __slots__ = ("done", "failed", "outcome")
+
+    def __init__(self) -> None:
+        self.done = self.failed = False
+        self.outcome: Any = None
+
+
+class Mapping:
+    def __init__(
+        self, execute: Callable[[Any], Awaitable[Any]], concurrency: int, ordered: bool, return_exceptions: bool
+    ) -> None:
+        self._execute = execute
+        self._ordered = ordered
+        self._return_exceptions = return_exceptions
+        self._room = Limiter(concurrency)  # a result holds its place until the caller has taken it
+        self._jobs: deque[_Job] = deque()
+        """In the order that they are to be given."""
+        self._running: dict[_Job, asyncio.Task[None]] = {}
+        self._changed = asyncio.Event()
+        self._feeding = True
+        self._input_error: BaseException | None = None
+        self._first_error: BaseException | None = None
+        self._scope = 0
+        self._broke = False
+
+    async def results(self, inputs: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Any, None]:
+        """Yield once when started, and then the results."""
+        context = contextvars.copy_context()
+        if scopes.ambient() is None:
+            self._scope = scopes.new_number()
+            scopes.live[self._scope] = False
+            context.run(OPEN_SCOPE.set, ScopeName(service.PROCESS, self._scope))
+        feeder = asyncio.create_task(self._feed(inputs), name="asyncdag map", context=context)
+        try:
+            yield None
+            while self._feeding or self._jobs or self._running:
+                if self._jobs and self._jobs[0].done:
+                    yield self._take()
+                    self._room.release()
+                else:
+                    self._changed.clear()
+                    await self._changed.wait()
+            if self._input_error is not None:
+                raise self._input_error
+        finally:
+            tasks = [feeder, *self._running.values()]
+            for task in tasks:
+                task.cancel()
+            if self._scope:
+                scopes.close(self._scope)
+            await asyncio.wait(tasks)
+
+    def _take(self) -> Any:
+        job = self._jobs.popleft()
+        if not job.failed or self._return_exceptions:
+            return job.outcome
+        if isinstance(job.outcome, BrokenStateError):  # what broke the barrier says more
+            raise self._first_error or self._input_error or job.outcome
+        raise job.outcome
+
+    async def _feed(self, inputs: Iterable[Any] | AsyncIterable[Any]) -> None:
+        try:
+            await self._room.acquire()
+            if isinstance(inputs, AsyncIterable):
+                async for value in inputs:
+                    self._start(value)
+                    await self._room.acquire()
+            else:
+                for value in inputs:
+                    self._start(value)
+                    await self._room.acquire()
+        except BaseException as error:
+            if isinstance(error, GeneratorExit) or _being_cancelled():
+                raise
+            self._input_error = error
+            self._break_barriers()
+        finally:
+            self._feeding = False
+            self._changed.set()
+
+    def _break_barriers(self) -> None:
+        """What they wait for will never come. A node's other calls break none, as the node may deal with a failure."""
+        if not self._broke and (scope := scopes.ambient()) is not None:
+            self._broke = True
+            scopes.break_scope(scope)
+
+    def _start(self, value: Any) -> None:
+        job = _Job()
+        self._running[job] = asyncio.create_task(self._run(job, value))
+        if self._ordered:
+            self._jobs.append(job)
+
+    async def _run(self, job: _Job, value: Any) -> None:
+        try:
+            job.outcome = await self._execute(value)
+        except Exception as error:
+            job.outcome, job.failed = error, True
+            self._break_barriers()
+            if self._first_error is None and not self._return_exceptions and not isinstance(error, BrokenStateError):
+                self._first_error = error
+        job.done = True
+        del self._running[job]
+        if not self._ordered:
+            self._jobs.append(job)
+        self._changed.set()
+
+
+def _being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

@@ -1,1 +1,0 @@
-"""The caller's side: actors, handles, pools and graphs."""

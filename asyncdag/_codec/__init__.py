@@ -1,0 +1,1 @@
+"""Values and exceptions to bytes and back. No I/O."""

@@ -1,0 +1,1 @@
+"""Placeholders, tracing, plans and retry decisions. No I/O."""

@@ -1,0 +1,218 @@
+"""From traced bindings to a plan: sites, edges, and the checks on both."""
+
+from __future__ import annotations
+
+import graphlib
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from .._errors import CompileError
+from .placeholders import Binding, Foreign, Path, Target, origin
+from .plans import CALLER, Carries, Edge, Plan, Site, Step
+from .templates import Hole, Slot, Template, holes, substitute
+from .tracing import Traced
+
+
+@dataclass
+class _Inlet:
+    position: int
+    carries: Carries
+    parts: list[Path] = field(default_factory=list)
+
+
+def make_plan(traced: Traced, group: str | None, sequential: bool) -> tuple[Plan, list[Target]]:
+    """Give the plan, and the actors and pools that its sites refer to."""
+    planner = _Planner(traced)
+    return planner.plan(group, sequential), planner.targets
+
+
+class _Planner:
+    def __init__(self, traced: Traced) -> None:
+        self._traced = traced
+        self._bindings = traced.bindings
+        self._ids = {binding: index for index, binding in enumerate(self._bindings)}
+        self._names = _numbered([binding.name for binding in self._bindings])
+        self.targets: list[Target] = []
+        self._target_ids: dict[Hashable, int] = {}
+        self._sites: dict[tuple[int | None, str | None], int] = {}
+        # For each step, and the caller: what it takes from each source.
+        self._inlets: dict[int, dict[tuple[int, bool], _Inlet]] = defaultdict(dict)
+
+    def plan(self, group: str | None, sequential: bool) -> Plan:
+        places = [self._place(binding, group) for binding in self._bindings]
+        arguments = [self._connect_step(step, binding) for step, binding in enumerate(self._bindings)]
+        result = self._connect(CALLER, self._traced.result)
+        self._check_result(result)
+        self._add_sinks()
+        if sequential:
+            self._add_order()
+        self._add_triggers()
+        inlets, outlets = self._edges(places)
+        labels = _numbered([target.spec.name for target in self.targets])
+        sites = tuple(
+            Site(target, "plain Ray actors" if target is None else labels[target], group)
+            for target, group in self._sites
+        )
+        steps = []
+        for step, binding in enumerate(self._bindings):
+            callee, site = binding.callee, places[step]
+            ends = (*arguments[step], tuple(inlets[step]), tuple(outlets[step]))
+            if isinstance(callee, Foreign):
+                steps.append(Step(step, self._names[step], callee.actor, site, callee.call, *ends))
+            else:
+                method = callee[1]
+                traits = method.streams, method.batching, binding.copy
+                steps.append(Step(step, self._names[step], sites[site].actor, site, method.name, *ends, *traits))
+        feeds, outputs = tuple(outlets[CALLER]), tuple(inlets[CALLER])
+        return Plan(self._traced.name, self._traced.signature, sites, tuple(steps), feeds, outputs, result, sequential)
+
+    def _place(self, binding: Binding, default: str | None) -> int:
+        if isinstance(binding.callee, Foreign):
+            if default is not None:
+                raise CompileError(
+                    f"{binding.name} belongs to a plain Ray actor, which Ray kills if it lacks the concurrency group "
+                    f"{default!r}. Leave out compile(concurrency_group=...), and set the group on each node."
+                )
+            return self._sites.setdefault((None, None), len(self._sites))
+        target, method = binding.callee
+        group = next((name for name in (binding.group, method.group, default) if name is not None), None)
+        target.spec.check_group(method.name, group)
+        if target.key not in self._target_ids:
+            self._target_ids[target.key] = len(self.targets)
+            self.targets.append(target)
+        return self._sites.setdefault((self._target_ids[target.key], group), len(self._sites))
+
+    def _inlet(self, source: int, target: int, carries: Carries) -> _Inlet:
+        """Find or add an edge. One that brings a value is a signal too; a stream or a turn is not."""
+        inlets = self._inlets[target]
+        key = source, carries in (Carries.STREAM, Carries.TURN)
+        if key not in inlets:
+            inlets[key] = _Inlet(len(inlets), carries)
+        return inlets[key]
+
+    def _connect_step(self, step: int, binding: Binding) -> tuple[tuple[Template, ...], dict[str, Template]]:
+        args = tuple([self._connect(step, template) for template in binding.args])
+        kwargs = {name: self._connect(step, template) for name, template in binding.kwargs.items()}
+        for template in binding.after:
+            for hole in holes(template):
+                source, _ = origin(hole.node)
+                if isinstance(source, Binding):
+                    self._inlet(self._ids[source], step, Carries.SIGNAL)
+        return args, kwargs
+
+    def _connect(self, target: int, template: Template) -> Template:
+        def slot(hole: Hole) -> Slot:
+            source, path = origin(hole.node)
+            if not isinstance(source, Binding):
+                inlet = self._inlet(CALLER, target, Carries.VALUE)
+            elif source.streams:
+                inlet = self._inlet(self._ids[source], target, Carries.STREAM)
+                self._check_reader(source, target, path, again=bool(inlet.parts))
+            else:
+                inlet = self._inlet(self._ids[source], target, Carries.VALUE)
+            inlet.parts.append(path)
+            return Slot(inlet.position, len(inlet.parts) - 1)
+
+        return substitute(template, slot)
+
+    def _check_reader(self, stream: Binding, target: int, path: Path, again: bool) -> None:
+        reader = "the graph's result" if target == CALLER else self._names[target]
+        if path:
+            raise CompileError(f"{stream.name} is a stream, so {reader} cannot select from it. Select from each item.")
+        if again:
+            raise CompileError(f"{reader} takes the stream {stream.name} twice, but can read it only once.")
+        callee = None if target == CALLER else self._bindings[target].callee
+        if callee is not None and (isinstance(callee, Foreign) or callee[1].batching):
+            raise CompileError(
+                f"{reader} cannot read the stream {stream.name}: it is a batch method or a plain Ray actor's. "
+                "Reduce the stream in another node first."
+            )
+
+    def _check_result(self, result: Template) -> None:
+        for (source, _), inlet in self._inlets[CALLER].items():
+            if inlet.carries is Carries.STREAM and not isinstance(result, Slot):
+                raise CompileError(
+                    f"The stream {self._names[source]} is inside the graph's result, but a stream can only be the "
+                    "whole result. Return it alone, or reduce it in another node."
+                )
+
+    def _add_sinks(self) -> None:
+        awaited = {source for inlets in self._inlets.values() for source, is_stream in inlets if not is_stream}
+        for step in range(len(self._bindings)):
+            if step not in awaited:
+                self._inlet(step, CALLER, Carries.SIGNAL)
+
+    def _add_order(self) -> None:
+        actors: dict[Hashable, list[int]] = defaultdict(list)
+        for step, binding in sorted(enumerate(self._bindings), key=lambda pair: pair[1].order):
+            callee = binding.callee
+            if not isinstance(callee, Foreign) and (callee[0].pooled or callee[1].streams or callee[1].batching):
+                what = "runs on a pool" if callee[0].pooled else "is a stream" if binding.streams else "is a batch"
+                raise CompileError(
+                    f"{binding.name} {what}, which a sequential graph cannot keep in order. Leave out sequential=True."
+                )
+            actors[callee.key if isinstance(callee, Foreign) else callee[0].key].append(step)
+        for steps in actors.values():
+            for earlier, later in itertools.pairwise(steps):
+                self._inlet(earlier, later, Carries.ORDER)
+            self._inlet(steps[-1], steps[0], Carries.TURN)
+        waits = {step: [s for s, is_turn in self._inlets[step] if not is_turn] for step in range(len(self._bindings))}
+        try:
+            graphlib.TopologicalSorter(waits).prepare()
+        except graphlib.CycleError:
+            raise CompileError(
+                "The nodes of a plain Ray actor were bound on several handles, so their order is not known. "
+                "Bind them all on one handle."
+            ) from None
+
+    def _add_triggers(self) -> None:
+        for step in range(len(self._bindings)):
+            if all(inlet.carries is Carries.TURN for inlet in self._inlets[step].values()):
+                self._inlet(CALLER, step, Carries.SIGNAL)
+
+    def _edges(self, places: list[int]) -> tuple[dict[int, list[Edge]], dict[int, list[Edge]]]:
+        inlets: dict[int, list[Edge]] = defaultdict(list)
+        outlets: dict[int, list[Edge]] = defaultdict(list)
+        sites = [*places, CALLER]  # so that sites[CALLER] is CALLER
+        late = self._late_readers()
+        ids = itertools.count()
+        for target, sources in self._inlets.items():
+            for (source, _), inlet in sources.items():
+                ends = source, target, sites[source], sites[target]
+                name = "the caller" if source == CALLER else self._names[source]
+                edge = Edge(next(ids), *ends, inlet.carries, tuple(inlet.parts), name, (source, target) in late)
+                inlets[target].append(edge)
+                outlets[source].append(edge)
+        return inlets, outlets
+
+    def _late_readers(self) -> set[tuple[int, int]]:
+        """Find each reader of a stream that waits for the end of a stream which a waiting reader is holding up."""
+        waiting, held_up = [], 0
+        # For each step, as bits: the streams upstream of it, and those that may have to end before it starts.
+        upstream = [0] * len(self._bindings)
+        ended = [0] * len(self._bindings)
+        bits: dict[int, int] = {}
+        for step, binding in enumerate(self._bindings):
+            sources = [(source, inlet) for (source, _), inlet in self._inlets[step].items() if source != CALLER]
+            for source, inlet in sources:
+                upstream[step] |= upstream[source]
+                ended[step] |= ended[source] if inlet.carries is Carries.STREAM else upstream[source]
+            for source, inlet in sources:
+                if inlet.carries is Carries.STREAM and ended[step]:
+                    waiting.append((source, step))
+                    held_up |= upstream[source]
+            if binding.streams:
+                upstream[step] |= bits.setdefault(step, 1 << len(bits))
+        return {(source, step) for source, step in waiting if ended[step] & held_up}
+
+
+def _numbered(names: list[str]) -> list[str]:
+    """Tell apart the names that occur more than once."""
+    counts: Counter[str] = Counter()
+    numbered = []
+    for name in names:
+        counts[name] += 1
+        numbered.append(name if counts[name] == 1 else f"{name}#{counts[name]}")
+    return numbered

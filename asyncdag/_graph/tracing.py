@@ -1,0 +1,133 @@
+"""From a function, or a DAG of Ray's, to the bindings that it is made of."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .._errors import CompileError
+from .._interfaces import Codec, current_backend
+from .placeholders import TRACE, Binding, Inputs, Node, Trace, check_size, origin
+from .templates import Hole, Template, capture, holes, substitute
+
+
+@dataclass
+class Traced:
+    name: str
+    signature: inspect.Signature | None
+    bindings: list[Binding]
+    """Each after those that it depends on. Their holes hold placeholders only."""
+    result: Template
+
+
+def trace(source: Any, codec: Codec) -> Traced:
+    if isinstance(source, Node) or current_backend().is_foreign(source):
+        return _Collector(None, codec).collect("graph", None, source)
+    if not callable(source):
+        raise TypeError(f"compile takes a function, or a DAG built with Ray's InputNode, not {type(source).__name__}.")
+    name = getattr(source, "__name__", "graph")
+    if inspect.iscoroutinefunction(source) or inspect.isasyncgenfunction(source):
+        raise CompileError(f"{name} only describes the graph, so it must be a plain def that calls .bind().")
+    signature = inspect.signature(source)
+    signature = inspect.Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])
+    running = Trace()
+    token = TRACE.set(running)
+    try:
+        result = _call(source, name, signature, Node(Inputs(running)))
+    finally:
+        TRACE.reset(token)
+    traced = _Collector(running, codec).collect(name, signature, result)
+    running.bindings.clear()  # each refers to the trace, and that cycle would keep their actors and constants alive
+    return traced
+
+
+def _call(function: Callable[..., Any], name: str, signature: inspect.Signature, inputs: Node[Any]) -> Any:
+    args, kwargs = [], {}
+    for index, parameter in enumerate(signature.parameters.values()):
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise CompileError(
+                f"{name} takes {parameter}, but a graph has a fixed set of inputs. Name each, or take one list or dict."
+            )
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            kwargs[parameter.name] = inputs[index]
+        else:
+            args.append(inputs[index])
+    return function(*args, **kwargs)
+
+
+class _Collector:
+    """Walks from the result and the recorded bindings to all that they use, without recursion."""
+
+    def __init__(self, running: Trace | None, codec: Codec) -> None:
+        self._trace = running
+        self._codec = codec
+        self._adopted: dict[int, tuple[object, Template]] = {}
+        self._inputs: Node[Any] | None = None if running else Node(Inputs(None))
+        self._seen: set[Binding] = set()
+        self._ordered: list[Binding] = []
+
+    def collect(self, name: str, signature: inspect.Signature | None, returned: Any) -> Traced:
+        result = self._resolve(capture(returned, self._codec, f"the result of {name}"))
+        for binding in [*(self._trace.bindings if self._trace else ()), *_sources([result])]:
+            self._visit(binding)
+        return Traced(name, signature, self._ordered, result)
+
+    def _visit(self, root: Binding) -> None:
+        stack: list[tuple[Binding | None, Iterator[Binding]]] = [(None, iter([root]))]
+        while stack:
+            binding, sources = stack[-1]
+            source = next((source for source in sources if source not in self._seen), None)
+            if source is not None:
+                self._seen.add(source)
+                check_size(len(self._seen))
+                stack.append((source, self._expand(source)))
+                continue
+            stack.pop()
+            if binding is not None:
+                self._ordered.append(binding)
+
+    def _expand(self, binding: Binding) -> Iterator[Binding]:
+        args, kwargs, after = binding.written = binding.written or (binding.args, binding.kwargs, binding.after)
+        binding.args = tuple(map(self._resolve, args))
+        binding.kwargs = {name: self._resolve(template) for name, template in kwargs.items()}
+        binding.after = tuple(map(self._resolve, after))
+        return _sources([*binding.args, *binding.kwargs.values(), *binding.after])
+
+    def _resolve(self, template: Template) -> Template:
+        return substitute(template, self._own)
+
+    def _own(self, hole: Hole) -> Template:
+        if not isinstance(hole.node, Node):
+            return self._adopt(hole.node)
+        source, _ = origin(hole.node)
+        if source.trace is not self._trace:
+            raise CompileError(
+                f"{hole.node!r} belongs to another graph. Bind every node inside the function that is being compiled."
+            )
+        return hole
+
+    def _placeholder(self, foreign: object) -> Any:
+        (hole,) = holes(self._adopt(foreign))
+        return hole.node
+
+    def _adopt(self, foreign: object) -> Template:
+        if id(foreign) not in self._adopted:
+            token = TRACE.set(None)
+            try:
+                adopted = current_backend().adopt(foreign, self._inputs, self._placeholder)
+            finally:
+                TRACE.reset(token)
+            if isinstance(adopted, Node) and isinstance(source := origin(adopted)[0], Binding):
+                source.trace = self._trace
+            self._adopted[id(foreign)] = foreign, self._resolve(capture(adopted, self._codec, "a node of Ray's"))
+        return self._adopted[id(foreign)][1]
+
+
+def _sources(templates: list[Template]) -> Iterator[Binding]:
+    for template in templates:
+        for hole in holes(template):
+            source, _ = origin(hole.node)
+            if isinstance(source, Binding):
+                yield source

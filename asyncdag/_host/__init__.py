@@ -1,1 +1,0 @@
-"""Inside an actor: its loops, their limits and context, and the calls that run on them."""

@@ -1,1 +1,0 @@
-"""Graphs as data: placeholders, tracing, checks and retry decisions. No I/O."""

@@ -1,0 +1,1 @@
+"""What links carry: messages, frames, the handshake and credit. No I/O."""

@@ -1,0 +1,1 @@
+"""Links between loops: sockets, shared memory, polling and heartbeats."""

@@ -1,0 +1,108 @@
+"""Reaching an actor's listener, and telling a dead actor from a busy or a cut-off one."""
+
+from __future__ import annotations
+
+import enum
+import errno
+import os
+import socket
+from typing import Any
+
+import anyio
+
+from .._interfaces import Address, Gone, current_backend
+from . import settings
+from .connections import TIME_LIMIT, Connection, greet
+
+_PROBE_SECONDS = 1.0
+_PROCESS_CHECK_SECONDS = 10.0  # on another node, Ray may have to start a worker for it
+_PAUSE_SECONDS = 0.02
+
+
+class Unreachable(Exception):
+    """The actor seems to live, but no link to it can be made."""
+
+
+class Health(enum.Enum):
+    DEAD = enum.auto()
+    """This life of the actor is over."""
+    ANSWERING = enum.auto()
+    BUSY = enum.auto()
+    """Its process is at work, but something holds the GIL."""
+    SILENT = enum.auto()
+
+
+async def _life(runtime: Any) -> str | None:
+    # If the GIL has only just been let go, the next heartbeat could come too late for whoever is asking.
+    for host in list(runtime.hosts.values()):
+        for link in host.hub.links():
+            link.beat()
+    life: str = runtime.life
+    return life if runtime.listener.open else None
+
+
+async def probe(address: Address, thorough: bool) -> Health:
+    """Ask after an actor through the backend, which does not depend on any link."""
+    backend = current_backend()
+    if address.actor:
+        with anyio.move_on_after(_PROBE_SECONDS):
+            try:
+                life = await backend.revive(address.actor).ask(_life)
+            except Gone:
+                return Health.DEAD
+            return Health.ANSWERING if life == address.life else Health.DEAD
+    if thorough:
+        with anyio.move_on_after(_PROCESS_CHECK_SECONDS):
+            if await backend.is_running(address.node, address.pid):
+                return Health.BUSY
+    return Health.SILENT
+
+
+async def dial_once(address: Address, group: str | None, name: str) -> Connection:
+    backend = current_backend()
+    # A process of another user cannot enter the actor's folder.
+    if address.node == backend.node and os.access(os.path.dirname(address.path), os.X_OK):
+        family, place = socket.AF_UNIX, address.path
+    else:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        place = address.host, address.port  # type: ignore[assignment]
+    connection = Connection(socket.socket(family))
+    try:
+        code = connection.socket.connect_ex(place)
+        if code == errno.EINPROGRESS:
+            await anyio.wait_writable(connection.socket)
+            code = connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+        await connection.secure(backend.tls(server=False), server=False)
+        await greet(connection, address.secret, group, name)
+    except BaseException:
+        connection.close()
+        raise
+    connection.peer = f"{address.life}/{group}"
+    return connection
+
+
+async def dial(address: Address, group: str | None, name: str) -> Connection:
+    """Connect, or raise `Gone` if this life of the actor is over, or `Unreachable` after the silence limit."""
+    deadline = anyio.current_time() + settings.silence_seconds()
+    pause, strikes = _PAUSE_SECONDS, 0
+    while True:
+        try:
+            with anyio.fail_after(min(TIME_LIMIT, settings.silence_seconds())):
+                return await dial_once(address, group, name)
+        except OSError as error:
+            nobody_listens = isinstance(error, FileNotFoundError | ConnectionRefusedError)
+            if nobody_listens and address.node == current_backend().node:  # from afar, it could be a firewall
+                raise Gone from None
+            reason = str(error) or "no answer"
+        overdue = anyio.current_time() >= deadline
+        health = await probe(address, thorough=overdue)
+        if health is Health.DEAD:
+            raise Gone
+        # It takes two in a row, as the actor may have let go of the GIL between a dial and the probe.
+        strikes = strikes + 1 if overdue and health is not Health.BUSY else 0
+        if strikes == 2:
+            raise Unreachable(f"{address.host}, port {address.port}: {reason}")
+        await anyio.sleep(pause)
+        pause = min(2 * pause, 1.0)

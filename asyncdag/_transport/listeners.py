@@ -1,0 +1,123 @@
+"""An actor's sockets. Handshakes happen on the service loop, which then hands each connection to the loop it wants."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import errno
+import os
+import random
+import secrets
+import socket
+from collections.abc import Mapping
+
+import anyio
+import anyio.abc
+
+from .._interfaces import Address, current_backend
+from . import service, settings
+from .connections import TIME_LIMIT, Connection, admit
+from .hubs import Hub
+
+_MAX_STRANGERS = 256
+
+
+class Listener:
+    def __init__(self) -> None:
+        self.open = False
+        self._sockets: list[socket.socket] = []
+        self._path = ""
+        self._serving: concurrent.futures.Future[None] | None = None
+        self._strangers: dict[anyio.CancelScope, None] = {}
+        self._in_transit: dict[str, concurrent.futures.Future[None]] = {}
+
+    def start(self, life: str, actor: bytes, hubs: Mapping[str | None, Hub]) -> Address:
+        backend = current_backend()
+        folder = backend.socket_folder()
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        tcp = _listen_on_tcp(backend.ip)
+        unix = socket.socket(socket.AF_UNIX)
+        self._sockets = [tcp, unix]
+        self._path = os.path.join(folder, life[:10])
+        unix.bind(self._path)
+        unix.listen(socket.SOMAXCONN)
+        secret = secrets.token_bytes(32)
+        self.open = True
+        self._serving = service.spawn(self._serve(secret, hubs))
+        return Address(life, backend.node, os.getpid(), self._path, backend.ip, tcp.getsockname()[1], secret, actor)
+
+    async def _serve(self, secret: bytes, hubs: Mapping[str | None, Hub]) -> None:
+        try:
+            async with anyio.create_task_group() as tasks:
+                for listening in self._sockets:
+                    tasks.start_soon(self._accept, listening, tasks, secret, hubs)
+        finally:
+            for listening in self._sockets:
+                listening.close()
+
+    async def _accept(
+        self, listening: socket.socket, tasks: anyio.abc.TaskGroup, secret: bytes, hubs: Mapping[str | None, Hub]
+    ) -> None:
+        listening.setblocking(False)
+        while self.open:
+            await anyio.wait_readable(listening)
+            try:
+                tasks.start_soon(self._admit, Connection(listening.accept()[0]), secret, hubs)
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    await anyio.sleep(0.1)  # nothing announces a free descriptor
+
+    async def _admit(self, connection: Connection, secret: bytes, hubs: Mapping[str | None, Hub]) -> None:
+        if len(self._strangers) >= _MAX_STRANGERS:
+            # Make room, so that silent peers can neither use up the descriptors nor keep honest ones out.
+            oldest = next(iter(self._strangers))
+            del self._strangers[oldest]
+            oldest.cancel()
+        with anyio.move_on_after(TIME_LIMIT) as scope, contextlib.suppress(OSError):
+            self._strangers[scope] = None
+            try:
+                await connection.secure(current_backend().tls(server=True), server=True)
+                hub = hubs[await admit(connection, secret, hubs)]
+            finally:
+                self._strangers.pop(scope, None)
+            self._in_transit[connection.id] = concurrent.futures.Future()
+            service.post(hub.loop, self._hand_over, hub, connection)
+            return
+        connection.close()
+
+    def _hand_over(self, hub: Hub, connection: Connection) -> None:
+        if self.open:
+            hub.accept(connection)
+        self._in_transit.pop(connection.id).set_result(None)
+
+    async def adopted(self, connection: str) -> None:
+        """Wait until a connection whose dialler has finished the handshake has reached its loop."""
+
+        async def look() -> None:
+            if future := self._in_transit.get(connection):
+                await asyncio.shield(asyncio.wrap_future(future))
+
+        await service.wait(service.spawn(look()))
+
+    def close(self) -> None:
+        """Refuse new connections, at once and from any thread."""
+        if not self.open:
+            return
+        self.open = False
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._path)
+        assert self._serving is not None
+        service.post(service.loop(), self._serving.cancel)
+
+
+def _listen_on_tcp(host: str) -> socket.socket:
+    ports = settings.ports()
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for port in random.Random().sample(ports, len(ports)):
+        try:
+            return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+    raise OSError(f"Every port of ASYNCDAG_PORTS={ports[0]}-{ports[-1]} is in use. Each actor on a node needs one.")

@@ -1,1 +1,0 @@
-"""Values and messages between loops: the codec, frames, links and shared memory."""
