@@ -1,6 +1,7 @@
 """Graphs of coroutine methods on Ray's asyncio actors, joined by direct links."""
 
-from ._actor.context import current, persist, propagate
+from ._actor.context import current, persist
+from ._actor.propagation import propagate
 from ._caller.graphs.graphs import Graph, compile
 from ._caller.handles.actors import Actor
 from ._caller.handles.handles import get_actor, kill, pool, stop

@@ -1,98 +1,110 @@
-"""Starting and ending the backend, and what this process has made on it."""
+"""Puts the layers together. A session owns their mutable state, from `init` to `shutdown`."""
 
 from __future__ import annotations
 
-import asyncio
 import atexit
 import contextlib
-import logging
+import os
 import threading
-import weakref
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 
-import anyio
-
-from ._actor.processes import drain
-from ._caller.deployments import problems
-from ._caller.deployments.endpoints import Endpoint, forget_endpoints, known_endpoints
-from ._caller.executions.executors import Runner
-from ._codec import values as codec
-from ._codec.failures import unpack_failure
-from ._interfaces import Active, ActorRef, Backend, Gone, Payload
+from ._caller.deployments.endpoints import Endpoints
+from ._caller.executions.scopes import SharedState
+from ._caller.handles.stopping import Inventory
+from ._codec.failures import Failure
+from ._codec.values import Picklers
+from ._graph.foreign import ForeignGraphs
+from ._interfaces import Backend, SessionStarter
+from ._parts import ProcessPart, parts
+from ._protocol.addresses import OWNER_PORT
+from ._state.finding import OwnerPort, StateService
 from ._transport import service, settings
-from ._transport.hubs import all_hubs
+from ._transport.hubs import Hubs
+from ._transport.memory import SegmentBudget
+from ._transport.service import Service
 
 T = TypeVar("T")
 
 _NAMESPACE = "asyncdag"
-_STOP_SECONDS = 5.0
-_HEAD_START_SECONDS = 1.0
-_LINGER_SECONDS = 0.5
-_LONGEST_PAUSE_SECONDS = 30.0
-
-logger = logging.getLogger("asyncdag")
 
 
 class Session:
-    def __init__(self, backend: Backend, options: dict[str, Any]) -> None:
+    def __init__(self, backend: Backend, options: Mapping[str, object]) -> None:
         self.backend = backend
         self.options = options
-        self.actors: dict[str, ActorRef] = {}
-        """Weak references to those made here, detached ones aside, oldest first."""
-        self.graphs: dict[Runner, None] = {}
-        self.closers: list[Callable[[], None]] = []
+        self.inventory = Inventory(backend)
+        self._endpoints = Endpoints()
+        self._state = StateService(backend)
+        self._hubs = Hubs(backend.polls, {OWNER_PORT: OwnerPort(self._state)})
+        self._parts: dict[type, object] = {
+            Backend: backend,
+            ForeignGraphs: backend,
+            Picklers: Picklers(backend.pickler),
+            Hubs: self._hubs,
+            Endpoints: self._endpoints,
+            Inventory: self.inventory,
+            SharedState: self._state,
+            StateService: self._state,
+        }
+        parts.update(self._parts)
 
-    def adopt(self, endpoint: Endpoint) -> None:
-        self.actors[endpoint.ref.id] = endpoint.ref.weak()
-        # A program's handles go when its main function returns. Hold on until `shutdown` has had its chance to wait
-        # for their lifespans, as nothing can wait for an actor that the backend is already ending.
-        loop = service.loop()
-        later = loop.call_later, _LINGER_SECONDS, self._let_go, endpoint.ref
-        weakref.finalize(endpoint, service.post, loop, *later).atexit = False
+    def close(self) -> None:
+        inventory = self.inventory
+        try:
+            inventory.stop(list(inventory.graphs), list(inventory.actors.values()) if self.backend.connected() else ())
+        finally:
+            inventory.actors.clear()
+            self._state.close()
+            for endpoint in self._endpoints.all():
+                endpoint.mark_dead(Failure.died(endpoint.spec.name, "asyncdag was shut down"))
+            self._hubs.close()
+            service.spawn(service.cancel_all()).result()
+            self.backend.close()
+            self._withdraw()
 
-    def _let_go(self, ref: ActorRef) -> None:
-        if ref.id in self.actors:
-            service.spawn(self._forget_when_ended(ref.id))
+    def disown(self) -> None:
+        """In a forked child: leave the actors, the links and the backend to the parent."""
+        self._hubs.disown()
+        self._withdraw()
 
-    async def _forget_when_ended(self, actor: str) -> None:
-        """Others may hold handles to it, and nothing announces that the last has gone."""
-        pause = _LINGER_SECONDS
-        while actor in self.actors:
-            await anyio.sleep(pause)
-            if (ref := self.actors.get(actor)) and self.backend.connected() and await ref.has_ended():
-                self.actors.pop(actor, None)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-
-    def stop(self, graphs: Iterable[Runner], actors: Iterable[ActorRef]) -> None:
-        """Close graphs and stop actors, killing those that take too long. It blocks."""
-        for runner in graphs:
-            self.close_graph(runner)
-        service.spawn(stop_or_kill(list(actors))).result()
-
-    def close_graph(self, runner: Runner, here: asyncio.AbstractEventLoop | None = None) -> None:
-        self.graphs.pop(runner, None)
-        if not runner.closed:
-            runner.close(here)
-
-
-_lock = threading.RLock()
-_session: Session | None = None
-
-implicit_options: dict[str, Any] = {}
-"""What `init` is given when nothing has called it. The pytest plugin sets them."""
+    def _withdraw(self) -> None:
+        for kind in self._parts:
+            del parts[kind]
 
 
-def active_session() -> Session | None:
-    return _session
+class Sessions(ProcessPart):
+    """Starts and ends this process's sessions, one at a time."""
 
+    def __init__(self) -> None:
+        self.active: Session | None = None
+        self.implicit_options: dict[str, Any] = {}
+        """What `init` is given when nothing has called it. The pytest plugin sets them."""
+        self.lock = threading.RLock()
+        self.parents: list[object] = []
+        """In a forked child, what was the parent's. Freeing it could run finalisers that disturb the parent."""
 
-def current_session() -> Session:
-    """Give the session, starting one if need be."""
-    if _session is None or not _session.backend.connected():
-        init(**implicit_options)
-    assert _session is not None
-    return _session
+    def is_connected(self) -> bool:
+        return (session := self.active) is not None and session.backend.connected()
+
+    def ensure(self) -> None:
+        if self.is_connected():
+            return
+        if service.is_here():  # starting and ending both wait for this thread
+            raise RuntimeError("asyncdag has been shut down, or Ray has.")
+        init(**self.implicit_options)
+
+    def before_fork(self) -> None:
+        parts[SegmentBudget].forks += 1
+
+    def in_forked_child(self) -> None:
+        """Threads do not survive a fork, so the child must wait for none, and hold no lock of theirs."""
+        self.lock = threading.RLock()
+        self.parents.append(parts.pop(Service, None))
+        if (session := self.active) is not None:
+            self.active = None
+            self.parents.append(session)
+            session.disown()
 
 
 def init(*, local: bool | None = None, **ray_init_options: Any) -> None:
@@ -101,14 +113,16 @@ def init(*, local: bool | None = None, **ray_init_options: Any) -> None:
     With `local=True`, actors run on threads of this process instead. Repeating `init` does nothing, unless its options
     conflict with the first, which raises `RuntimeError`. It blocks, for some seconds if it starts Ray.
     """
-    global _session
     options = {name: value for name, value in {"local": local, **ray_init_options}.items() if value is not None}
-    with _lock:
-        if _session is not None and not _session.backend.connected():
+    sessions = parts[Sessions]
+    with sessions.lock:
+        if not sessions.is_connected():
             shutdown()
-        if _session is not None:
-            _check_repeat(_session.options, options)
+        if sessions.active is not None:
+            _check_repeat(sessions.active.options, options)
             return
+        if any(isinstance(parent, Session) for parent in sessions.parents):
+            raise RuntimeError("This process was forked after asyncdag.init, so it cannot use asyncdag. Fork first.")
         settings.exported()
         service.loop()
         namespace = ray_init_options.get("namespace") or _NAMESPACE
@@ -120,12 +134,11 @@ def init(*, local: bool | None = None, **ray_init_options: Any) -> None:
             from ._backends.ray.backend import RayBackend
 
             backend = RayBackend(ray_init_options, namespace, init)
-        Active.backend = backend
-        _session = Session(backend, {"local": False, "namespace": namespace, **options})
+        sessions.active = Session(backend, {"local": False, "namespace": namespace, **options})
         atexit.register(shutdown)  # after Ray's own, so that it runs first
 
 
-def _check_repeat(first: dict[str, Any], again: dict[str, Any]) -> None:
+def _check_repeat(first: Mapping[str, object], again: Mapping[str, object]) -> None:
     for name, value in again.items():
         if first.get(name) != value:
             before = f"{name}={first[name]!r}" if name in first else f"no {name}"
@@ -140,34 +153,21 @@ def shutdown() -> None:
 
     It blocks. An actor that takes over 5 s to finish its calls and its lifespan is killed.
     """
-    global _session
-    with _lock:
-        session = _session
-        if session is None:
-            return
-        atexit.unregister(shutdown)
-        try:
-            session.stop(list(session.graphs), list(session.actors.values()) if session.backend.connected() else ())
-        finally:
-            session.actors.clear()
-            for close in session.closers:
-                close()
-            for endpoint in known_endpoints():
-                endpoint.bury(problems.died(endpoint.spec.name, "asyncdag was shut down"))
-            forget_endpoints()
-            for hub in all_hubs():
-                hub.detach()
-            service.spawn(service.cancel_all()).result()
-            session.backend.close()
-            _session = Active.backend = None
-            codec.forget_backend()
+    sessions = parts[Sessions]
+    with sessions.lock:
+        if sessions.active is not None:
+            atexit.unregister(shutdown)
+            try:
+                sessions.active.close()
+            finally:
+                sessions.active = None
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine on uvloop, between `init` and `shutdown` unless `init` has been called already."""
     import uvloop
 
-    if _session is not None and _session.backend.connected():
+    if parts[Sessions].is_connected():
         return uvloop.run(coroutine)
     try:
         init()
@@ -178,45 +178,5 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
         shutdown()
 
 
-def bury(actor: str, reason: str) -> None:
-    for endpoint in known_endpoints(actor):
-        endpoint.bury(problems.died(endpoint.spec.name, reason))
-    if _session is not None:
-        _session.actors.pop(actor, None)
-
-
-async def stop_actor(ref: ActorRef, drained: Callable[[], None] = lambda: None) -> Payload:
-    """Give the failure, if leaving a lifespan failed. It runs on the service loop."""
-    try:
-        await ref.finish_submitted()  # or this question would overtake them
-        failure = await ref.ask(drain, patient=True)
-    except Gone as gone:
-        bury(ref.id, gone.reason)
-        return None
-    finally:
-        drained()
-    bury(ref.id, "it was stopped")
-    await ref.terminate()
-    return failure
-
-
-async def stop_or_kill(actors: list[ActorRef]) -> None:
-    async def stop(ref: ActorRef, drained: anyio.Event) -> None:
-        try:
-            with anyio.move_on_after(_STOP_SECONDS):
-                if (failure := await stop_actor(ref, drained.set)) is not None:
-                    logger.error("Leaving a lifespan failed.", exc_info=unpack_failure(failure))
-                return
-        except Exception:
-            logger.exception("An actor could not be stopped, and is killed.")
-        bury(ref.id, f"it was killed, after {_STOP_SECONDS:g} s of waiting for it to stop")
-        ref.kill(restart=False)
-
-    # Newest first, since a lifespan is likeliest to need the actors that were there before it.
-    deadline = anyio.current_time() + _HEAD_START_SECONDS
-    async with anyio.create_task_group() as tasks:
-        for ref in reversed(actors):
-            drained = anyio.Event()
-            tasks.start_soon(stop, ref, drained)
-            with anyio.CancelScope(deadline=deadline):
-                await drained.wait()
+parts[SessionStarter] = parts[Sessions]
+os.register_at_fork(before=parts[Sessions].before_fork, after_in_child=parts[Sessions].in_forked_child)

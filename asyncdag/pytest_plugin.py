@@ -7,8 +7,10 @@ from typing import Any
 
 import pytest
 
-from . import _session as sessions
-from ._caller.executions.executors import Runner
+from ._caller.executions.executors import Executor
+from ._caller.handles.stopping import Inventory
+from ._parts import parts
+from ._session import Sessions, shutdown
 
 _FIXTURE = "asyncdag_runtime"
 _BACKENDS = ("local", "ray")
@@ -26,35 +28,39 @@ def asyncdag_runtime(pytestconfig: pytest.Config) -> Iterator[None]:
     backend = pytestconfig.getoption("asyncdag") or pytestconfig.getini("asyncdag_backend")
     if backend not in _BACKENDS:
         pytest.fail(f"asyncdag_backend is {backend!r}, but must be 'local' or 'ray'.", pytrace=False)
-    found = sessions.active_session()
+    found = _inventory()
     janitor = _Janitor()
     pytestconfig.pluginmanager.register(janitor)
     with pytest.MonkeyPatch.context() as patch:
         # The backend starts when it is first needed, so that a narrower fixture can still call `init` itself.
-        patch.setitem(sessions.implicit_options, "local", backend == "local")
+        patch.setitem(parts[Sessions].implicit_options, "local", backend == "local")
         yield
     pytestconfig.pluginmanager.unregister(janitor)
-    if sessions.active_session() is not found:
-        sessions.shutdown()
+    if _inventory() is not found:
+        shutdown()
 
 
-def _alive() -> set[Runner | str]:
-    session = sessions.active_session()
-    return {*session.graphs.copy(), *session.actors.copy()} if session else set()
+def _inventory() -> Inventory | None:
+    return parts.get(Inventory)
 
 
-def _stop(things: set[Runner | str]) -> None:
-    session = sessions.active_session()
-    if things and session is not None and session.backend.connected():
-        graphs = [graph for graph in session.graphs.copy() if graph in things]
-        session.stop(graphs, [ref for name, ref in session.actors.copy().items() if name in things])
+def _alive() -> set[Executor | str]:
+    inventory = _inventory()
+    return {*inventory.graphs.copy(), *inventory.actors.copy()} if inventory else set()
+
+
+def _stop(things: set[Executor | str]) -> None:
+    inventory = _inventory()
+    if things and inventory is not None and inventory.backend.connected():
+        graphs = [graph for graph in inventory.graphs.copy() if graph in things]
+        inventory.stop(graphs, [ref for name, ref in inventory.actors.copy().items() if name in things])
 
 
 class _Janitor:
     """Knows which test, or which wider fixture, made each actor and graph."""
 
     def __init__(self) -> None:
-        self._of_fixtures: set[Runner | str] = set()
+        self._of_fixtures: set[Executor | str] = set()
         self._test: pytest.Item | None = None
 
     @pytest.hookimpl(wrapper=True)
@@ -67,8 +73,8 @@ class _Janitor:
             self._begin(request.node)
             return (yield)
         if _FIXTURE in fixturedef.argnames:
-            sessions.current_session()
-        made: set[Runner | str] = set()
+            parts[Sessions].ensure()
+        made: set[Executor | str] = set()
         before = _alive()
 
         def end() -> None:
@@ -89,11 +95,11 @@ class _Janitor:
 
     def _begin(self, test: pytest.Item) -> None:
         if self._test is None:
-            sessions.current_session()
+            parts[Sessions].ensure()
             self._test = test
             before = _alive()
             test.addfinalizer(lambda: self._end(before))
 
-    def _end(self, before: set[Runner | str]) -> None:
+    def _end(self, before: set[Executor | str]) -> None:
         self._test = None
         _stop(_alive() - before - self._of_fixtures)

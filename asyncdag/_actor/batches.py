@@ -5,36 +5,43 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Set, Sized
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from time import perf_counter
+from typing import Any, NamedTuple, TypeAlias, cast
 
-from .._codec.payloads import own
+from .._codec.payloads import Payload, own
 from .._errors import Error
+from .._graph.plans import Node
 from .._graph.specs import Batching
 from .._transport import service
 from .context import CURRENT, Activity, CallInfo, is_destruction
-
-if TYPE_CHECKING:
-    from .calls import Call
-    from .loops import Host
+from .limits import Limiter
+from .resources import LoopResources
 
 
 class _Item(NamedTuple):
-    call: Call
+    call: Activity
     value: Any
+    pack: Callable[[Any], list[Payload]]
     context: contextvars.Context
     due: float
 
 
 class _Raised(NamedTuple):
     error: BaseException
-    traceback: Any
+    traceback: types.TracebackType | None
+
+
+_Answer: TypeAlias = asyncio.Future[list[Payload] | _Raised]
 
 
 class Batch(Activity):
-    def __init__(self, host: Host, name: str, items: Mapping[asyncio.Future[Any], _Item]) -> None:
-        self.host = host
+    def __init__(self, resources: LoopResources, name: str, items: Mapping[_Answer, _Item]) -> None:
+        self.resources = resources
+        self.limiter = resources.limiter
+        self.propagated = ()
         self.name = name
         self.items = items
         self.wanted = len(items)
@@ -42,11 +49,11 @@ class Batch(Activity):
         self.entitled = self.held = True
         self.waits = 0
         self.waiting = ""
-        self.task: asyncio.Task[None] | None = None
+        self.task = None
 
     def info(self) -> CallInfo:
         contexts = tuple(item.context for item in self.items.values())
-        return CallInfo(self.host.handle(), self.host.group, self.name, None, 0, contexts)
+        return CallInfo(self.resources.actor.handle(), self.resources.group, self.name, None, 0, contexts)
 
     def abandon_one(self) -> None:
         self.wanted -= 1
@@ -60,7 +67,7 @@ class Batch(Activity):
         try:
             if not self.cancelled:
                 self.task = asyncio.current_task()
-                self.host.hub.flush()
+                self.resources.hub.writer.flush()
                 results = method([item.value for item in self.items.values()])
                 self._answer(self._checked(await results if inspect.iscoroutine(results) else results))
         except BaseException as error:
@@ -89,37 +96,38 @@ class Batch(Activity):
                 continue
             try:
                 # Captured now, since the next batch may fill the same buffer before the items' tasks wake.
-                outcome = result if isinstance(result, BaseException) else [own(p) for p in item.call.pack(result)]
-            except Exception as error:
-                outcome = error
-            answer.set_result(
-                _Raised(outcome, outcome.__traceback__) if isinstance(outcome, BaseException) else outcome
-            )
+                if issubclass(type(result), BaseException):
+                    answer.set_result(_Raised(result, result.__traceback__))
+                else:
+                    answer.set_result([own(payload) for payload in item.pack(result)])
+            except BaseException as error:
+                answer.set_result(_Raised(error, error.__traceback__))
 
 
 class Batcher:
     """Serves one method on one loop, for all graphs and direct calls."""
 
-    def __init__(self, host: Host, name: str, method: Callable[..., Any], batching: Batching) -> None:
-        self._host = host
+    def __init__(self, resources: LoopResources, name: str, method: Callable[..., Any], batching: Batching) -> None:
+        self.places = Limiter(batching.max_size)
+        """Those in the next batch. A call has one in place of a slot, so others wait with their inputs not taken up."""
+        self._resources = resources
         self._name = name
         self._method = method
         self._batching = batching
-        self._waiting: OrderedDict[asyncio.Future[Any], _Item] = OrderedDict()
-        self._running: dict[asyncio.Future[Any], Batch] = {}
+        self._waiting: OrderedDict[_Answer, _Item] = OrderedDict()
+        self.running: dict[_Answer, Batch] = {}
         self._gathering = False
         self._filled: asyncio.Future[None] | None = None
 
-    async def submit(self, call: Call, value: Any) -> Any:
-        """Give the call's outputs."""
-        host = self._host
-        answer = host.loop.create_future()
-        self._waiting[answer] = _Item(
-            call, value, contextvars.copy_context(), host.loop.time() + self._batching.max_wait
-        )
+    async def submit(
+        self, call: Activity, value: Any, pack: Callable[[Any], list[Payload]], arrived: float
+    ) -> list[Payload]:
+        """Return the call's outputs."""
+        answer: _Answer = self._resources.loop.create_future()
+        self._waiting[answer] = _Item(call, value, pack, contextvars.copy_context(), arrived + self._batching.max_wait)
         if not self._gathering:
             self._gathering = True
-            host.start_task(self._gather(), f"{self._name} (gathering)")
+            self._resources.start_task(self._gather(), f"{self._name} (gathering)")
         elif len(self._waiting) >= self._batching.max_size:
             self._wake()
         call.waiting = "its batch"
@@ -127,13 +135,13 @@ class Batcher:
             result = await answer
         except asyncio.CancelledError:
             if self._waiting.pop(answer, None) is None:
-                self._running[answer].abandon_one()
+                self.running[answer].abandon_one()
             elif not self._waiting:
                 self._wake()
             raise
         finally:
-            self._running.pop(answer, None)
-        if type(result) is _Raised:
+            self.running.pop(answer, None)
+        if isinstance(result, _Raised):
             # Several items may share one exception, and each raise would add to its traceback.
             raise result.error.with_traceback(result.traceback)
         return result
@@ -145,17 +153,17 @@ class Batcher:
     def _delay(self) -> float:
         if not self._waiting or len(self._waiting) >= self._batching.max_size:
             return 0.0
-        return next(iter(self._waiting.values())).due - self._host.loop.time()
+        return next(iter(self._waiting.values())).due - perf_counter()
 
     async def _gather(self) -> None:
-        host = self._host
+        resources = self._resources
         try:
             while self._waiting:
                 if (delay := self._delay()) > 0:
-                    self._filled = host.loop.create_future()
+                    self._filled = resources.loop.create_future()
                     await asyncio.wait([self._filled], timeout=max(delay, 0.001))
                     continue
-                await host.limiter.acquire()
+                await resources.limiter.acquire()
                 # A batch that blocked the loop has left results to send, and items to read, before the next one.
                 for _ in range(3 if len(self._waiting) < self._batching.max_size else 1):
                     await asyncio.sleep(0)
@@ -164,13 +172,30 @@ class Batcher:
             self._gathering = False
 
     def _start(self) -> None:
-        items: dict[asyncio.Future[Any], _Item] = {}
+        items: dict[_Answer, _Item] = {}
         while self._waiting and len(items) < self._batching.max_size:
             answer, item = self._waiting.popitem(last=False)
             items[answer] = item
+            item.call.give_up_slot()
         if not items:
-            self._host.limiter.release()
+            self._resources.limiter.release()
             return
-        batch = Batch(self._host, self._name, items)
-        self._running.update(dict.fromkeys(items, batch))
-        self._host.start_task(batch.run(self._method), self._name)
+        batch = Batch(self._resources, self._name, items)
+        self.running.update(dict.fromkeys(items, batch))
+        self._resources.start_task(batch.run(self._method), self._name)
+
+
+class Batchers:
+    """One loop's batchers, each made when a plan first names its method."""
+
+    def __init__(self, resources: LoopResources) -> None:
+        self._resources = resources
+        self._by_method: dict[str, Batcher] = {}
+
+    def of(self, node: Node) -> Batcher:
+        name, actor = node.method, self._resources.actor
+        assert isinstance(name, str) and node.batching is not None
+        if name not in self._by_method:
+            method = getattr(actor.instance, name)
+            self._by_method[name] = Batcher(self._resources, f"{actor.name}.{name}", method, node.batching)
+        return self._by_method[name]

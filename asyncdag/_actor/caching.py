@@ -1,99 +1,78 @@
-"""The outputs of finished nodes, kept so that a later attempt need not run them again."""
+"""The outputs of finished nodes, kept so that a later attempt need not run them again. No I/O."""
 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from .._codec.payloads import Handed, own
-from .._interfaces import Payload
-from .._transport.links import Link
+from .._codec.payloads import ByReference, Payload, own
 
-if TYPE_CHECKING:
-    from .calls import Call
 
-_GRACE_SECONDS = 60.0
-"""How long outputs wait for a caller whose link was lost."""
+class Cancellable(Protocol):
+    task: asyncio.Task[None] | None
+
+    def cancel(self) -> None: ...
 
 
 @dataclass(slots=True)
-class _Entry:
+class CacheEntry:
     """One node of one execution."""
 
     attempt: int = 0
-    running: Call | None = None
-    scope: int = 0
-    outputs: list[Payload] | None = None
+    """The latest that has asked for it."""
+    running: Cancellable | None = None
+    _scope: int = 0
+    _outputs: list[Payload] | None = None
+
+    def keep(self, scope: int, outputs: list[Payload]) -> None:
+        # A reader may change what it is given by reference, so that node has to run again.
+        if not any(type(payload) is ByReference for payload in outputs):
+            self._scope, self._outputs = scope, [own(payload) for payload in outputs]
+
+    def outputs(self, scope: int) -> list[Payload] | None:
+        """Return what was kept, unless the execution has since moved to another scope."""
+        return self._outputs if scope == self._scope else None
 
 
 @dataclass
 class _Account:
     """One caller's loop."""
 
-    link: Link
-    executions: dict[int, dict[int, _Entry]] = field(default_factory=dict)
-    expiry: asyncio.TimerHandle | None = None
+    link: object
+    executions: dict[int, dict[int, CacheEntry]] = field(default_factory=dict)
 
 
-class Keeper:
+class ResultCache:
     def __init__(self) -> None:
         self._accounts: dict[str, _Account] = {}
-        self._claims: dict[Call, _Entry] = {}
 
-    def attach(self, link: Link, live: list[int]) -> None:
-        """Meet a caller, perhaps again, and forget the executions that ended while it was away."""
-        account = self._accounts.setdefault(link.peer, _Account(link))
+    def __len__(self) -> int:
+        """Return the number of executions that it keeps something for."""
+        return sum(len(account.executions) for account in list(self._accounts.values()))
+
+    def attach(self, caller: str, link: object, wanted: Iterable[int]) -> None:
+        """Meet a caller, perhaps on a new link, and forget the executions that ended while it was away."""
+        account = self._accounts.setdefault(caller, _Account(link))
         if account.link is not link:
-            account.link = link
-            account.executions = {number: account.executions[number] for number in live if number in account.executions}
-        if account.expiry is not None:
-            account.expiry.cancel()
-        link.on_lost[self] = self._lost
+            kept = account.executions
+            account.link, account.executions = link, {number: kept[number] for number in wanted if number in kept}
 
-    def _lost(self, link: Link) -> None:
-        account = self._accounts[link.peer]
-        if account.link is not link:
-            return
-        if account.executions and not link.hub.closed:
-            account.expiry = link.hub.loop.call_later(_GRACE_SECONDS, self._accounts.pop, link.peer)
-        else:
-            del self._accounts[link.peer]
+    def holds_any(self, caller: str) -> bool:
+        return caller in self._accounts and bool(self._accounts[caller].executions)
 
-    def forget(self, link: Link, execution: int) -> None:
-        if account := self._accounts.get(link.peer):
+    def detach(self, caller: str, link: object) -> None:
+        """Forget a caller whose link was lost, unless it has come back on another."""
+        if caller in self._accounts and self._accounts[caller].link is link:
+            del self._accounts[caller]
+
+    def forget(self, caller: str, execution: int) -> None:
+        if account := self._accounts.get(caller):
             account.executions.pop(execution, None)
 
-    async def claim(self, call: Call) -> list[Payload] | None:
-        """Wait for the node's older attempt to end, and give its outputs if it finished."""
-        details = call.details
-        execution, attempt = (details.execution, details.attempt) if details else (call.run, 0)
-        entries = self._accounts[call.stage.share.link.peer].executions.setdefault(execution, {})
-        entry = entries.get(call.stage.step.id) or entries.setdefault(call.stage.step.id, _Entry())
+    def entry(self, caller: str, execution: int, node: int, attempt: int) -> CacheEntry:
+        entries = self._accounts[caller].executions.setdefault(execution, {})
+        entry = entries.get(node) or entries.setdefault(node, CacheEntry())
         entry.attempt = max(entry.attempt, attempt)
-        while attempt == entry.attempt and (older := entry.running) is not None:
-            assert older.task is not None
-            older.cancel()
-            await call.aside(asyncio.wait([older.task]), "its earlier attempt to end")
-        if attempt < entry.attempt:  # a straggler, from a link whose loss this loop has yet to see
-            call.cancelled = True
-            raise asyncio.CancelledError
-        if entry.outputs is not None and entry.scope == _scope(call):
-            return entry.outputs
-        entry.running = call
-        self._claims[call] = entry
-        return None
-
-    def keep(self, call: Call, outputs: list[Payload]) -> None:
-        if any(type(payload) is Handed for payload in outputs):
-            return  # its reader may change it, so the node has to run again
-        entry = self._claims[call]
-        entry.scope, entry.outputs = _scope(call), [own(payload) for payload in outputs]
-
-    def release(self, call: Call) -> None:
-        if entry := self._claims.pop(call, None):
-            entry.running = None
-
-
-def _scope(call: Call) -> int:
-    return call.details.scope[1] if call.details else call.run
+        return entry

@@ -1,88 +1,116 @@
-"""One run of one node, from its inputs to what it sends on."""
+"""One run of one node, from its inputs to the one outcome that it sends."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import inspect
-from time import perf_counter, time
+import logging
+import time
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from time import perf_counter
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias, cast
 
-from .._codec.failures import pack_failure, unreadable, unsendable
-from .._codec.payloads import Parcel
-from .._codec.values import decode, encode, restore
+from .._codec.failures import Failure, unreadable, unsendable
+from .._codec.payloads import Payload
+from .._codec.values import decode, encode
 from .._errors import Return
 from .._graph.plans import CALLER, Carries
-from .._graph.templates import fill
-from .._interfaces import Gone, Payload, current_backend
-from .._protocol.messages import FAULTED, PUT, RAISED, RETURNED, SKIP, STOPPED
-from .._transport.hubs import BATCH_SECONDS
-from .context import CURRENT, Activity, CallInfo, Details, Request, ScopeName, apply_request, is_destruction
-from .edges import full_outlet, pack
+from .._interfaces import Backend, Gone
+from .._parts import parts
+from .._protocol.messages import SKIP, Put, Returned, Stopping
+from .._transport.writing import BATCH_SECONDS
+from .caching import CacheEntry, ResultCache
+from .context import CURRENT, Activity, Around, CallInfo, ExecutionContext, ScopeName, is_destruction
+from .edges import Inlet
+from .nodes import BoundNode
+from .producers import Producer
+from .propagation import Propagation
 from .records import Span
-from .streams import Inbox, Producer, Reader
+from .streams import Inbox, Reader
 
-if TYPE_CHECKING:
-    from .runners import Stage
+Input: TypeAlias = tuple[Inlet, int, Payload | Inbox]
+"""What an edge brought, with the cost that is still to be acknowledged."""
+
+_UNREAD_SECONDS = 0.001
+"""How long calls may run, one after another, before the next one looks for its cancellation."""
+
+logger = logging.getLogger("asyncdag")
 
 
 class Call(Activity):
     __slots__ = (
+        "_around",
         "_began",
-        "_layer",
+        "_calls",
+        "_entry",
+        "_inboxes",
+        "_inputs",
+        "_outlets",
+        "_persisted",
         "_queued",
-        "details",
-        "inboxes",
-        "inputs",
+        "attempt_id",
+        "context",
+        "node",
         "ordinals",
         "producer",
-        "run",
-        "stage",
+        "replicas",
         "started",
-        "task",
-        "wire_details",
+        "variables",
     )
 
-    def __init__(self, stage: Stage, run: int, wire_details: Payload, inputs: list[Payload], skipped: bool) -> None:
-        self.stage = stage
-        self.host = host = stage.host
-        self.run = run
-        self.wire_details = wire_details
-        self.inputs = inputs
-        self.cancelled = skipped
-        self.details: Details | None = None
-        self.producer: Producer | None = None
-        self.inboxes: list[Inbox] | None = None
-        self.ordinals: dict[tuple[Any, ...], int] | None = None
-        """How many calls it has made to each method of each remote object."""
+    def __init__(self, node: BoundNode, calls: dict[int, Call], put: Put, inputs: list[Input], cancelled: bool) -> None:
+        """`put` is any of its inputs' messages. It is in `calls` until it is over."""
+        self.node = node
+        self.resources = resources = node.site.resources
+        self.limiter = node.limiter
+        _, _, _, self.attempt_id, self.replicas, self.context, self.variables, _ = put
+        self.cancelled = cancelled
         self.started = self.entitled = self.held = False
         self.waits = 0
         self.waiting = ""
-        self._layer = host.layer
+        self.propagated = ()
+        self.task = None
+        self.producer: Producer | None = None
+        self.ordinals: Counter[Hashable] | None = None
+        """How many calls it has made to each method of each remote object."""
+        self._calls = calls
+        self._inputs = inputs
+        self._outlets = node.outlets[self.replicas]
+        self._inboxes: tuple[Inbox, ...] = ()
+        self._around: Around | None = None
+        self._entry: CacheEntry | None = None
+        self._persisted = resources.persisted
         self._began = 0.0
         self._queued = perf_counter()
-        host.active += 1
-        stage.calls[run] = self
-        self.task: asyncio.Task[None] | None = asyncio.Task(
-            self._main(), loop=host.loop, name=stage.name, context=host.context.copy()
-        )
+        calls[self.attempt_id] = self
+        resources.active += 1
+        main = self._main()
+        try:
+            self.task = resources.loop.create_task(main, name=node.name, context=resources.context.copy())
+        except Exception as error:  # from the user's task factory
+            main.close()
+            self._finish(None, error)
 
-    def full_details(self) -> Details:
-        share = self.stage.share
-        return self.details or Details(self.run, 0, (share.owner, self.run, b""), -self.run if share.keeps else 0)
+    # As its code sees it
+
+    def execution(self) -> ExecutionContext:
+        site = self.node.site
+        if self.context is None:
+            number = self.attempt_id
+            return ExecutionContext(number, 0, ScopeName(site.owner, number), 0 if site.cache is None else -number, 0)
+        return ExecutionContext.unpack(self.context)
 
     def info(self) -> CallInfo:
-        details, host = self.full_details(), self.host
-        execution = f"{self.stage.share.owner}-{details.execution}"
-        return CallInfo(host.handle(), host.group, self.stage.name, execution, details.attempt)
+        execution, resources = self.execution(), self.resources
+        name = f"{self.node.site.owner}-{execution.number}"
+        return CallInfo(resources.actor.handle(), resources.group, self.node.name, name, execution.attempt)
 
     def scope(self) -> ScopeName:
-        owner, number, via = self.details.scope if self.details else (self.stage.share.owner, self.run, b"")
-        return ScopeName(owner, number, via or self.host.via)
+        scope = self.execution().scope
+        return scope if scope.via else ScopeName(scope.owner, scope.number, self.resources.address)
 
-    def request(self) -> Request:
-        return self.details.request if self.details else ()
+    # Running
 
     def cancel(self) -> None:
         if not self.cancelled:
@@ -93,207 +121,218 @@ class Call(Activity):
                 self.task.cancel()
 
     async def _main(self) -> None:
-        stage, host = self.stage, self.host
-        if self.cancelled:
-            self._finish(None)
-            return
-        self.started = True
-        CURRENT.set(self)
+        node = self.node
         outputs: list[Payload] | None = None
-        ending = None
         try:
-            if self.wire_details is not None:
-                self._read_details()
-            if not stage.keeps or (outputs := await host.keeper.claim(self)) is None:
-                limiter = host.limiter
-                if limiter.free > 0 and not (stage.queues and (stage.batcher or full_outlet(stage.outlets))):
-                    limiter.free -= 1
-                    self.entitled = self.held = True
-                else:
-                    await self._queue()
-                if self._layer is not host.layer or self.details is not None:
-                    self._apply_layers()
-                if not stage.quick and host.hub.dirty:
-                    host.hub.flush()  # finished results must not wait behind this call
-                self._began = perf_counter()
-                if stage.plain and (self.details is None or self.details.around is None):
-                    result = stage.method(*self._values())
+            if self.task is None:  # an eager task factory has started it in the middle of a delivery
+                await asyncio.sleep(0)
+            if not self.cancelled:
+                self.started = True
+                CURRENT.set(self)
+                if node.site.cache is not None:
+                    outputs = await self._claim(node.site.cache)
+                if outputs is None:
+                    if not self._try_slot():
+                        await self._wait_for_slot()
+                    args, kwargs = self._begin()
+                    result: Any = self._invoke(args, kwargs) if self._around is None else self._observe(args, kwargs)
+                    del args, kwargs
                     if type(result) is CoroutineType:
                         result = await result
-                else:
-                    result = await self._invoke()
-                outputs = self.pack(result) if stage.batcher is None else result
-                if stage.keeps and not self.cancelled and not stage.step.streams:
-                    host.keeper.keep(self, outputs)
+                    outputs = node.pack(result) if node.batcher is None else list(result)
+                    if self._entry is not None and not (self.cancelled or node.plan.streams):
+                        self._entry.keep(self.execution().scope.number, outputs)
         except BaseException as error:
             if is_destruction(error, self.task):
                 raise
-            outputs, ending = self._handle(error)
-        self._finish(None if self.cancelled else outputs, ending)
+            self._finish(None, error)
+        else:
+            self._finish(outputs, None)
 
-    def pack(self, result: Any) -> list[Payload]:
-        stage = self.stage
-        if stage.sole_outlet is None:
-            return pack(stage.edges, result, stage.result_name, stage.handed_within)
-        try:
-            return [encode(result)]
-        except Exception as error:
-            raise unsendable(stage.result_name, error) from error
+    async def _claim(self, cache: ResultCache) -> list[Payload] | None:
+        """Wait for the node's older attempt to end, and return its outputs if it finished."""
+        number, attempt, scope, _, _ = self.execution()
+        entry = cache.entry(self.node.site.link.peer, number, self.node.plan.id, attempt)
+        while attempt == entry.attempt and (older := entry.running) is not None:
+            assert older.task is not None
+            older.cancel()
+            await self.aside(asyncio.wait([older.task]), "its earlier attempt to end")
+        if attempt < entry.attempt:  # a straggler, from a link whose loss this loop has yet to see
+            self.cancelled = True
+            raise asyncio.CancelledError
+        if (outputs := entry.outputs(scope.number)) is None:
+            entry.running, self._entry = self, entry
+        return outputs
 
-    def _read_details(self) -> None:
-        try:
-            self.details = Details(*decode(self.wire_details))
-        except Exception as error:
-            raise unreadable(f"A variable propagated to {self.stage.name}", error) from error
+    def _try_slot(self) -> bool:
+        for outlet in self._outlets:
+            if outlet.full:
+                return False
+        self.entitled = self.held = self.limiter.try_acquire()
+        return self.held
 
-    async def _queue(self) -> None:
-        stage = self.stage
-        if not stage.step.batching:  # a batch takes one slot for all of its items
-            self.waiting = "a slot"
-            await self.host.limiter.acquire()
-            self.entitled = self.held = True
-            self.waiting = ""
-        while slow := next((outlet for outlet in stage.outlets if outlet.holds_back(self.run)), None):
-            await self.aside(slow.wait(self.run), "a reader to take its earlier results")
+    async def _wait_for_slot(self) -> None:
+        self.waiting = "a slot" if self.node.batcher is None else "its batch"
+        await self.limiter.acquire()
+        self.entitled = self.held = True
+        self.waiting = ""
+        while slow := next((outlet for outlet in self._outlets if outlet.holds_back(self.attempt_id)), None):
+            await self.aside(slow.wait(self.attempt_id), "a reader to take its earlier results")
 
-    def _apply_layers(self) -> None:
-        if self._layer is not self.host.layer:  # persisted since this call's context was copied
-            for variable, value in self.host.layer.items():
+    def _begin(self) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Do what comes just before the method, and return its arguments."""
+        node, resources = self.node, self.resources
+        now = perf_counter()
+        if now - node.site.link.read_at > _UNREAD_SECONDS:
+            node.site.link.catch_up()
+            if self.cancelled:
+                raise asyncio.CancelledError
+        if self._persisted is not resources.persisted:  # since this call's context was copied
+            for variable, value in resources.persisted.items():
                 variable.set(value)
-        apply_request(self.request())
-
-    def _values(self) -> list[Any]:
-        """Decode the inputs, and let go of their payloads."""
-        stage = self.stage
-        inputs = self._take_inputs() if stage.fed_specially else self.inputs
-        self.inputs = []
-        try:
-            return [decode(inputs[0])] if stage.takes == 1 else [decode(payload) for payload in inputs[: stage.takes]]
-        except Exception as error:
-            raise unreadable(f"An argument of {stage.name}", error) from error
-
-    def _take_inputs(self) -> list[Any]:
-        """Pay for large inputs, and put a reader in place of each stream."""
-        inputs, self.inputs = self.inputs, []
-        for inlet, payload in zip(self.stage.inlets, inputs, strict=False):
-            if type(payload) is Parcel:
-                inlet.pay(payload)
-            elif type(payload) is Inbox:
-                self.inboxes = [*(self.inboxes or ()), payload]
-                inputs[inlet.position] = Reader(payload)
-                if inlet.edge.late:
-                    payload.credit()
-        return inputs
-
-    def _arguments(self) -> tuple[Any, dict[str, Any]]:
-        step, values = self.stage.step, self._values()
-        if step.args is None:
-            args, kwargs = values[0]
-            return args, kwargs
-        parts = [(value,) if len(edge.parts) == 1 else value for edge, value in zip(step.inlets, values, strict=False)]
-        try:
-            args = [fill(template, parts, restore) for template in step.args]
-            return args, {name: fill(template, parts, restore) for name, template in step.kwargs.items()}
-        except Exception as error:
-            raise unreadable(f"A constant of {step.name}", error) from error
-
-    async def _invoke(self) -> Any:
-        stage = self.stage
-        args, kwargs = self._arguments()
-        around = self.details and self.details.around
-        with around(self.info()) if around else contextlib.nullcontext():
-            if stage.batcher is not None:
-                (item,) = args or kwargs.values()
-                return await stage.batcher.submit(self, item)
-            result = stage.method(*args, **kwargs)
-            if stage.step.streams:
-                self.producer = Producer(self, result)
-                return await self.producer.run()
-            return await result if inspect.iscoroutine(result) else result
-
-    def _handle(self, error: BaseException) -> tuple[list[Payload] | None, Payload]:
-        """Report an exception. Give the outputs, and the ending for the readers of this call's stream."""
-        stage, host = self.stage, self.host
-        if self.cancelled:
-            return None, None
-        if isinstance(error, BaseExceptionGroup) and error.split(Return)[1] is None:  # from a task group
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-        if isinstance(error, Return):
+        if self.variables is not None:
             try:
-                stage.share.fail(self.run, RETURNED, encode(error.value))
-                return None, None
-            except Exception as reason:
-                error = unsendable(f"The value that {stage.name} gave to Return", reason)
-        stage.tally.errors += 1
-        if isinstance(error, Gone):
-            stage.share.fail(self.run, FAULTED, (stage.step.actor, error.reason))
-        elif host.exit is not None and current_backend().is_exit(error):
-            stage.share.fail(self.run, STOPPED, "exit_actor() was called")
-            host.exit()
-        else:
-            failure = pack_failure(error, f"node {stage.name}, on actor {stage.step.actor}")
-            ordered = any(edge.carries is Carries.SIGNAL and edge.target != CALLER for edge in stage.edges)
-            if self.producer and self.producer.windows and not ordered:
-                return [None] * len(stage.edges), failure  # its readers raise it, after the items that it gave
-            stage.share.fail(self.run, RAISED, failure)
-        return None, None
+                self.propagated, self._around = decode(self.variables)
+            except Exception as error:
+                raise unreadable(f"A variable propagated to {node.name}", error) from error
+            parts[Propagation].apply(self.propagated)
+        if not node.quick and resources.hub.writer.dirty:
+            resources.hub.writer.flush()  # finished results must not wait behind this call
+        self._began = now
+        values = []
+        try:
+            for payload in self._take_inputs()[: node.value_count]:
+                values.append(Reader(payload) if isinstance(payload, Inbox) else decode(payload))
+        except Exception as error:
+            raise unreadable(f"An argument of {node.name}", error) from error
+        return node.arguments(values)
 
-    def _finish(self, outputs: list[Payload] | None, ending: Payload = None) -> None:
-        stage, host = self.stage, self.host
+    def _take_inputs(self) -> list[Payload | Inbox]:
+        inputs, self._inputs = self._inputs, []
+        payloads = []
+        for inlet, cost, payload in inputs:
+            inlet.take(cost)
+            payloads.append(payload)
+            if type(payload) is Inbox:
+                payload.stuck = False
+                self._inboxes += (payload,)
+        return payloads
+
+    def _invoke(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Return the result, or a coroutine that gives it. For a batch method, that is the outputs."""
+        node = self.node
+        if node.batcher is not None:
+            (item,) = args or kwargs.values()
+            return node.batcher.submit(self, item, node.pack, self._queued)
+        result = node.method(*args, **kwargs)
+        if not node.plan.streams:
+            return result
+        self.producer = Producer(self, self.attempt_id, result)
+        for outlet in self._outlets:
+            if outlet.edge.carries is Carries.STREAM:
+                outlet.put(self.attempt_id, self.replicas, self.context, self.variables, None)
+                self.producer.add_reader(outlet)
+        return self.producer.run(node.name, node.by_reference_in)
+
+    async def _observe(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        assert self._around is not None
+        with self._around(self.info()):
+            result = self._invoke(args, kwargs)
+            return await result if type(result) is CoroutineType else result
+
+    # Ending
+
+    def _finish(self, outputs: list[Payload] | None, error: BaseException | None) -> None:
+        """The one ending. Whatever raises in here, the caller hears of the attempt and the slot is given back."""
+        site, resources = self.node.site, self.resources
         ended = perf_counter()
-        host.active -= 1
+        resources.active -= 1
         # Send first, and tidy up while the reader is at work.
-        outlet = stage.sole_outlet
-        if outlet is not None and outputs is not None and type(outputs[0]) is not Parcel:
-            outlet.link.emit((PUT, outlet.port, self.run, outlet.id, self.wire_details, outputs[0]), not host.active)
-        else:
-            self._send(outputs, ending)
-        del stage.calls[self.run]
-        self.task = self.producer = None
-        self.give_up_slot()
-        if stage.fed_specially:
-            self._take_inputs()
-            for inbox in self.inboxes or ():
+        try:
+            try:
+                if not site.dropped:
+                    self._send(None if self.cancelled else outputs, error)
+                    resources.hub.writer.settle(not resources.active)
+            finally:
+                del self._calls[self.attempt_id]
+                self.task = self.producer = None
+                if self._entry is not None:
+                    self._entry.running, self._entry = None, None
+                if resources.stopping and not resources.active:
+                    resources.idle.set()
+                self.give_up_slot()
+            if self._inputs:
+                self._take_inputs()
+            for inbox in self._inboxes:
                 inbox.leave(cut=True)
-        if stage.keeps:
-            host.keeper.release(self)
-        if self._began:
-            self._record(ended, outputs is not None and ending is None)
-        if host.stopping and not host.active:
-            host.idle.set()
+            if self._began:
+                self._record(ended, succeeded=outputs is not None and not self.cancelled)
+        except BaseException as reason:
+            logger.exception("A call of %s could not be finished.", self.node.name)
+            site.abort(reason)
 
-    def _send(self, outputs: list[Payload] | None, ending: Payload) -> None:
-        stage = self.stage
-        if stage.share.dropped:
-            return
+    def _send(self, outputs: list[Payload] | None, error: BaseException | None) -> None:
+        """Send each edge its one message: a value, or else a skip after the news of its cause."""
+        outlets, ending = self._outlets, None
+        if error is not None and not self.cancelled and (ending := self._report(error)) is not None:
+            outputs = [None] * len(outlets)
         if self.producer is not None:
             self.producer.end(SKIP if outputs is None else ending)
-        for index, outlet in enumerate(stage.outlets):
-            payload = SKIP if outputs is None else outputs[index]
-            if not stage.ordinary:
-                carries = outlet.edge.carries
-                if carries is Carries.TURN:
-                    outlet.put(self.run + 1, None, None)
+            outlets = [outlet for outlet in outlets if outlet not in self.producer.opened]
+        attempt_id, replicas, context, variables = self.attempt_id, self.replicas, self.context, self.variables
+        for index, outlet in enumerate(outlets):
+            if outputs is not None:
+                try:
+                    outlet.put(attempt_id, replicas, context, variables, outputs[index])
                     continue
-                if carries is Carries.STREAM and self.producer is not None:
-                    continue
-                if carries is Carries.ORDER:
-                    payload = None
-            if outlet.put(self.run, self.wire_details, payload):
-                stage.queues = True
-        self.host.hub.settle(not self.host.active)
+                except Exception as reason:  # such as no memory for the copy
+                    outputs = None
+                    self.node.site.fail(
+                        attempt_id, Failure.raised(reason, f"asyncdag, sending on from {self.node.name}")
+                    )
+            outlet.put(attempt_id, replicas, context, variables, SKIP)
+
+    def _report(self, error: BaseException) -> Payload:
+        """Tell the caller of an exception. Or return it, as the ending for the readers of this call's stream."""
+        node, site = self.node, self.node.site
+        if (returned := _find_return(error)) is not None:
+            try:
+                site.link.send(Returned(site.caller_port, self.attempt_id, encode(returned.value)))
+                return None
+            except BaseException as reason:
+                error = unsendable(f"The value that {node.name} gave to Return", reason)
+        node.tally.errors += 1
+        if type(error) is Gone:
+            site.fail(self.attempt_id, Failure.died(node.plan.actor, error.reason))
+        elif (exit := self.resources.actor.exit) is not None and parts[Backend].is_exit(error):
+            site.link.send(Stopping(site.caller_port, site.port, self.attempt_id, True, "exit_actor() was called"))
+            exit()
+        else:
+            failure = Failure.raised(error, f"node {node.name}, on actor {node.plan.actor}")
+            ordered = any(edge.carries is Carries.SIGNAL and edge.target != CALLER for edge in node.plan.outlets)
+            if self.producer and self.producer.readers and not ordered:
+                return failure.pack()  # its readers raise it, after the items that it gave
+            site.fail(self.attempt_id, failure)
+        return None
 
     def _record(self, ended: float, succeeded: bool) -> None:
-        stage, began = self.stage, self._began
+        node, began = self.node, self._began
         running = ended - began
-        stage.quick = running < BATCH_SECONDS
-        tally = stage.tally
+        node.quick = running < BATCH_SECONDS
+        tally = node.tally
         tally.calls += 1
         tally.queued += began - self._queued
         tally.running += running
-        if (details := self.details) is not None and details.trace:
-            start = time() - (perf_counter() - began)
+        if self.context is not None and self.context[-1]:
+            number, attempt, _, _, trace = self.execution()
+            start = time.time() - (perf_counter() - began)
             times = start - (began - self._queued), start, start + running
-            span = Span(details.execution, details.attempt, stage.step.id, *times, succeeded)
-            stage.share.record.add_span(details.trace, span)
+            node.site.record.add_span(trace, Span(number, attempt, node.plan.id, *times, succeeded))
+
+
+def _find_return(error: BaseException) -> Return | None:
+    """Return the `Return` that a method raised, by itself or as all that its task group raised."""
+    if issubclass(type(error), BaseExceptionGroup):
+        found = [_find_return(inner) for inner in cast(BaseExceptionGroup[BaseException], error).exceptions]
+        return found[0] if all(inner is not None for inner in found) else None
+    return cast(Return, error) if issubclass(type(error), Return) else None

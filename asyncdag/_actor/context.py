@@ -1,48 +1,48 @@
-"""The running call, as its code sees it, and the layers of its context."""
+"""The running call, as its code sees it."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import anyio
 
-from .._codec import values as codec
-from .._interfaces import Payload
-
-if TYPE_CHECKING:
-    from .loops import Host
+from .._protocol.addresses import LoopAddress
+from .._protocol.messages import PackedContext
+from .limits import Limiter
+from .propagation import Propagated
+from .resources import LoopResources
 
 T = TypeVar("T")
-
-Request: TypeAlias = tuple[tuple[Payload, Any], ...]
-"""The request layer: each variable, encoded, with its value."""
 
 
 class ScopeName(NamedTuple):
     owner: str
     """The process that opened the scope."""
     number: int
-    via: bytes = b""
+    via: LoopAddress = LoopAddress()
     """A loop that has a link from the owner, through which the owner can be asked to start its state actor."""
 
 
-class Details(NamedTuple):
-    """What an attempt's messages carry besides values. Most attempts need none."""
+class ExecutionContext(NamedTuple):
+    """What a call knows of its execution."""
 
-    execution: int
+    number: int
     attempt: int
-    scope: tuple[str, int, bytes]
+    scope: ScopeName
     ledger: int
     """Under which number calls to remote objects are remembered for later attempts. 0 if they are not."""
-    request: Request = ()
-    trace: int = 0
-    """The trace that wants this attempt's timings."""
-    around: Any = None
-    """Called with each call's `CallInfo`, to give a context manager that the method runs in."""
+    trace: int
+    """The trace that wants this attempt's timings, or 0."""
+
+    @classmethod
+    def unpack(cls, packed: PackedContext) -> ExecutionContext:
+        number, attempt, owner, scope, via, ledger, trace = packed
+        return cls(number, attempt, ScopeName(owner, scope, LoopAddress(via)), ledger, trace)
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,20 @@ class CallInfo:
     """In a batch method, the context of each item."""
 
 
+Around: TypeAlias = Callable[[CallInfo], AbstractContextManager[object]]
+"""Returns what an observer wants a call's method to run in."""
+
+
 class Activity:
     """A call or a batch: something that holds one of its loop's slots while it runs."""
 
-    __slots__ = ("cancelled", "entitled", "held", "host", "waiting", "waits")
+    __slots__ = ("cancelled", "entitled", "held", "limiter", "propagated", "resources", "task", "waiting", "waits")
 
-    host: Host
+    resources: LoopResources
+    limiter: Limiter
+    task: asyncio.Task[None] | None
+    """`None` once it is over."""
+    propagated: Propagated
     cancelled: bool
     entitled: bool
     """Whether it has had its slot and is not over, so that it gets one back after a wait."""
@@ -80,16 +88,13 @@ class Activity:
     def scope(self) -> ScopeName | None:
         return None
 
-    def request(self) -> Request:
-        return ()
-
     async def aside(self, waited: Awaitable[T], reason: str) -> T:
         """Wait without holding a slot. Where several of a call's tasks wait, the last to wake takes it back."""
         self.waits += 1
         self.waiting = reason
         if self.held:
             self.held = False
-            self.host.limiter.release()
+            self.limiter.release()
         try:
             return await waited
         finally:
@@ -101,9 +106,8 @@ class Activity:
 
     async def _retake_slot(self) -> None:
         """The call's own timeout has to wait for the slot too, since the call may catch it and go on."""
-        limiter, interruption = self.host.limiter, None
-        if limiter.free > 0:
-            limiter.free -= 1
+        limiter, interruption = self.limiter, None
+        if limiter.try_acquire():
             self.held = True
             return
         self.waiting = "a slot"
@@ -128,38 +132,27 @@ class Activity:
         self.entitled = False
         if self.held:
             self.held = False
-            self.host.limiter.release()
+            self.limiter.release()
 
 
-def is_destruction(error: BaseException, task: asyncio.Task[Any] | None) -> bool:
-    """Whether a task's coroutine is being collected, as opposed to its method raising `GeneratorExit`."""
-    return isinstance(error, GeneratorExit) and (task is None or asyncio.current_task(task.get_loop()) is not task)
+def is_destruction(error: BaseException, task: asyncio.Task[None] | None) -> bool:
+    """Return whether a task's coroutine is being collected, as opposed to its method raising `GeneratorExit`."""
+    return type(error) is GeneratorExit and (task is None or asyncio.current_task(task.get_loop()) is not task)
 
 
 CURRENT: ContextVar[Activity | None] = ContextVar("asyncdag.current", default=None)
-OPEN_SCOPE: ContextVar[Any] = ContextVar("asyncdag.scope", default=None)
-
-propagated: list[ContextVar[Any]] = []
+OPEN_SCOPE: ContextVar[ScopeName | None] = ContextVar("asyncdag.scope", default=None)
 
 
 def current() -> CallInfo:
-    """Tell the running call its actor, group, node, execution and attempt."""
+    """Return the running call's actor, group, node, execution and attempt."""
     return _running("current").info()
 
 
 def persist(variable: ContextVar[T], value: T) -> None:
     """Set a variable for the rest of this call, and for the calls that start later on this loop."""
-    _running("persist").host.persist(variable, value)
+    _running("persist").resources.persist(variable, value)
     variable.set(value)
-
-
-def propagate(variable: ContextVar[T]) -> ContextVar[T]:
-    """From now on, send this variable's value along with every call and execution that this process starts."""
-    if not isinstance(variable, ContextVar):
-        raise TypeError(f"propagate takes a ContextVar, not {type(variable).__name__}.")
-    if variable not in propagated:
-        propagated.append(variable)
-    return variable
 
 
 def _running(asker: str) -> Activity:
@@ -172,34 +165,6 @@ def _running(asker: str) -> Activity:
 async def aside(waited: Awaitable[T], reason: str) -> T:
     """Wait, and if this is a call's code on the call's own loop, hold no slot meanwhile."""
     activity = CURRENT.get()
-    if activity is None or activity.host.loop is not asyncio.get_running_loop():
+    if activity is None or activity.resources.loop is not asyncio.get_running_loop():
         return await waited
     return await activity.aside(waited, reason)
-
-
-_UNSET = object()
-_variables: dict[Payload, ContextVar[Any]] = {}
-
-
-def _variable(key: Payload) -> ContextVar[Any]:
-    if key not in _variables:
-        _variables[key] = codec.restore(key)
-    return _variables[key]
-
-
-def gather_request(activity: Activity | None) -> Request:
-    """Read the variables that this process propagates, and those that reached the running call."""
-    variables = dict.fromkeys(propagated)
-    if activity is not None:
-        variables.update({_variable(key): None for key, _ in activity.request()})
-    values = [(variable, variable.get(_UNSET)) for variable in variables]
-    return tuple([(codec.variable_key(variable), value) for variable, value in values if value is not _UNSET])
-
-
-def apply_request(request: Request) -> None:
-    for key, value in request:
-        _variable(key).set(value)
-
-
-def request_names(request: Request) -> str:
-    return ", ".join(repr(_variable(key).name) for key, _ in request)

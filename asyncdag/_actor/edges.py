@@ -1,47 +1,43 @@
-"""The two ends of an edge, and how a slow reader holds back a sender of large values."""
+"""The two ends of an edge, each with its half of the edge's credit. A caller has them too."""
 
 from __future__ import annotations
 
 import asyncio
 import heapq
-import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .._codec.failures import unsendable
-from .._codec.payloads import Handed, Parcel
+from .._codec.payloads import ByReference, Payload, size_of
 from .._codec.values import encode
 from .._graph.placeholders import select
-from .._graph.plans import CALLER, Edge
-from .._interfaces import Payload
-from .._protocol.messages import PAID, PUT
+from .._graph.plans import Carries, Edge
+from .._protocol.addresses import Replicas, SitePorts
+from .._protocol.credit import EDGE_WINDOW, MESSAGE_COST, ReceiveWindow, SendWindow
+from .._protocol.messages import Ack, PackedContext, Put
 from .._transport.links import Link
 
-_ALLOWANCE = 128 * 1024**2
-"""How many bytes an edge may have sent that its reader has not started on."""
-_INSTALMENT = _ALLOWANCE // 8
-
 _NOTHING = object()
-_arrivals = itertools.count()
+_MAX_ROUTES = 1024
+_new_message = tuple.__new__
 
 
-def site_port(base: int, site: int) -> int:
-    """The port of a site's share. The caller's is `base` itself."""
-    return base + 1 + site
-
-
-def pack(edges: Iterable[Edge], value: Any, what: str, handed_within: int | None = None) -> list[Payload]:
-    """Give each edge's payload for a value. Readers at the site `handed_within` get their part itself."""
+def pack(edges: Sequence[Edge], value: Any, what: str, by_reference_in: int | None = None) -> list[Payload]:
+    """Return each edge's payload for a value. Readers at the site `by_reference_in` get their part itself."""
     payloads: list[Payload] = []
-    last, payload = _NOTHING, None
+    last: object = _NOTHING
+    payload: Payload = None
     for edge in edges:
-        parts = edge.parts
-        if not parts:
+        paths = edge.parts
+        if not paths:
             payloads.append(None)
             continue
-        part = select(value, parts[0]) if len(parts) == 1 else tuple([select(value, path) for path in parts])
-        if edge.target_site == handed_within:
-            payloads.append(Handed(part))
+        if len(paths) > 1:
+            part = tuple([select(value, path) for path in paths])
+        else:
+            part = select(value, paths[0]) if paths[0] else value
+        if edge.target_site == by_reference_in:
+            payloads.append(ByReference(part))
             continue
         if part is not last:
             try:
@@ -52,83 +48,126 @@ def pack(edges: Iterable[Edge], value: Any, what: str, handed_within: int | None
     return payloads
 
 
-class Outlet:
-    __slots__ = ("_newest", "_waiting", "edge", "id", "link", "owed", "port")
+class Outlet(SendWindow):
+    """Sends along one edge, to one replica."""
 
-    def __init__(self, edge: Edge, link: Link, base: int) -> None:
+    __slots__ = ("_newest", "_waiting", "edge", "link", "port")
+
+    def __init__(self, edge: Edge, link: Link, port: int) -> None:
+        super().__init__(EDGE_WINDOW)
         self.edge = edge
-        self.id = edge.id
         self.link = link
-        self.port = site_port(base, edge.target_site)
-        self.owed = 0
+        self.port = port
         self._newest = -1
         self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
 
-    def put(self, run: int, details: Payload, payload: Payload) -> bool:
-        """Send a payload, and tell whether it is one that the reader has to pay for."""
-        self.link.post((PUT, self.port, run, self.id, details, payload))
-        if type(payload) is not Parcel:
-            return False
-        self.owed += payload.size
-        if self.edge.source != CALLER:  # the caller sends all of an attempt's inputs at once, so none is overtaken
-            self._newest = max(self._newest, run)
+    def put(
+        self, attempt_id: int, replicas: Replicas, context: PackedContext | None, variables: Payload, payload: Payload
+    ) -> None:
+        cost = MESSAGE_COST + size_of(payload)
+        if variables is not None:
+            cost += size_of(variables)
+        self.link.send(
+            _new_message(Put, (self.port, self.edge.id, cost, attempt_id, replicas, context, variables, payload))
+        )
+        self.charge(cost)
+        if attempt_id > self._newest:
+            self._newest = attempt_id
         if self._waiting:
-            self.wake_next()
-        return True
+            self._wake_next()
 
-    def is_full(self) -> bool:
-        return self.owed >= _ALLOWANCE
+    def holds_back(self, attempt_id: int) -> bool:
+        """Return whether an attempt's call has to wait before it starts."""
+        # One that has been overtaken goes on: the reader may be unable to take up the others until it has this one.
+        return self.full and attempt_id > self._newest
 
-    def holds_back(self, run: int) -> bool:
-        # An overtaken run goes on regardless: the reader may be unable to pay for the others until it has this one.
-        return self.is_full() and run > self._newest
-
-    async def wait(self, run: int) -> None:
+    async def wait(self, attempt_id: int) -> None:
         """Wait until `holds_back` may have changed."""
         turn = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._waiting, (run, next(_arrivals), turn))
-        self.wake_next()
+        if len(self._waiting).bit_count() == 1:  # now and then, drop the waits that were cancelled
+            self._waiting = sorted(entry for entry in self._waiting if not entry[2].done())
+        heapq.heappush(self._waiting, (attempt_id, id(turn), turn))
+        self._wake_next()
         await turn
 
-    def wake_next(self) -> None:
+    def ack(self, cost: int) -> bool:
+        made_room = super().ack(cost)
+        self._wake_next()
+        return made_room
+
+    def _wake_next(self) -> None:
         """Wake one waiter, the oldest, since what it sends may be enough to hold back the rest."""
         waiting = self._waiting
         while waiting and (waiting[0][2].done() or not self.holds_back(waiting[0][0])):
             turn = heapq.heappop(waiting)[2]
             if not turn.done():
                 turn.set_result(None)
-                turn.get_loop().call_soon(self.wake_next)
+                turn.get_loop().call_soon(self._wake_next)
                 return
 
-    def paid(self, size: int) -> None:
-        self.owed -= size
-        self.wake_next()
+
+class _OrderOutlet(Outlet):
+    """Says that a node is over, however it ended: to this execution, or along a turn to the next."""
+
+    __slots__ = ()
+
+    def put(
+        self, attempt_id: int, replicas: Replicas, context: PackedContext | None, variables: Payload, payload: Payload
+    ) -> None:
+        if self.edge.carries is Carries.TURN:
+            super().put(attempt_id + 1, replicas, None, None, None)
+        else:
+            super().put(attempt_id, replicas, context, variables, None)
 
 
-def full_outlet(outlets: Iterable[Outlet]) -> Outlet | None:
-    for outlet in outlets:
-        if outlet.is_full():
-            return outlet
-    return None
+class Inlet(ReceiveWindow):
+    """Receives along one edge, from one replica."""
 
+    __slots__ = ("edge", "link", "port", "position")
 
-class Inlet:
-    __slots__ = ("_unpaid", "edge", "link", "port", "position")
-
-    def __init__(self, edge: Edge, position: int, base: int) -> None:
+    def __init__(self, edge: Edge, position: int, link: Link, port: int) -> None:
+        super().__init__(EDGE_WINDOW, lambda cost: link.send_now(Ack(port, edge.id, None, cost)))
         self.edge = edge
         self.position = position
-        self.port = site_port(base, edge.source_site)
-        self.link: Link | None = None
-        """The link that its large values come by."""
-        self._unpaid = 0
+        """Its place among its node's inputs."""
+        self.link = link
+        self.port = port
 
-    def pay(self, parcel: Parcel) -> None:
-        if parcel.paid:
-            return
-        parcel.paid = True
-        self._unpaid += parcel.size
-        if self._unpaid >= _INSTALMENT:
-            assert self.link is not None
-            size, self._unpaid = self._unpaid, 0
-            self.link.send((PAID, self.port, self.edge.id, size))
+
+class Edges:
+    """The ends of edges that one site, or one caller, has. Each is made when an attempt first needs it."""
+
+    def __init__(self, ports: SitePorts, inputs: Iterable[Sequence[Edge]]) -> None:
+        self.ports = ports
+        self.links: dict[int, Link] = {}
+        """By the port of the site that each leads to."""
+        self.inlets: dict[tuple[Link, int], Inlet] = {}
+        self.outlets: dict[tuple[Link, int], Outlet] = {}
+        self._inputs = {edge.id: (edge, position) for edges in inputs for position, edge in enumerate(edges)}
+
+    def open_inlet(self, link: Link, edge_id: int, replicas: Replicas) -> Inlet:
+        edge, position = self._inputs[edge_id]
+        inlet = self.inlets[link, edge_id] = Inlet(edge, position, link, self.ports.of(edge.source_site, replicas))
+        return inlet
+
+    def outlet(self, edge: Edge, replicas: Replicas) -> Outlet:
+        port = self.ports.of(edge.target_site, replicas)
+        link = self.links[port]
+        if (link, edge.id) not in self.outlets:
+            kind = _OrderOutlet if edge.carries in (Carries.ORDER, Carries.TURN) else Outlet
+            self.outlets[link, edge.id] = kind(edge, link, port)
+        return self.outlets[link, edge.id]
+
+
+class RoutedOutlets(dict[Replicas, list[Outlet]]):
+    """A node's outlets, for each choice of replicas that has lately been used."""
+
+    def __init__(self, table: Edges, edges: Sequence[Edge]) -> None:
+        self._table = table
+        self._edges = edges
+
+    def __missing__(self, replicas: Replicas) -> list[Outlet]:
+        if len(self) >= _MAX_ROUTES:
+            self.clear()
+        outlets = self[replicas] = [self._table.outlet(edge, replicas) for edge in self._edges]
+        return outlets

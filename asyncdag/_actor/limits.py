@@ -5,57 +5,81 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
+from typing import TypeAlias
 
 from .._transport import service
 
 UNLIMITED = 1 << 29
 
+Grant: TypeAlias = Callable[[], bool]
+"""Tells a waiter that it has a slot. Returns whether it is still there to use it."""
+
 
 class Limiter:
-    """Hot paths take a slot themselves, with `if limiter.free > 0: limiter.free -= 1`, which the GIL makes atomic."""
-
-    __slots__ = ("_lock", "free", "waiters")
+    __slots__ = ("_lock", "_waiters", "free")
 
     def __init__(self, limit: int) -> None:
         self.free = limit
-        self.waiters: OrderedDict[asyncio.Future[None], None] = OrderedDict()
+        self._waiters: OrderedDict[Grant, None] = OrderedDict()
         self._lock = threading.RLock()
 
-    async def acquire(self) -> None:
-        """Take a slot. If cancelled, it has taken none."""
+    def try_acquire(self) -> bool:
+        # No lock: the GIL does not change hands between the test and the subtraction.
         if self.free > 0:
             self.free -= 1
-            return
-        turn = asyncio.get_running_loop().create_future()
+            return True
+        return False
+
+    def enqueue(self, grant: Grant) -> None:
         with self._lock:
-            self.waiters[turn] = None
+            self._waiters[grant] = None
         self._grant()  # another thread may have released a slot before it could see this waiter
-        try:
-            await turn
-        except BaseException:
-            with self._lock:
-                granted = self.waiters.pop(turn, True)
-            if granted:
-                self.release()
-            raise
+
+    def withdraw(self, grant: Grant) -> None:
+        """Leave the queue, giving back the slot if that has just been granted."""
+        with self._lock:
+            granted = self._waiters.pop(grant, True)
+        if granted:
+            self.release()
 
     def release(self) -> None:
         self.free += 1
-        if self.waiters:
+        if self._waiters:
             self._grant()
 
-    def open(self) -> None:
-        """Lift the limit."""
+    def lift(self) -> None:
+        """Let in all who wait, and all who come later."""
         self.free += UNLIMITED
         self._grant()
 
     def _grant(self) -> None:
         with self._lock:
-            while self.waiters and self.free > 0:
-                self.free -= 1
-                turn, _ = self.waiters.popitem(last=False)
-                loop = turn.get_loop()
-                if loop is asyncio._get_running_loop():
-                    service.wake(turn)
-                elif not service.post(loop, service.wake, turn):
+            while self._waiters and self.try_acquire():
+                grant, _ = self._waiters.popitem(last=False)
+                if not grant():
                     self.free += 1
+
+    async def acquire(self) -> None:
+        """Take a slot. If cancelled, it has taken none."""
+        if self.try_acquire():
+            return
+        loop = asyncio.get_running_loop()
+        turn = loop.create_future()
+        gone = False
+
+        def grant() -> bool:
+            nonlocal gone
+            if loop is asyncio._get_running_loop():
+                service.wake(turn)
+            else:
+                gone = not service.post(loop, service.wake, turn)
+            return not gone
+
+        self.enqueue(grant)
+        try:
+            await turn
+        except BaseException:
+            if not gone:
+                self.withdraw(grant)
+            raise

@@ -1,109 +1,122 @@
-"""A host is one of an actor's loops: its limit, its context layer, its lifespan and its shares."""
+"""One of an actor's loops: its lifespan, the plans that callers install on it, and its orderly end."""
 
 from __future__ import annotations
 
 import asyncio
 import concurrent.futures
 import contextvars
-import threading
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager
 
-from .._graph.plans import Step
-from .._protocol import messages
+from .._codec.failures import Failure
+from .._codec.values import decode
+from .._graph.plans import SitePlan
+from .._protocol.messages import Fence, Forget, Install, SiteFailed
 from .._transport import service
-from .._transport.hubs import Hub
-from .._transport.links import Link, Message
-from .batches import Batcher
-from .caching import Keeper
+from .._transport.links import Link, Receiver
+from .batches import Batchers
+from .caching import ResultCache
 from .context import OPEN_SCOPE
-from .limits import UNLIMITED, Limiter
+from .nodes import SiteContext
 from .records import Records
-from .sites import Share
+from .resources import LoopResources
+from .sites import SiteRunner
 
 _LAST_WORDS_SECONDS = 5.0
+_GRACE_SECONDS = 60.0
+"""How long kept outputs wait for a caller whose link was lost."""
 
 
-class Host:
-    """Made with a hub alone, it is a caller's own host, which calls plain Ray actors."""
-
-    def __init__(self, hub: Hub, name: str = "", group: str | None = None, limit: int = UNLIMITED) -> None:
-        self.hub = hub
-        self.loop = hub.loop
-        self.thread = threading.get_ident()
-        self.name = name
-        self.group = group
-        self.instance: Any = None
-        self.handle: Callable[[], Any] = lambda: None
-        self.exit: Callable[[], object] | None = None
-        self.via = b""
-        self.limiter = Limiter(limit)
-        self.context = contextvars.Context()
-        self.layer: dict[contextvars.ContextVar[Any], Any] = {}
-        """What calls have persisted. It is replaced at each change, so a call can tell that it has missed one."""
-        self.shares: dict[int, Share] = {}
+class ActorLoop(Receiver):
+    def __init__(self, resources: LoopResources) -> None:
+        self.resources = resources
+        self.sites: dict[int, SiteRunner] = {}
         self.records = Records()
-        self.keeper = Keeper()
-        self.active = 0
-        self.stopping = self.leaving = False
-        self.idle = asyncio.Event()
+        self.cache = ResultCache()
         self.entered: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._hub = resources.hub
+        self._batchers = Batchers(resources)
         self._asked_to_stop = asyncio.Event()
-        self._batchers: dict[str, Batcher] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._fences: Counter[str] = Counter()
+        """For each connection: the fences that orders to stop have named, less those that have arrived."""
+        self._fence_passed = asyncio.Event()
 
-    def persist(self, variable: contextvars.ContextVar[Any], value: Any) -> None:
-        context = self.context.copy()
-        context.run(variable.set, value)
-        self.context, self.layer = context, {**self.layer, variable: value}
-
-    def batcher(self, step: Step) -> Batcher:
-        assert isinstance(step.method, str) and step.batching is not None
-        if step.method not in self._batchers:
-            method = getattr(self.instance, step.method)
-            self._batchers[step.method] = Batcher(self, f"{self.name}.{step.method}", method, step.batching)
-        return self._batchers[step.method]
-
-    def start_task(self, coroutine: Coroutine[Any, Any, None], name: str) -> None:
-        """Start a task in the loop's own context. The lifespan is not left before it ends."""
-        task = self.loop.create_task(coroutine, name=name, context=self.context.copy())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-    async def live(self) -> None:
+    async def live(self, lifespan: AbstractAsyncContextManager[object]) -> None:
         """Enter the lifespan, and leave it when the actor is stopping and its calls have finished."""
-        async with self.instance.lifespan(self.group):
-            self.context = contextvars.copy_context()
-            self.context.run(OPEN_SCOPE.set, None)
+        resources = self.resources
+        async with lifespan:
+            resources.context = contextvars.copy_context()
+            resources.context.run(OPEN_SCOPE.set, None)
             service.resolve(self.entered, None)
             try:
                 await self._asked_to_stop.wait()
-                for _ in range(3):  # turns enough to read the calls that were sent before the order to stop
-                    await asyncio.sleep(0)
-                self.stopping = True
-                while self.active:
-                    self.idle.clear()
-                    await self.idle.wait()
+                await self._take_earlier_calls()
+                resources.stopping = True
+                while resources.active:
+                    resources.idle.clear()
+                    await resources.idle.wait()
             finally:
-                self.stopping = self.leaving = True
-            await asyncio.gather(*self._tasks)
+                resources.stopping = resources.leaving = True
+            await asyncio.gather(*resources.tasks)
 
-    def begin_stopping(self) -> None:
+    def begin_stopping(self, fenced: Iterable[str]) -> None:
+        """Stop, after the calls that come before a `Fence` on each of these connections."""
+        for connection in fenced:
+            if link := self._hub.accepted.get(connection):
+                self._fences[connection] += 1
+                link.on_lost[self._fence_passed] = lambda _: self._fence_passed.set()
         self._asked_to_stop.set()
 
+    async def _take_earlier_calls(self) -> None:
+        while any(count > 0 and name in self._hub.accepted for name, count in self._fences.items()):
+            self._fence_passed.clear()
+            await self._fence_passed.wait()
+        for link in self._hub.links():  # other processes' calls, as far as they have come
+            link.catch_up()
+
     async def finish_writing(self) -> None:
-        deadline = self.loop.time() + _LAST_WORDS_SECONDS
-        self.hub.flush()
-        while not all(link.is_idle() for link in self.hub.links()) and self.loop.time() < deadline:
+        loop = self.resources.loop
+        deadline = loop.time() + _LAST_WORDS_SECONDS
+        self._hub.writer.flush()
+        while not all(link.is_idle() for link in self._hub.links()) and loop.time() < deadline:
             await asyncio.sleep(0.002)  # once in an actor's life: not worth an event on the hot path
 
-    def _on_install(self, link: Link, message: Message) -> None:
-        self.hub.supersede(link)
-        if (live := message[7]) is not None:
-            self.keeper.attach(link, live)
-        Share(self, link, message).install()
+    def _on_fence(self, link: Link, message: Fence) -> None:
+        self._fences[message.connection] -= 1
+        self._fence_passed.set()
 
-    def _on_forget(self, link: Link, message: Message) -> None:
-        self.keeper.forget(link, message[2])
+    def _on_install(self, link: Link, install: Install) -> None:
+        self._hub.supersede(link)
+        if install.retrying is not None:
+            self.cache.attach(link.peer, link, install.retrying)
+            link.on_lost[self.cache] = self._lose_caller
+        port, key = install.site_port, (install.graph, install.site_port - install.base)
+        record = self.records.use(key)
 
-    handlers = {messages.INSTALL: _on_install, messages.FORGET: _on_forget}
+        def dropped(for_good: bool) -> None:
+            self.sites.pop(port, None)
+            self.records.release(key, for_good)
+
+        try:
+            plan: SitePlan = record.plan or decode(install.plan)
+            record.plan = plan
+            site = SiteContext(self.resources, link, install, plan, record, self.cache)
+            runner = self.sites[site.port] = SiteRunner(site, install.graph, plan, self._batchers, dropped)
+        except BaseException as error:
+            dropped(for_good=True)
+            failure = Failure.raised(error, f"actor {self.resources.actor.name}, while compiling")
+            link.send_now(SiteFailed(install.base, install.site_port, failure.pack()))
+        else:
+            runner.start()
+
+    def _lose_caller(self, link: Link) -> None:
+        if self.cache.holds_any(link.peer) and not self._hub.closed:
+            self.resources.loop.call_later(_GRACE_SECONDS, self.cache.detach, link.peer, link)
+        else:
+            self.cache.detach(link.peer, link)
+
+    def _on_forget(self, link: Link, message: Forget) -> None:
+        self.cache.forget(link.peer, message.execution)
+
+    handlers = {Install: _on_install, Forget: _on_forget, Fence: _on_fence}

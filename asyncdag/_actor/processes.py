@@ -7,20 +7,23 @@ import concurrent.futures
 import contextvars
 import functools
 import logging
-import marshal
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from .._codec.failures import pack_failure
+from .._codec.failures import Failure
 from .._codec.values import restore
 from .._graph.specs import ActorSpec
-from .._interfaces import ActorRef, Address, Birth, Payload
-from .._protocol.messages import HOST_PORT
+from .._interfaces import ActorConfig, ActorRef
+from .._protocol.addresses import LOOP_PORT, Address, LoopAddress
 from .._transport import service
 from .._transport.hubs import current_hub
 from .._transport.listeners import Listener
+from .._transport.sockets import SocketLink
 from .blocking import BlockingWatch
-from .loops import Host
+from .context import is_destruction
+from .loops import ActorLoop
+from .resources import ActorIdentity, LoopResources
 
 _FAREWELL_SECONDS = 1.0
 """How long an actor lives on after it has been asked how it ended, so that the answers get out."""
@@ -28,29 +31,29 @@ _FAREWELL_SECONDS = 1.0
 logger = logging.getLogger("asyncdag")
 
 
-class Runtime:
-    def __init__(self, birth: Birth, ref: ActorRef, exit: Callable[[], None]) -> None:
-        self.spec: ActorSpec = birth.spec
+class ActorProcess:
+    def __init__(self, config: ActorConfig, ref: ActorRef, exit: Callable[[], None]) -> None:
+        self.spec: ActorSpec = config.spec
         self.ref = ref
         self.life = secrets.token_hex(12)
         self.listener = Listener()
-        self.hosts: dict[str | None, Host] = {}
+        self.loops: dict[str | None, ActorLoop] = {}
         self.itself: object = None
         """Holds on to what the actor needs to call itself."""
-        self.failure: Payload = None
+        self.failure: Failure | None = None
         """Why it could not start, or could not go on."""
         self.final = False
         """Whether it is ending for good, as opposed to being moved by the backend."""
         self.stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._birth = birth
+        self._config = config
         self._exit = exit
-        self._instance: object = None
+        self._instance: Any = None
         self._context = contextvars.Context()
         self._address: concurrent.futures.Future[Address | None] = concurrent.futures.Future()
-        self._adopted = {group: concurrent.futures.Future[Host]() for group in self.spec.limits}
+        self._adopted = {group: concurrent.futures.Future[ActorLoop]() for group in self.spec.limits}
         self._lives: dict[str | None, asyncio.Task[None]] = {}
         self._ended = {group: concurrent.futures.Future[None]() for group in self.spec.limits}
-        self._stopping: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._stopping: concurrent.futures.Future[Sequence[str]] = concurrent.futures.Future()
         self._supervisor: concurrent.futures.Future[None] | None = None
 
     def construct(self) -> None:
@@ -59,63 +62,67 @@ class Runtime:
             self._instance = self._context.run(self._instantiate)
         except BaseException as error:
             self._fail(error, "__init__")
-        self._supervisor = service.spawn(self._supervise())
+        self._supervisor = service.start(self._supervise())
 
     def _instantiate(self) -> object:
-        cls, args, kwargs = restore(self._birth.recipe)
+        cls, args, kwargs = restore(self._config.recipe)
         return cls(*args, **kwargs)
 
     def adopt(self, group: str | None) -> None:
         """Make the running loop this group's."""
-        hub = current_hub()
-        host = hub.ports[HOST_PORT] = self.hosts[group] = Host(hub, self.spec.name, group, self.spec.limits[group])
-        host.instance, host.exit = self._instance, self.begin_exit
-        host.handle = functools.cache(lambda: self._birth.handle(self.ref))
-        self._lives[group] = hub.loop.create_task(self._live(host), name="lifespan", context=self._context.copy())
-        self._adopted[group].set_result(host)
+        hub, handle = current_hub(), functools.cache(lambda: self._config.handle(self.ref))
+        actor = ActorIdentity(self.spec.name, self._instance, handle, self.begin_exit)
+        loop = hub.ports[LOOP_PORT] = self.loops[group] = ActorLoop(
+            LoopResources(hub, actor, group, self.spec.limits[group])
+        )
+        self._lives[group] = hub.loop.create_task(
+            self._live(loop, group), name="lifespan", context=self._context.copy()
+        )
+        self._adopted[group].set_result(loop)
 
-    async def _live(self, host: Host) -> None:
+    async def _live(self, loop: ActorLoop, group: str | None) -> None:
+        task = asyncio.current_task()
         try:
             if self._instance is not None:
-                await host.live()
-        except GeneratorExit:
-            raise
+                await loop.live(self._instance.lifespan(group))
         except BaseException as error:
+            if is_destruction(error, task):
+                raise
             self._fail(error, "lifespan")
         finally:
-            service.resolve(host.entered, None)
+            service.resolve(loop.entered, None)
         try:
-            await host.finish_writing()
+            await loop.finish_writing()
         finally:
-            self._ended[host.group].set_result(None)
+            self._ended[group].set_result(None)
 
     def _fail(self, error: BaseException, where: str) -> None:
         if self.failure is None and not self.stopped.done():
-            self.failure = pack_failure(error, f"{self.spec.name}.{where}")
+            self.failure = Failure.raised(error, f"{self.spec.name}.{where}")
             if self._address.done():  # otherwise the first call will tell
-                logger.error("%s.%s failed.", self.spec.name, where, exc_info=error)
+                logger.error("%s.%s failed.\n%s", self.spec.name, where, self.failure.traceback)
         self.begin_stop()
-        for host in list(self.hosts.values()):  # there is no use in waiting for the other loops
-            service.resolve(host.entered, None)
+        for loop in list(self.loops.values()):  # there is no use in waiting for the other loops
+            service.resolve(loop.entered, None)
 
     async def _supervise(self) -> None:
-        hosts = [await service.wait(adopted) for adopted in self._adopted.values()]
-        watch = BlockingWatch(self.hosts[None])
+        loops = [await service.wait(adopted) for adopted in self._adopted.values()]
+        watch = BlockingWatch(self.loops[None].resources)
         try:
-            for host in hosts:
-                await service.wait(host.entered)
+            for loop in loops:
+                await service.wait(loop.entered)
             self._listen()
             service.resolve(self._address, None)
-            service.tickers.add(watch)
-            await service.wait(self._stopping)
-            for host in hosts:
-                service.post(host.loop, host.begin_stopping)
+            service.tickers().add(watch)
+            fenced = await service.wait(self._stopping)
+            for loop in loops:
+                service.post(loop.resources.loop, loop.begin_stopping, fenced)
             if self.failure is not None:
                 self.sever()
             for ended in self._ended.values():
                 await service.wait(ended)
         finally:
-            service.tickers.discard(watch)
+            service.tickers().discard(watch)
             self.listener.close()
             service.resolve(self._address, None)
             service.resolve(self.stopped, None)
@@ -124,33 +131,42 @@ class Runtime:
         if self.failure is not None:
             return
         try:
-            address = self.listener.start(self.life, self.ref.token(), {g: host.hub for g, host in self.hosts.items()})
-        except OSError as error:
+            hubs = {group: loop.resources.hub for group, loop in self.loops.items()}
+            address = self.listener.start(self.life, self.ref.token(), hubs)
+        except Exception as error:
             self._fail(error, "__init__")
             return
-        for group, host in self.hosts.items():
-            host.via = marshal.dumps((tuple(address._replace(actor=b"")), group))
+        for group, loop in self.loops.items():
+            loop.resources.address = LoopAddress.pack(address._replace(actor=b""), group)
         self._address.set_result(address)
+
+    def _links(self) -> list[SocketLink]:
+        return [link for loop in list(self.loops.values()) for link in loop.resources.hub.links()]
+
+    def show_life(self) -> str | None:
+        # If the GIL has only just been let go, the next heartbeat could come too late for whoever is asking.
+        for link in self._links():
+            link.beat()
+        return self.life if self.listener.open else None
 
     @property
     def is_stopping(self) -> bool:
         return self._stopping.done()
 
-    def begin_stop(self) -> None:
-        service.resolve(self._stopping, None)
+    def begin_stop(self, fenced: Sequence[str] = ()) -> None:
+        """`fenced` names the connections on which a `Fence` follows calls that must still be served."""
+        service.resolve(self._stopping, fenced)
 
-    def begin_exit(self, delay: float = 0.0) -> None:
+    def begin_exit(self, delay: float = 0.0, fenced: Sequence[str] = ()) -> None:
         self.final = True
-        self.begin_stop()
-        loop = service.loop()
-        self.stopped.add_done_callback(lambda _: service.post(loop, loop.call_later, delay, self._exit))
+        self.begin_stop(fenced)
+        self.stopped.add_done_callback(lambda _: service.call_later(delay, self._exit))
 
     def sever(self) -> None:
         """Cut every link, as the death of the process would."""
         self.listener.close()
-        links = [link for host in list(self.hosts.values()) for link in host.hub.links()]
         # Callers' links first, or a loop that still runs could tell a caller that it has lost a healthy peer.
-        for link in sorted(links, key=lambda link: link.address is not None):
+        for link in sorted(self._links(), key=lambda link: link.address is not None):
             link.pipe.cut()
 
     def abort(self) -> None:
@@ -161,17 +177,17 @@ class Runtime:
             self._supervisor.cancel()
 
 
-async def locate(runtime: Runtime) -> tuple[Address | None, bool, Payload]:
-    """Wait for the actor to start. Give its address if it serves, whether it is ending for good, and any failure."""
-    address = await service.wait(runtime._address)
-    if runtime.failure is not None:
-        runtime.begin_exit(_FAREWELL_SECONDS)
-    return None if runtime.is_stopping else address, runtime.final, runtime.failure
+async def locate(process: ActorProcess) -> tuple[Address | None, bool, Failure | None]:
+    """Wait for the actor to start. Return its address if it serves, whether it is ending for good, and any failure."""
+    address = await service.wait(process._address)
+    if process.failure is not None:
+        process.begin_exit(_FAREWELL_SECONDS)
+    return None if process.is_stopping else address, process.final, process.failure
 
 
-async def drain(runtime: Runtime) -> Payload:
-    """Let calls and lifespans finish. Give the failure, if leaving a lifespan failed."""
-    started = await service.wait(runtime._address)
-    runtime.begin_exit(_FAREWELL_SECONDS)
-    await service.wait(runtime.stopped)
-    return runtime.failure if started else None
+async def drain(process: ActorProcess, fenced: Sequence[str]) -> Failure | None:
+    """Let calls and lifespans finish. Return the failure, if leaving a lifespan failed."""
+    started = await service.wait(process._address)
+    process.begin_exit(_FAREWELL_SECONDS, fenced)
+    await service.wait(process.stopped)
+    return process.failure if started else None

@@ -1,4 +1,4 @@
-"""What a host remembers of each graph: its steps, and figures about their calls."""
+"""What a loop remembers of each graph: its nodes, and figures about their calls."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._graph.plans import Portion
+from .._graph.plans import SitePlan
 
 _MAX_UNUSED = 256
 MAX_SPANS = 1_000_000
@@ -25,7 +25,7 @@ class Span(NamedTuple):
 
     execution: int
     attempt: int
-    step: int
+    node: int
     queued: float
     started: float
     ended: float
@@ -36,7 +36,7 @@ class Record:
     """One site of one graph, however many of its caller's loops use it."""
 
     def __init__(self) -> None:
-        self.portion: Portion | None = None
+        self.plan: SitePlan | None = None
         self.users = 0
         self.tallies: dict[int, Tally] = defaultdict(Tally)
         self.spans: dict[int, list[Span]] = defaultdict(list)
@@ -55,21 +55,21 @@ class Records:
         """By graph and site."""
         self._unused: OrderedDict[tuple[int, int], None] = OrderedDict()
 
-    def use(self, graph: int, site: int) -> Record:
-        self._unused.pop((graph, site), None)
-        record = self.by_site.setdefault((graph, site), Record())
+    def use(self, key: tuple[int, int]) -> Record:
+        self._unused.pop(key, None)
+        record = self.by_site.setdefault(key, Record())
         record.users += 1
         return record
 
-    def release(self, graph: int, site: int, closed: bool) -> None:
-        record = self.by_site[graph, site]
+    def release(self, key: tuple[int, int], closed: bool) -> None:
+        record = self.by_site[key]
         record.users -= 1
         if record.users:
             return
-        record.portion = None
+        record.plan = None
         if closed:
-            del self.by_site[graph, site]
+            del self.by_site[key]
             return
-        self._unused[graph, site] = None
+        self._unused[key] = None
         if len(self._unused) > _MAX_UNUSED:
             del self.by_site[self._unused.popitem(last=False)[0]]

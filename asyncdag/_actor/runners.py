@@ -1,20 +1,17 @@
-"""A stage: one step of a share, with the calls and the half-gathered inputs that it has now."""
+"""Gathering a node's inputs, attempt by attempt, and starting a call for each full set."""
 
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING
+from time import perf_counter
+from typing import cast
 
-from .._codec.payloads import Parcel
-from .._graph.plans import Carries, Step
-from .._graph.templates import Slot
-from .._interfaces import Payload
-from .._transport.links import Link
-from .edges import Inlet, Outlet
-
-if TYPE_CHECKING:
-    from .calls import Call
-    from .sites import Share
+from .._codec.payloads import Payload
+from .._protocol.messages import SKIP, Put, Stopping
+from .calls import Call, Input
+from .edges import Inlet
+from .nodes import BoundNode
+from .streams import Inbox
 
 _PATIENCE_SECONDS, _MAX_PATIENCE_SECONDS = 1.0, 10.0
 
@@ -22,81 +19,94 @@ _PATIENCE_SECONDS, _MAX_PATIENCE_SECONDS = 1.0, 10.0
 class Join:
     """The inputs that have arrived for a call that needs more."""
 
-    __slots__ = ("details", "inputs", "missing", "skipped")
+    __slots__ = ("inputs", "missing", "put", "skipped")
 
-    def __init__(self, count: int) -> None:
-        self.inputs: list[Payload] = [NotImplemented] * count
+    def __init__(self, count: int, put: Put) -> None:
+        self.inputs: list[Input | None] = [None] * count
         self.missing = count
-        self.details: Payload = None
+        self.put = put
         self.skipped = False
 
+    def take_up(self, drop: bool) -> None:
+        """Acknowledge what it holds. If the call will not run, `drop` lets go of the values too."""
+        for position, entry in enumerate(self.inputs):
+            if entry is not None:
+                inlet, cost, payload = entry
+                self.inputs[position] = inlet, 0, SKIP if drop and type(payload) is not Inbox else payload
+                inlet.take(cost)
+        if drop:
+            self.put = self.put._replace(payload=None)
 
-class Stage:
-    """A step, ready to run."""
 
-    def __init__(self, share: Share, step: Step, links: dict[int, Link]) -> None:
-        self.share = share
-        self.host = host = share.host
-        self.step = step
-        self.name = step.name
-        self.result_name = f"The result of {step.name}"
-        self.keeps = share.keeps
-        self.tally = share.record.tallies[step.id]
-        self.method = getattr(host.instance, step.method) if isinstance(step.method, str) else step.method
-        self.batcher = host.batcher(step) if step.batching else None
-        self.edges = step.outlets
-        self.inlets = [Inlet(edge, position, share.base) for position, edge in enumerate(step.inlets)]
-        self.outlets: list[Outlet] = [Outlet(edge, links[edge.target_site], share.base) for edge in step.outlets]
-        self.handed_within = None if step.copy else step.site
-        self.arity = len(step.inlets)
-        self.takes = sum(bool(edge.parts) for edge in step.inlets)
+class NodeRunner:
+    def __init__(self, node: BoundNode, ordered: bool) -> None:
+        self.node = node
         self.calls: dict[int, Call] = {}
         self.joins: dict[int, Join] = {}
-
-        # What lets most calls skip most of the work.
-        in_order = step.args == tuple(Slot(position, 0) for position in range(self.takes))
-        self.plain = in_order and not (step.kwargs or step.streams or step.batching)
-        self.ordinary = all(edge.carries in (Carries.VALUE, Carries.SIGNAL) for edge in step.outlets)
-        self.ordinary &= not step.streams
-        self.lone = self.arity == 1 and step.inlets[0].carries is not Carries.STREAM
-        only = self.outlets[0]
-        whole = self.ordinary and len(self.outlets) == 1 and only.edge.parts == ((),) and step.copy
-        self.sole_outlet = only if whole and not share.keeps else None
-        self.fed_specially = False
-        self.queues = self.batcher is not None
-        self.quick = False
-
-        self._stall: asyncio.TimerHandle | None = None
-        self._patience = _PATIENCE_SECONDS
+        """Both by attempt."""
+        self._resources = node.site.resources
+        self._arity = len(node.plan.inlets)
+        # In a sequential graph it is usual to wait for a turn, and seldom a sign of being stuck.
+        self._patience = self._least_patience = _MAX_PATIENCE_SECONDS if ordered else _PATIENCE_SECONDS
+        self._timer: asyncio.TimerHandle | None = None
         self._moved_at = 0.0
 
-    def watch_joins(self, moved: bool) -> None:
-        """Pay for the large values in joins that have stopped moving, as they may hold back what they wait for."""
-        now = self.host.loop.time()
-        if self._stall is None:
+    def receive(self, put: Put, inlet: Inlet, payload: Payload | Inbox, cancelled: bool) -> None:
+        inputs: list[Input] = [(inlet, put.cost, payload)]
+        cancelled = cancelled or payload is SKIP
+        if self._arity > 1:
+            join = self._join(put, inputs[0], cancelled)
+            if join.missing:
+                return
+            put, inputs, cancelled = join.put, cast(list[Input], join.inputs), join.skipped
+        resources = self._resources
+        if resources.stopping and not cancelled and (resources.leaving or inlet.link is not resources.hub.itself):
+            site, cancelled = self.node.site, True
+            site.link.send(Stopping(site.caller_port, site.port, put.attempt_id, False, "it was stopped"))
+        Call(self.node, self.calls, put, inputs, cancelled)
+
+    def _join(self, put: Put, entry: Input, cancelled: bool) -> Join:
+        join = self.joins.get(put.attempt_id)
+        if join is None:
+            join = self.joins[put.attempt_id] = Join(self._arity, put)
+        elif put.context is not None:  # a turn brings none
+            join.put = put
+        join.inputs[entry[0].position] = entry
+        join.missing -= 1
+        if not join.missing:
+            del self.joins[put.attempt_id]
+            join.skipped |= cancelled
+            now = perf_counter()
+            if 2 * (now - self._moved_at) > self._patience:  # slow is not stuck
+                self._patience = min(2 * (now - self._moved_at), _MAX_PATIENCE_SECONDS)
             self._moved_at = now
-            self._stall = self.host.loop.call_later(self._patience, self._check_joins)
-        elif moved:
-            # Slow is not stuck.
-            self._patience = min(max(self._patience, 2 * (now - self._moved_at)), _MAX_PATIENCE_SECONDS)
-            self._moved_at = now
+            return join
+        if cancelled or join.skipped:
+            join.skipped = True
+            join.take_up(drop=True)
+        if self._timer is None:
+            self._moved_at, self._patience = perf_counter(), self._least_patience
+            self._timer = self._resources.loop.call_later(self._patience, self._check_joins)
+        return join
 
     def _check_joins(self) -> None:
-        loop = self.host.loop
-        if loop.time() - self._moved_at >= self._patience - 0.01:
-            self._moved_at = loop.time()
-            for join in self.joins.values():
-                for inlet, payload in zip(self.inlets, join.inputs, strict=True):
-                    if type(payload) is Parcel:
-                        inlet.pay(payload)
-        self._stall = loop.call_later(self._patience, self._check_joins) if self.joins else None
-        if not self.joins:
-            self._patience = _PATIENCE_SECONDS
+        """Take up the inputs of joins that have stopped moving, as they may be holding back what those wait for."""
+        self._timer = self._resources.loop.call_later(self._patience, self._check_joins) if self.joins else None
+        if perf_counter() - self._moved_at >= self._patience - 0.01:
+            self._moved_at = perf_counter()
+            for join in list(self.joins.values()):
+                join.take_up(drop=False)
+
+    def cancel(self, attempt_id: int) -> None:
+        if call := self.calls.get(attempt_id):
+            call.cancel()
+        elif join := self.joins.get(attempt_id):
+            join.skipped = True
+            join.take_up(drop=True)
 
     def close(self) -> None:
         self.joins.clear()
-        if self._stall is not None:
-            self._stall.cancel()
-            self._stall = None
+        if self._timer is not None:
+            self._timer.cancel()
         for call in list(self.calls.values()):
             call.cancel()

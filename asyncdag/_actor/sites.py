@@ -1,178 +1,171 @@
-"""A share: the steps that one loop runs for one caller's wiring of a graph."""
+"""Running one site of one deployment: its messages, and its links to the sites that it sends to."""
 
 from __future__ import annotations
 
 import functools
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
 
-from .._codec.failures import pack_failure
-from .._codec.payloads import Parcel
-from .._codec.values import decode
-from .._graph.plans import CALLER, Carries, Portion
-from .._interfaces import Address, Payload
-from .._protocol import messages
-from .._protocol.messages import BROKEN, FAIL, READY, SKIP, STOPPED
-from .._transport.links import Link, Message
-from .calls import Call
-from .edges import Inlet, Outlet, site_port
-from .runners import Join, Stage
+from .._codec.failures import Failure
+from .._codec.payloads import Payload
+from .._graph.plans import CALLER, Carries, SitePlan
+from .._protocol.addresses import LoopAddress
+from .._protocol.messages import (
+    SKIP,
+    Ack,
+    Cancel,
+    Connect,
+    Drained,
+    Drop,
+    End,
+    Item,
+    Leave,
+    Message,
+    PeerLost,
+    Put,
+    Ready,
+)
+from .._transport.links import Link, Receiver
+from .batches import Batchers
+from .nodes import BoundNode, SiteContext
+from .producers import Producer
+from .runners import NodeRunner
 from .streams import Inbox
 
-if TYPE_CHECKING:
-    from .loops import Host
-
 _RECEIPTS = 4096
+_STREAM = Carries.STREAM  # an enum is slow to look into
 
 
-class Share:
-    def __init__(self, host: Host, link: Link, install: Message) -> None:
-        _, _, self.base, self.site, self.graph, self.owner, peers, _, portion = install
-        self.host = host
-        self.link = link
-        self.port = site_port(self.base, self.site)
-        self.record = host.records.use(self.graph, self.site)
-        self.dropped = self.keeps = False
-        self.stages: list[Stage] = []
-        self.receipts: deque[tuple[int, int]] | None = deque(maxlen=_RECEIPTS) if peers is not None else None
-        """The latest runs and edges that brought something. If a peer dies, they tell who no longer needed it."""
-        self._inlets: dict[int, tuple[Stage, Inlet]] = {}
-        self._outlets: dict[int, tuple[Stage, Outlet]] = {}
+class SiteRunner(Receiver):
+    def __init__(
+        self, site: SiteContext, graph: int, plan: SitePlan, batchers: Batchers, on_drop: Callable[[bool], None]
+    ) -> None:
+        self.site = site
+        self.graph = graph
+        self.runners = {node.id: NodeRunner(BoundNode(site, node, batchers), plan.ordered) for node in plan.nodes}
+        self.receipts: deque[tuple[int, int]] = deque(maxlen=_RECEIPTS)
+        """The latest attempts and edges that brought something from a peer. If that dies, these no longer need it."""
+        self._inlets = site.edges.inlets
+        self._sources = {edge.id: node.id for node in plan.nodes for edge in node.outlets}
         self._inboxes: dict[tuple[int, int], Inbox] = {}
         self._cancelled: set[int] = set()
-        self._links: dict[int, Link] = {CALLER: link, self.site: host.hub.itself}
-        self._peers: dict[int, Any] = peers or {}
-        self._portion: Payload = portion
+        self._dropped = on_drop
 
-    def install(self) -> None:
-        self.host.hub.ports[self.port] = self.host.shares[self.port] = self
-        self.link.on_lost[self] = lambda _: self.drop(closed=False)
-        self._links.update({site: self.link for site, peer in self._peers.items() if peer is None})
-        if not (distant := {site: peer for site, peer in self._peers.items() if peer is not None}):
-            self._build()
-        for site, (address, group) in distant.items():
-            self.host.hub.reach(Address(*address), group, functools.partial(self._reached, site))
+    def start(self) -> None:
+        site = self.site
+        site.resources.hub.ports[site.port] = self
+        site.link.on_lost[self] = lambda _: self.drop(for_good=False)
+        for runner in self.runners.values():
+            for edge in runner.node.plan.inlets:
+                if edge.carries is Carries.TURN:  # nothing comes before the first execution
+                    self._on_put(site.link, Put(site.port, edge.id, 0, 0, (), None, None, None))
+        site.link.send_now(Ready(site.caller_port, site.port, site.port))
 
-    def _reached(self, site: int, link: Link | BaseException) -> None:
-        if self.dropped:
+    def drop(self, for_good: bool) -> None:
+        site = self.site
+        if site.dropped:
             return
-        if isinstance(link, BaseException):
-            self.link.send((BROKEN, self.base, site))
-            return
-        self._links[site] = link
-        link.on_lost[self, site] = lambda _: self.link.send((BROKEN, self.base, site))
-        if self._peers.keys() <= self._links.keys():
-            self._build()
+        site.dropped = True
+        site.resources.hub.ports.pop(site.port, None)
+        site.link.on_lost.pop(self, None)
+        for port, link in site.edges.links.items():
+            link.on_lost.pop((self, port), None)
+        self._dropped(for_good)
+        runners, self.runners = self.runners, {}
+        self._inboxes.clear()
+        for runner in runners.values():
+            runner.close()
 
-    def _build(self) -> None:
-        try:
-            portion: Portion = self.record.portion or decode(self._portion)
-            self.record.portion, self._portion = portion, None
-            self.keeps = portion.keeps
-            self.stages = [Stage(self, step, self._links) for step in portion.steps]
-        except Exception as error:
-            self.link.send((READY, self.base, pack_failure(error, f"actor {self.host.name}, while compiling")))
-            self.drop(closed=True)
-            return
-        for stage in self.stages:
-            self._inlets.update({inlet.edge.id: (stage, inlet) for inlet in stage.inlets})
-            self._outlets.update({outlet.id: (stage, outlet) for outlet in stage.outlets})
-            for inlet in stage.inlets:
-                if inlet.edge.carries is Carries.TURN:  # nothing comes before the first execution
-                    self._on_put(self.link, (messages.PUT, self.port, 0, inlet.edge.id, None, None))
-        self.link.send((READY, self.base, None))
+    def on_error(self, link: Link, message: Message, error: BaseException) -> None:
+        self.site.abort(error)
+        self.drop(for_good=False)
 
-    def fail(self, run: int, outcome: int, payload: Payload) -> None:
-        self.link.post((FAIL, self.base, run, outcome, self.site, payload))
+    # Peers
 
-    def drop(self, closed: bool) -> None:
-        self.dropped = True
-        del self.host.shares[self.port]
-        self.host.hub.ports.pop(self.port, None)
-        self.host.records.release(self.graph, self.site, closed)
-        self.link.on_lost.pop(self, None)
-        for site, link in self._links.items():
-            link.on_lost.pop((self, site), None)
-        stages, self.stages = self.stages, []
-        for table in (self._inlets, self._outlets, self._inboxes):
-            table.clear()
-        for stage in stages:
-            stage.close()
-
-    def _on_put(self, link: Link, message: Message) -> None:
-        _, _, run, edge, details, payload = message
-        stage, inlet = self._inlets[edge]
-        skipped = payload is SKIP
-        if self.receipts is not None and not skipped:  # the news of a skip's cause may have been lost with its sender
-            self.receipts.append((run, edge))
-        if stage.lone and type(payload) is not Parcel and not self.host.stopping:
-            Call(stage, run, details, [payload], skipped or run in self._cancelled)
-            return
-        if type(payload) is Parcel:
-            inlet.link, stage.fed_specially = link, True
-        elif inlet.edge.carries is Carries.STREAM and not skipped:
-            payload = self._inboxes[run, edge] = Inbox(link, inlet, run, inlet.edge.source_name)
-            stage.fed_specially = True
-        if stage.arity == 1:
-            inputs = [payload]
+    def _on_connect(self, link: Link, message: Connect) -> None:
+        reached = functools.partial(self._reached, message.peer_port)
+        if message.address:
+            self.site.resources.hub.reach(*LoopAddress(message.address).unpack(), reached)
         else:
-            join = stage.joins.get(run) or stage.joins.setdefault(run, Join(stage.arity))
-            join.inputs[inlet.position] = payload
-            join.skipped |= skipped
-            if details is not None:
-                join.details = details
-            join.missing -= 1
-            if stage.fed_specially:
-                stage.watch_joins(moved=not join.missing)
-            if join.missing:
-                return
-            del stage.joins[run]
-            inputs, details, skipped = join.inputs, join.details, join.skipped
-        skipped = skipped or run in self._cancelled
-        if self.host.stopping and not skipped and (link is not link.hub.itself or self.host.leaving):
-            self.fail(run, STOPPED, "it was stopped")
-            skipped = True
-        Call(stage, run, details, inputs, skipped)
+            reached(link)
 
-    def _on_paid(self, link: Link, message: Message) -> None:
-        self._outlets[message[2]][1].paid(message[3])
+    def _reached(self, port: int, link: Link | Failure) -> None:
+        site = self.site
+        if site.dropped:
+            return
+        if isinstance(link, Failure):
+            site.link.send_now(PeerLost(site.caller_port, site.port, port))
+            return
+        site.edges.links[port] = link
+        if link is not site.link:
+            link.on_lost[self, port] = functools.partial(self._lost, port)
+        site.link.send_now(Ready(site.caller_port, site.port, port))
 
-    def _on_item(self, link: Link, message: Message) -> None:
-        self._inboxes[message[2], message[3]].add(message[4])
+    def _lost(self, port: int, link: Link) -> None:
+        """The caller fails the attempts that still need the peer. The others must not wait for word from it."""
+        site = self.site
+        site.link.send_now(PeerLost(site.caller_port, site.port, port))
+        for outlet in [outlet for outlet in site.edges.outlets.values() if outlet.link is link]:
+            for call in list(self.runners[self._sources[outlet.edge.id]].calls.values()):
+                if call.producer is not None and outlet in call.producer.opened:
+                    call.producer.leave(outlet.edge.id)
 
-    def _on_end(self, link: Link, message: Message) -> None:
-        self._inboxes.pop((message[2], message[3])).end(message[4])
+    # Edges
 
-    def _on_reader(self, link: Link, message: Message) -> None:
-        kind, _, run, edge, *credit = message
-        call = self._outlets[edge][0].calls.get(run)
-        if call is not None and call.producer is not None:
-            if kind == messages.CREDIT:
-                call.producer.credit(edge, *credit)
-            else:
-                call.producer.leave(edge)
+    def _on_put(self, link: Link, put: Put) -> None:
+        _, edge_id, _, attempt_id, replicas, _, _, payload = put
+        inlet = self._inlets.get((link, edge_id)) or self.site.edges.open_inlet(link, edge_id, replicas)
+        edge = inlet.edge
+        value: Payload | Inbox = payload
+        if payload is not SKIP:  # the news of a skip's cause may have been lost with its sender
+            if edge.carries is _STREAM:
+                value = self._inboxes[attempt_id, edge_id] = Inbox(inlet, attempt_id)
+            elif edge.source_site != CALLER:
+                self.receipts.append((attempt_id, edge_id))
+        self.runners[edge.target].receive(put, inlet, value, attempt_id in self._cancelled)
 
-    def _on_cancel(self, link: Link, message: Message) -> None:
-        run = message[2]
-        self._cancelled.add(run)
-        for stage in self.stages:
-            if call := stage.calls.get(run):
-                call.cancel()
+    def _on_item(self, link: Link, item: Item) -> None:
+        self._inboxes[item.attempt_id, item.edge].add(item)
 
-    def _on_drained(self, link: Link, message: Message) -> None:
-        self._cancelled.discard(message[2])
+    def _on_end(self, link: Link, end: End) -> None:
+        self._inlets[link, end.edge].take(end.cost)
+        self._inboxes.pop((end.attempt_id, end.edge)).end(end.ending)
 
-    def _on_drop(self, link: Link, message: Message) -> None:
-        self.drop(message[2])
+    def _on_ack(self, link: Link, ack: Ack) -> None:
+        if ack.attempt_id is None:
+            self.site.edges.outlets[link, ack.edge].ack(ack.cost)
+        elif producer := self._producer(ack.edge, ack.attempt_id):
+            producer.ack(ack.edge, ack.cost)
+
+    def _on_leave(self, link: Link, leave: Leave) -> None:
+        if producer := self._producer(leave.edge, leave.attempt_id):
+            producer.leave(leave.edge)
+
+    def _producer(self, edge: int, attempt_id: int) -> Producer | None:
+        call = self.runners[self._sources[edge]].calls.get(attempt_id)
+        return call.producer if call else None
+
+    # The caller's orders
+
+    def _on_cancel(self, link: Link, message: Cancel) -> None:
+        self._cancelled.add(message.attempt_id)
+        for runner in self.runners.values():
+            runner.cancel(message.attempt_id)
+
+    def _on_drained(self, link: Link, message: Drained) -> None:
+        self._cancelled.discard(message.attempt_id)
+
+    def _on_drop(self, link: Link, message: Drop) -> None:
+        self.drop(message.for_good)
 
     handlers = {
-        messages.PUT: _on_put,
-        messages.PAID: _on_paid,
-        messages.ITEM: _on_item,
-        messages.END: _on_end,
-        messages.CREDIT: _on_reader,
-        messages.LEAVE: _on_reader,
-        messages.CANCEL: _on_cancel,
-        messages.DRAINED: _on_drained,
-        messages.DROP: _on_drop,
+        Connect: _on_connect,
+        Put: _on_put,
+        Item: _on_item,
+        End: _on_end,
+        Ack: _on_ack,
+        Leave: _on_leave,
+        Cancel: _on_cancel,
+        Drained: _on_drained,
+        Drop: _on_drop,
     }

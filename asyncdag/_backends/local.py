@@ -15,17 +15,14 @@ import weakref
 from collections.abc import Awaitable, Callable, Generator, Mapping
 from typing import Any, TypeVar
 
-from .._actor.processes import Runtime
-from .._interfaces import ActorRef
-from .._interfaces import Backend
-from .._interfaces import Birth
-from .._interfaces import Gone
-from .._interfaces import Payload
-from .._interfaces import SymbolicValue
-from .._interfaces import current_backend
+from .._actor.processes import ActorProcess
+from .._codec.payloads import Payload
+from .._codec.values import SymbolicValue, ValuePickler, restore
+from .._graph.foreign import ForeignGraphs
+from .._graph.specs import ActorSpec
+from .._interfaces import ActorConfig, ActorRef, Backend, Gone
+from .._parts import parts
 from .._transport import service
-from .._codec.values import ValuePickler
-from .._codec.values import restore
 
 T = TypeVar("T")
 
@@ -44,7 +41,7 @@ class _Pickler(ValuePickler):
     """Classes, code and modules are the same objects on both sides. What a function closes over is copied."""
 
     def reduce_other(self, value: Any) -> Any:
-        if current_backend().is_foreign(value):
+        if parts[ForeignGraphs].is_foreign(value):
             raise SymbolicValue("it holds a node of a Ray DAG, which only .bind() accepts")
         if isinstance(value, LocalRef | LocalFuture | _Carried | types.ModuleType):
             return self.carry(value)
@@ -86,7 +83,7 @@ class _Life:
     """The threads of one life of an actor."""
 
     def __init__(self, actor: _Actor) -> None:
-        self.runtime = Runtime(actor.birth, LocalRef(actor, is_weak=True), lambda: actor.kill("it exited", False))
+        self.process = ActorProcess(actor.config, LocalRef(actor, is_weak=True), lambda: actor.kill("it exited", False))
         self._actor = actor
         self.over: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.threads: list[threading.Thread] = []
@@ -95,21 +92,21 @@ class _Life:
     def _start(self, group: str | None) -> None:
         import uvloop
 
-        name = f"{self.runtime.spec.name} ({group or 'default'})"
+        name = f"{self.process.spec.name} ({group or 'default'})"
         thread = threading.Thread(target=lambda: uvloop.run(self._serve(group)), name=name, daemon=True)
         thread.start()
         self.threads.append(thread)
 
     async def _serve(self, group: str | None) -> None:
-        runtime = self.runtime
+        process = self.process
         if group is None:
-            runtime.construct()
-            for other in runtime.spec.limits:
+            process.construct()
+            for other in process.spec.limits:
                 if other is not None:
                     self._start(other)
         try:
             if not self.over.done():
-                runtime.adopt(group)
+                process.adopt(group)
                 await service.wait(self.over)
         except RuntimeError:
             if not self.over.done():  # otherwise the backend was shut down while `__init__` ran
@@ -117,19 +114,19 @@ class _Life:
         finally:
             if not self.over.done():
                 self._actor.kill("one of its loops has ended", restart=True, life=self)
-            runtime.abort()
-            if group in runtime.hosts:
-                runtime.hosts[group].hub.close()
+            process.abort()
+            if group in process.loops:
+                process.loops[group].resources.hub.close()
 
     def end(self) -> None:
-        self.runtime.abort()
+        self.process.abort()
         service.resolve(self.over, None)
 
 
 class _Actor:
-    def __init__(self, backend: LocalBackend, birth: Birth, restarts: int) -> None:
+    def __init__(self, backend: LocalBackend, config: ActorConfig, restarts: int) -> None:
         self.id = secrets.token_hex(8)
-        self.birth = birth
+        self.config = config
         self.death: str | None = None
         self._backend = backend
         self._restarts = restarts
@@ -141,8 +138,8 @@ class _Actor:
             if self.death is not None or life not in (None, self.life):
                 return
             old = self.life
-            old.runtime.sever()
-            if restart and self._restarts and old.runtime.failure is None:
+            old.process.sever()
+            if restart and self._restarts and old.process.failure is None:
                 self._restarts -= 1
                 self.life = _Life(self)
             else:
@@ -152,7 +149,7 @@ class _Actor:
             old.end()
 
     def release(self) -> None:
-        self.life.runtime.begin_exit()
+        self.life.process.begin_exit()
 
 
 class LocalFuture:
@@ -171,8 +168,8 @@ class LocalRef(ActorRef):
         self.id = actor.id
         self.is_weak = is_weak
 
-    def spec(self) -> Any:
-        return self._actor.birth.spec
+    def spec(self) -> ActorSpec:
+        return self._actor.config.spec
 
     def weak(self) -> LocalRef:
         return LocalRef(self._actor, is_weak=True)
@@ -180,11 +177,11 @@ class LocalRef(ActorRef):
     def token(self) -> bytes:
         return self.id.encode()
 
-    async def ask(self, function: Callable[..., Awaitable[T]], *args: Any, patient: bool = False) -> T:
+    async def ask(self, function: Callable[..., Awaitable[T]], *args: object, patient: bool = False) -> T:
         actor = self._actor
         while actor.death is None:
             life = actor.life
-            answer = asyncio.ensure_future(function(life.runtime, *args))
+            answer = asyncio.ensure_future(function(life.process, *args))
             over = asyncio.ensure_future(service.wait(life.over))
             try:
                 await asyncio.wait([answer, over], return_when=asyncio.FIRST_COMPLETED)
@@ -199,9 +196,9 @@ class LocalRef(ActorRef):
                 break
         raise Gone(actor.death or "")
 
-    def submit(self, function: Callable[..., Awaitable[Payload]], *args: Any, name: str) -> LocalFuture:
+    def submit(self, function: Callable[..., Awaitable[Payload]], *args: object, name: str) -> LocalFuture:
         async def call() -> Payload:
-            return await function(self._actor.life.runtime, *args)
+            return await function(self._actor.life.process, *args)
 
         future = service.spawn(call())
         self._actor.submitted.add(future)
@@ -237,7 +234,7 @@ class LocalBackend(Backend):
         self._named: dict[tuple[str, str], _Actor] = {}
         self._folder = tempfile.mkdtemp(prefix="asyncdag-")
 
-    def spawn(self, birth: Birth, options: Mapping[str, Any]) -> LocalRef:
+    def spawn(self, config: ActorConfig, options: Mapping[str, Any]) -> LocalRef:
         if unknown := sorted(options.keys() - _OPTIONS):
             raise ValueError(f"{unknown[0]!r} is not an option for actors. They are: {', '.join(sorted(_OPTIONS))}.")
         name = options.get("name")
@@ -249,7 +246,7 @@ class LocalBackend(Backend):
                 if options.get("get_if_exists"):
                     return LocalRef(self._named[key], is_weak=True)
                 raise ValueError(f"The name {name!r} is already taken, in namespace {key[0]!r}.")
-            actor = _Actor(self, birth, options.get("max_restarts", 0))
+            actor = _Actor(self, config, options.get("max_restarts", 0))
             self._actors[actor.id] = actor
             if name:
                 self._named[key] = actor

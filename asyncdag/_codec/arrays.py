@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from .payloads import LARGE, MAX_VALUE, Parcel
+from .payloads import LARGE, MAX_VALUE, BufferPayload
 
 Lend: TypeAlias = Callable[[memoryview], object]
 
@@ -31,17 +31,17 @@ def _reduce_array(array: Any, lend: Lend) -> Any:
     return _array, (lend(memory), dtype.str if dtype.isbuiltin == 1 else dtype, array.shape, order)
 
 
-def bare_array(array: Any) -> Parcel | None:
-    """Give a parcel with no pickle for a large, ordinary array: after such a copy, pickle's code is out of cache."""
+def bare_array(array: Any) -> BufferPayload | None:
+    """Return a payload with no pickle for a large, ordinary array: after such a copy, pickle's code is out of cache."""
     ordinary = array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1 and array.flags.c_contiguous
     if not ordinary or not LARGE <= array.nbytes <= MAX_VALUE:
         return None
-    return Parcel([marshal.dumps((array.dtype.str, array.shape), 2)], [array.data.cast("B")], [])
+    return BufferPayload([marshal.dumps((array.dtype.str, array.shape), 2)], [array.data.cast("B")], [])
 
 
-def unwrap_array(parcel: Parcel) -> Any:
-    dtype, shape = marshal.loads(parcel.chunks[0])
-    return _array(parcel.buffers[0], dtype, shape, "C")
+def unwrap_array(payload: BufferPayload) -> Any:
+    dtype, shape = marshal.loads(payload.chunks[0])
+    return _array(payload.buffers[0], dtype, shape, "C")
 
 
 def is_array(kind: type) -> bool:

@@ -1,47 +1,160 @@
-"""An exception on its way to a caller, with its traceback, even if it does not pickle."""
+"""Why a call or an attempt failed, as data: it can travel, and each caller makes an exception of its own from it."""
 
 from __future__ import annotations
 
+import enum
 import traceback
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
 
-from .._errors import Error, RemoteTraceback
-from .._interfaces import Payload
+from .._errors import ActorDiedError, Error, GraphClosedError, LinkLostError, RemoteTraceback
 from .exceptions import set_attributes
+from .payloads import Payload
 from .values import decode, encode
 
+T = TypeVar("T")
 
-def pack_failure(error: BaseException, where: str) -> Payload:
-    text = "".join(traceback.format_exception(error))
-    summary = traceback.format_exception_only(error)[0].strip()
-    notes = [*map(str, getattr(error, "__notes__", ())), f"Raised in {where}."]
-    payload = None
-    if not isinstance(error, Exception) or isinstance(error, StopAsyncIteration | StopIteration):
-        # Raised as itself, it would cancel the caller, end its process, or pass for the end of a stream.
-        problem = "cannot be raised in its caller"
-    else:
+
+class Cause(enum.Enum):
+    RAISED = enum.auto()
+    DIED = enum.auto()
+    LINK_LOST = enum.auto()
+    UNREACHABLE = enum.auto()
+    CLOSED = enum.auto()
+
+
+_ERRORS: Mapping[Cause, type[Error]] = {
+    Cause.DIED: ActorDiedError,
+    Cause.LINK_LOST: LinkLostError,
+    Cause.UNREACHABLE: LinkLostError,
+    Cause.CLOSED: GraphClosedError,
+}
+
+
+class _Raised(NamedTuple):
+    """An exception, with enough text to stand in for it if it does not pickle."""
+
+    where: str
+    summary: str
+    traceback: str
+    notes: list[str]
+    pickled: Payload
+    flaw: str
+
+    def restore(self) -> Exception:
+        cause = RemoteTraceback(f"\n{self.traceback.rstrip()}")
+        attributes: dict[str, object] = {"__notes__": list(self.notes), "__cause__": cause}
+        flaw = self.flaw or "does not unpickle as an exception"
         try:
-            payload, problem = encode(error, True), ""
-        except Exception as reason:
-            problem = f"cannot be pickled ({reason})"
-    return encode((where, summary, text, notes, payload, problem), True)
+            if isinstance(error := decode(self.pickled), Exception):
+                set_attributes(error, attributes)
+                return error
+        except KeyboardInterrupt:
+            raise
+        except BaseException as reason:
+            flaw = f"cannot be unpickled ({text_of(reason)})"
+        stand_in = Error(f"{self.where} raised {self.summary}, which {flaw}.")
+        set_attributes(stand_in, attributes)
+        return stand_in
 
 
-def unpack_failure(failure: Payload) -> Exception:
-    where, summary, text, notes, payload, problem = decode(failure)
-    error = None
+class Failure(NamedTuple):
+    cause: Cause
+    message: str = ""
+    exception: _Raised | None = None
+    """What was raised: the failure itself, or else the cause of a death."""
+
+    @classmethod
+    def raised(cls, error: BaseException, where: str) -> Failure:
+        """Describe an exception. This never raises, whatever the exception's own methods do."""
+        return cls(Cause.RAISED, "", _describe(error, where))
+
+    @classmethod
+    def died(cls, actor: str, reason: str = "") -> Failure:
+        return cls(Cause.DIED, f"Actor {actor} has died: {reason or 'its process has ended'}".rstrip(".") + ".")
+
+    @classmethod
+    def died_of(cls, actor: str, raised: Failure) -> Failure:
+        return cls(Cause.DIED, f"Actor {actor} has died, as its __init__ or its lifespan raised", raised.exception)
+
+    @classmethod
+    def link_lost(cls, actor: str) -> Failure:
+        return cls(Cause.LINK_LOST, f"A link to actor {actor} was lost. What it carried may or may not have run.")
+
+    @classmethod
+    def unreachable(cls, actor: str, reason: str) -> Failure:
+        return cls(Cause.UNREACHABLE, f"Actor {actor} has not died, but no link to it can be made ({reason}).")
+
+    @classmethod
+    def closed(cls, graph: str) -> Failure:
+        return cls(Cause.CLOSED, f"The graph {graph} has been closed. Compile it again to use it.")
+
+    @property
+    def is_fault(self) -> bool:
+        """Whether it is a death or a lost link, which another attempt may get past."""
+        return self.cause in (Cause.DIED, Cause.LINK_LOST)
+
+    @property
+    def traceback(self) -> str:
+        return self.exception.traceback if self.exception else ""
+
+    def error(self) -> Exception:
+        """Return a new exception for it. This unpickles users' objects."""
+        if self.exception is None:
+            return _ERRORS[self.cause](self.message)
+        raised = self.exception.restore()
+        if self.cause is Cause.RAISED:
+            return raised
+        error = _ERRORS[self.cause](f"{self.message} {type(raised).__name__}: {text_of(raised)}")
+        set_attributes(error, {"__cause__": raised})
+        return error
+
+    def pack(self) -> Payload:
+        return encode(self, True)
+
+    @staticmethod
+    def unpack(payload: Payload) -> Failure:
+        failure: Failure = decode(payload)
+        return failure
+
+
+SHUT_DOWN = Failure(Cause.DIED, "asyncdag was shut down while this was in flight.")
+
+
+def _or_else(describe: Callable[[], T], default: T) -> T:
     try:
-        error = decode(payload)
-    except Exception as reason:
-        problem = f"cannot be unpickled ({reason})"
-    if not isinstance(error, Exception):
-        error = Error(f"{where} raised {summary}, which {problem or 'does not unpickle as an exception'}.")
-    set_attributes(error, {"__notes__": notes, "__cause__": RemoteTraceback(f"\n{text.rstrip()}")})
-    return error
+        return describe()
+    except BaseException:
+        return default
+
+
+def text_of(error: BaseException) -> str:
+    return _or_else(lambda: "".join(str(error)), "<exception str() failed>")
+
+
+def _describe(error: BaseException, where: str) -> _Raised:
+    summary = f"{type(error).__name__}: {text_of(error)}"
+    frames = _or_else(lambda: "".join(traceback.format_tb(error.__traceback__)), "")
+    text = _or_else(lambda: "".join(traceback.format_exception(error)), frames + summary)
+    summary = _or_else(lambda: traceback.format_exception_only(error)[0].strip(), summary)
+    notes = [*_or_else(lambda: _notes(error), list[str]()), f"Raised in {where}."]
+    if not issubclass(type(error), Exception) or issubclass(type(error), StopAsyncIteration | StopIteration):
+        # Raised as itself, it would cancel the caller, end its process, or pass for the end of a stream.
+        return _Raised(where, summary, text, notes, None, "cannot be raised in its caller")
+    try:
+        return _Raised(where, summary, text, notes, encode(error, True), "")
+    except BaseException as reason:
+        return _Raised(where, summary, text, notes, None, f"cannot be pickled ({text_of(reason)})")
+
+
+def _notes(error: BaseException) -> list[str]:
+    notes = error.__notes__
+    return [f"{note}" for note in notes] if isinstance(notes, list | tuple) else []
 
 
 def unsendable(what: str, error: BaseException) -> Error:
-    return Error(f"{what} cannot be pickled: {error}")
+    return Error(f"{what} cannot be pickled: {text_of(error)}")
 
 
 def unreadable(what: str, error: BaseException) -> Error:
-    return Error(f"{what} cannot be unpickled: {type(error).__name__}: {error}")
+    return Error(f"{what} cannot be unpickled: {type(error).__name__}: {text_of(error)}")

@@ -1,37 +1,38 @@
-"""The form of a value that is large, or holds references which only the backend can carry."""
+"""The forms that an encoded value takes."""
 
 from __future__ import annotations
 
-from typing import Any
-
-from .._interfaces import Payload
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import TypeAlias
 
 LARGE = 64 * 1024
 MAX_VALUE = 8 * 1024**3
 
+Buffer: TypeAlias = bytes | bytearray | memoryview
 
-class Parcel:
-    """A pickle in chunks (or the type and shape of a bare array), with its out-of-band buffers and its references.
 
-    Fresh from `encode`, the buffers are still the value's own memory: send or `own` the parcel before anything else
-    can run.
+class BufferPayload:
+    """A value that is large, or that holds references which only the backend can carry.
+
+    It is a pickle in chunks (or the type and shape of a bare array), with its out-of-band buffers and its references.
+    Fresh from `encode`, the buffers are still the value's own memory: send or `own` it before anything else can run.
     """
 
-    __slots__ = ("buffers", "chunks", "paid", "refs", "size")
+    __slots__ = ("buffers", "chunks", "refs", "size")
 
-    def __init__(self, chunks: list[Any], buffers: list[Any], refs: list[Any]) -> None:
+    def __init__(self, chunks: Sequence[Buffer], buffers: Sequence[Buffer], refs: Sequence[object]) -> None:
         self.chunks = chunks
         self.buffers = buffers
         self.refs = refs
-        self.paid = False
         self.size = sum(map(len, chunks)) + sum(map(len, buffers))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel, ([b"".join(self.chunks)], [bytes(buffer) for buffer in self.buffers], self.refs)
+    def __reduce__(self) -> tuple[object, ...]:
+        return BufferPayload, ([b"".join(self.chunks)], [bytes(buffer) for buffer in self.buffers], self.refs)
 
 
-class Handed:
-    """A value that reaches its reader as itself."""
+class ByReference:
+    """A value that reaches a reader on the same loop as itself."""
 
     __slots__ = ("value",)
 
@@ -39,17 +40,21 @@ class Handed:
         self.value = value
 
 
+Payload: TypeAlias = bool | int | float | str | bytes | EllipsisType | tuple[bytes] | BufferPayload | ByReference | None
+"""A small immutable value is its own payload, and another small value is a tuple of one pickle."""
+
+
 def own(payload: Payload) -> Payload:
-    """Give a payload that shares no writable memory with this one."""
-    if type(payload) is not Parcel:
+    """Return a payload that shares no writable memory with this one."""
+    if type(payload) is not BufferPayload:
         return payload
-    return Parcel([b"".join(payload.chunks)], [bytearray(buffer) for buffer in payload.buffers], payload.refs)
+    return BufferPayload([b"".join(payload.chunks)], [bytearray(buffer) for buffer in payload.buffers], payload.refs)
 
 
 def size_of(payload: Payload) -> int:
-    kind = type(payload)
-    if kind is tuple:
+    """Return about how many bytes a payload takes."""
+    if type(payload) is tuple:
         return len(payload[0])
-    if kind is bytes or kind is str:
+    if type(payload) is str or type(payload) is bytes:
         return len(payload)
-    return payload.size if kind is Parcel else 0
+    return payload.size if type(payload) is BufferPayload else 0

@@ -9,23 +9,45 @@ import sys
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
-_lock = threading.RLock()
-_homes: dict[tuple[ContextVar[Any], Callable[[str], bool]], tuple[str, ...] | None] = {}
-_twins: dict[ContextVar[Any], tuple[Any, ...]] = {}
-_by_token: dict[str, ContextVar[Any]] = {}
+from .._parts import ProcessPart, parts
+
+_Reduction: TypeAlias = tuple[Callable[..., ContextVar[Any]], tuple[object, ...]]
 
 
-def reduce(variable: ContextVar[Any], importable: Callable[[str], bool]) -> tuple[Any, ...]:
-    with _lock:
-        if variable not in _twins:
-            if (variable, importable) not in _homes:
-                _homes[variable, importable] = _find_home(variable, importable)
-            if home := _homes[variable, importable]:
-                return _imported, home
-            _register(secrets.token_hex(8), variable)
-        return _twins[variable]
+class Variables(ProcessPart):
+    """A variable that can be imported goes by its name. Any other gets a token, and a twin in each process."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._homes: dict[tuple[ContextVar[Any], Callable[[str], bool]], tuple[str, ...] | None] = {}
+        self._twins: dict[ContextVar[Any], _Reduction] = {}
+        self._by_token: dict[str, ContextVar[Any]] = {}
+
+    def reduce(self, variable: ContextVar[Any], importable: Callable[[str], bool]) -> _Reduction:
+        with self._lock:
+            if variable not in self._twins:
+                if (variable, importable) not in self._homes:
+                    self._homes[variable, importable] = _find_home(variable, importable)
+                if home := self._homes[variable, importable]:
+                    return _imported, home
+                self._register(secrets.token_hex(8), variable)
+            return self._twins[variable]
+
+    def twin(self, token: str, name: str, default: dict[str, Any]) -> ContextVar[Any]:
+        with self._lock:
+            if token not in self._by_token:
+                self._register(token, ContextVar(name, **default))
+            return self._by_token[token]
+
+    def _register(self, token: str, variable: ContextVar[Any]) -> None:
+        try:
+            default = {"default": contextvars.Context().run(variable.get)}
+        except LookupError:
+            default = {}
+        self._by_token[token] = variable
+        self._twins[variable] = _twin, (token, variable.name, default)
 
 
 def _find_home(variable: ContextVar[Any], importable: Callable[[str], bool]) -> tuple[str, ...] | None:
@@ -49,17 +71,5 @@ def _imported(module: str, *path: str) -> Any:
     return value
 
 
-def _register(token: str, variable: ContextVar[Any]) -> None:
-    try:
-        default = {"default": contextvars.Context().run(variable.get)}
-    except LookupError:
-        default = {}
-    _by_token[token] = variable
-    _twins[variable] = _twin, (token, variable.name, default)
-
-
 def _twin(token: str, name: str, default: dict[str, Any]) -> ContextVar[Any]:
-    with _lock:
-        if token not in _by_token:
-            _register(token, ContextVar(name, **default))
-        return _by_token[token]
+    return parts[Variables].twin(token, name, default)

@@ -8,9 +8,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar
 
+from .._codec.values import Symbolic
 from .._errors import CompileError
-from .._interfaces import Symbolic
 from .specs import ActorSpec, MethodSpec
+from .templates import Template
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -63,14 +64,14 @@ class Binding:
     """One `.bind`: a method and the templates of its arguments."""
 
     callee: tuple[Target, MethodSpec] | Foreign
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    after: tuple[Any, ...] = ()
+    args: tuple[Template, ...]
+    kwargs: dict[str, Template]
+    after: tuple[Template, ...] = ()
     group: str | None = None
     copy: bool = True
     trace: Trace | None = field(default_factory=TRACE.get)
     order: int = field(default_factory=itertools.count().__next__)
-    written: tuple[tuple[Any, ...], dict[str, Any], tuple[Any, ...]] | None = None
+    written: tuple[tuple[Template, ...], dict[str, Template], tuple[Template, ...]] | None = None
     """The templates as they were bound. Each compile of a DAG adopts their foreign nodes anew."""
 
     @property
@@ -95,7 +96,7 @@ def _refusal(use: str) -> Callable[..., NoReturn]:
     return lambda *args, **kwargs: refuse(use)
 
 
-class Node(Symbolic, Generic[T_co]):
+class Placeholder(Symbolic, Generic[T_co]):
     """Stands for a method's result, or a graph's input, while the graph is being built.
 
     `node[key]` and `node.attribute` select a part of the value, where it is produced.
@@ -107,17 +108,17 @@ class Node(Symbolic, Generic[T_co]):
         self.__source = source
         self.__path = path
 
-    def __getitem__(self, key: Any) -> Node[Any]:
+    def __getitem__(self, key: Any) -> Placeholder[Any]:
         keys = key if isinstance(key, tuple) else (key,)
         parts = [part for k in keys for part in ((k.start, k.stop, k.step) if isinstance(k, slice) else (k,))]
-        if any(isinstance(part, Node) for part in parts):
+        if any(isinstance(part, Placeholder) for part in parts):
             refuse("used as a key")
-        return Node(self.__source, (*self.__path, (False, key)))
+        return Placeholder(self.__source, (*self.__path, (False, key)))
 
-    def __getattr__(self, name: str) -> Node[Any]:
+    def __getattr__(self, name: str) -> Placeholder[Any]:
         if name.startswith("_"):
             raise AttributeError(f"A placeholder cannot select the private attribute {name!r}.")
-        return Node(self.__source, (*self.__path, (True, name)))
+        return Placeholder(self.__source, (*self.__path, (True, name)))
 
     def __setattr__(self, name: str, value: object) -> None:
         if not name.startswith("_"):
@@ -128,13 +129,13 @@ class Node(Symbolic, Generic[T_co]):
         source = self.__source
         return f"<placeholder for {source.name if isinstance(source, Binding) else 'an input'}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # Ray's own .bind pickles its arguments to look for nodes, so only loading may fail.
         return refuse, ("copied or pickled",)
 
 
-def origin(node: Node[Any]) -> tuple[Binding | Inputs, Path]:
-    return node._Node__source, node._Node__path  # type: ignore[return-value]
+def origin(node: Placeholder[Any]) -> tuple[Binding | Inputs, Path]:
+    return node._Placeholder__source, node._Placeholder__path  # type: ignore[return-value]
 
 
 _ARITHMETIC = ["add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "divmod", "pow"]
@@ -158,15 +159,15 @@ _MISUSES = {
 }
 for _use, _names in _MISUSES.items():
     for _name in _names:
-        setattr(Node, f"__{_name}__", _refusal(_use))
+        setattr(Placeholder, f"__{_name}__", _refusal(_use))
 
 
-def record(binding: Binding) -> Node[Any]:
-    """Note a binding in the trace that is running, if one is, and give its placeholder."""
+def record(binding: Binding) -> Placeholder[Any]:
+    """Note a binding in the trace that is running, if one is, and return its placeholder."""
     if binding.trace is not None:
         check_size(len(binding.trace.bindings) + 1)
         binding.trace.bindings.append(binding)
-    return Node(binding)
+    return Placeholder(binding)
 
 
 def check_size(nodes: int) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from .._errors import CompileError
 from .placeholders import Binding, Foreign, Path, Target, origin
-from .plans import CALLER, Carries, Edge, Plan, Site, Step
+from .plans import CALLER, Carries, Edge, Node, Plan, Site
 from .templates import Hole, Slot, Template, holes, substitute
 from .tracing import Traced
 
@@ -23,7 +23,7 @@ class _Inlet:
 
 
 def make_plan(traced: Traced, group: str | None, sequential: bool) -> tuple[Plan, list[Target]]:
-    """Give the plan, and the actors and pools that its sites refer to."""
+    """Return the plan, and the actors and pools that its sites refer to."""
     planner = _Planner(traced)
     return planner.plan(group, sequential), planner.targets
 
@@ -37,12 +37,12 @@ class _Planner:
         self.targets: list[Target] = []
         self._target_ids: dict[Hashable, int] = {}
         self._sites: dict[tuple[int | None, str | None], int] = {}
-        # For each step, and the caller: what it takes from each source.
+        # For each node, and the caller: what it takes from each source.
         self._inlets: dict[int, dict[tuple[int, bool], _Inlet]] = defaultdict(dict)
 
     def plan(self, group: str | None, sequential: bool) -> Plan:
         places = [self._place(binding, group) for binding in self._bindings]
-        arguments = [self._connect_step(step, binding) for step, binding in enumerate(self._bindings)]
+        arguments = [self._connect_node(node, binding) for node, binding in enumerate(self._bindings)]
         result = self._connect(CALLER, self._traced.result)
         self._check_result(result)
         self._add_sinks()
@@ -51,22 +51,24 @@ class _Planner:
         self._add_triggers()
         inlets, outlets = self._edges(places)
         labels = _numbered([target.spec.name for target in self.targets])
+        pooled = [index for index, target in enumerate(self.targets) if target.pooled]
+        pools: dict[int | None, int] = {target: pool for pool, target in enumerate(pooled)}
         sites = tuple(
-            Site(target, "plain Ray actors" if target is None else labels[target], group)
+            Site(target, "plain Ray actors" if target is None else labels[target], group, pools.get(target))
             for target, group in self._sites
         )
-        steps = []
-        for step, binding in enumerate(self._bindings):
-            callee, site = binding.callee, places[step]
-            ends = (*arguments[step], tuple(inlets[step]), tuple(outlets[step]))
+        nodes = []
+        for node, binding in enumerate(self._bindings):
+            callee, site = binding.callee, places[node]
+            ends = (*arguments[node], tuple(inlets[node]), tuple(outlets[node]))
             if isinstance(callee, Foreign):
-                steps.append(Step(step, self._names[step], callee.actor, site, callee.call, *ends))
+                nodes.append(Node(node, self._names[node], callee.actor, site, callee.call, *ends))
             else:
                 method = callee[1]
                 traits = method.streams, method.batching, binding.copy
-                steps.append(Step(step, self._names[step], sites[site].actor, site, method.name, *ends, *traits))
+                nodes.append(Node(node, self._names[node], sites[site].actor, site, method.name, *ends, *traits))
         feeds, outputs = tuple(outlets[CALLER]), tuple(inlets[CALLER])
-        return Plan(self._traced.name, self._traced.signature, sites, tuple(steps), feeds, outputs, result, sequential)
+        return Plan(self._traced.name, self._traced.signature, sites, tuple(nodes), feeds, outputs, result, sequential)
 
     def _place(self, binding: Binding, default: str | None) -> int:
         if isinstance(binding.callee, Foreign):
@@ -92,14 +94,14 @@ class _Planner:
             inlets[key] = _Inlet(len(inlets), carries)
         return inlets[key]
 
-    def _connect_step(self, step: int, binding: Binding) -> tuple[tuple[Template, ...], dict[str, Template]]:
-        args = tuple([self._connect(step, template) for template in binding.args])
-        kwargs = {name: self._connect(step, template) for name, template in binding.kwargs.items()}
+    def _connect_node(self, node: int, binding: Binding) -> tuple[tuple[Template, ...], dict[str, Template]]:
+        args = tuple([self._connect(node, template) for template in binding.args])
+        kwargs = {name: self._connect(node, template) for name, template in binding.kwargs.items()}
         for template in binding.after:
             for hole in holes(template):
                 source, _ = origin(hole.node)
                 if isinstance(source, Binding):
-                    self._inlet(self._ids[source], step, Carries.SIGNAL)
+                    self._inlet(self._ids[source], node, Carries.SIGNAL)
         return args, kwargs
 
     def _connect(self, target: int, template: Template) -> Template:
@@ -140,25 +142,25 @@ class _Planner:
 
     def _add_sinks(self) -> None:
         awaited = {source for inlets in self._inlets.values() for source, is_stream in inlets if not is_stream}
-        for step in range(len(self._bindings)):
-            if step not in awaited:
-                self._inlet(step, CALLER, Carries.SIGNAL)
+        for node in range(len(self._bindings)):
+            if node not in awaited:
+                self._inlet(node, CALLER, Carries.SIGNAL)
 
     def _add_order(self) -> None:
         actors: dict[Hashable, list[int]] = defaultdict(list)
-        for step, binding in sorted(enumerate(self._bindings), key=lambda pair: pair[1].order):
+        for node, binding in sorted(enumerate(self._bindings), key=lambda pair: pair[1].order):
             callee = binding.callee
             if not isinstance(callee, Foreign) and (callee[0].pooled or callee[1].streams or callee[1].batching):
                 what = "runs on a pool" if callee[0].pooled else "is a stream" if binding.streams else "is a batch"
                 raise CompileError(
                     f"{binding.name} {what}, which a sequential graph cannot keep in order. Leave out sequential=True."
                 )
-            actors[callee.key if isinstance(callee, Foreign) else callee[0].key].append(step)
-        for steps in actors.values():
-            for earlier, later in itertools.pairwise(steps):
+            actors[callee.key if isinstance(callee, Foreign) else callee[0].key].append(node)
+        for nodes in actors.values():
+            for earlier, later in itertools.pairwise(nodes):
                 self._inlet(earlier, later, Carries.ORDER)
-            self._inlet(steps[-1], steps[0], Carries.TURN)
-        waits = {step: [s for s, is_turn in self._inlets[step] if not is_turn] for step in range(len(self._bindings))}
+            self._inlet(nodes[-1], nodes[0], Carries.TURN)
+        waits = {node: [s for s, is_turn in self._inlets[node] if not is_turn] for node in range(len(self._bindings))}
         try:
             graphlib.TopologicalSorter(waits).prepare()
         except graphlib.CycleError:
@@ -168,9 +170,9 @@ class _Planner:
             ) from None
 
     def _add_triggers(self) -> None:
-        for step in range(len(self._bindings)):
-            if all(inlet.carries is Carries.TURN for inlet in self._inlets[step].values()):
-                self._inlet(CALLER, step, Carries.SIGNAL)
+        for node in range(len(self._bindings)):
+            if all(inlet.carries is Carries.TURN for inlet in self._inlets[node].values()):
+                self._inlet(CALLER, node, Carries.SIGNAL)
 
     def _edges(self, places: list[int]) -> tuple[dict[int, list[Edge]], dict[int, list[Edge]]]:
         inlets: dict[int, list[Edge]] = defaultdict(list)
@@ -190,22 +192,22 @@ class _Planner:
     def _late_readers(self) -> set[tuple[int, int]]:
         """Find each reader of a stream that waits for the end of a stream which a waiting reader is holding up."""
         waiting, held_up = [], 0
-        # For each step, as bits: the streams upstream of it, and those that may have to end before it starts.
+        # For each node, as bits: the streams upstream of it, and those that may have to end before it starts.
         upstream = [0] * len(self._bindings)
         ended = [0] * len(self._bindings)
         bits: dict[int, int] = {}
-        for step, binding in enumerate(self._bindings):
-            sources = [(source, inlet) for (source, _), inlet in self._inlets[step].items() if source != CALLER]
+        for node, binding in enumerate(self._bindings):
+            sources = [(source, inlet) for (source, _), inlet in self._inlets[node].items() if source != CALLER]
             for source, inlet in sources:
-                upstream[step] |= upstream[source]
-                ended[step] |= ended[source] if inlet.carries is Carries.STREAM else upstream[source]
+                upstream[node] |= upstream[source]
+                ended[node] |= ended[source] if inlet.carries is Carries.STREAM else upstream[source]
             for source, inlet in sources:
-                if inlet.carries is Carries.STREAM and ended[step]:
-                    waiting.append((source, step))
+                if inlet.carries is Carries.STREAM and ended[node]:
+                    waiting.append((source, node))
                     held_up |= upstream[source]
             if binding.streams:
-                upstream[step] |= bits.setdefault(step, 1 << len(bits))
-        return {(source, step) for source, step in waiting if ended[step] & held_up}
+                upstream[node] |= bits.setdefault(node, 1 << len(bits))
+        return {(source, node) for source, node in waiting if ended[node] & held_up}
 
 
 def _numbered(names: list[str]) -> list[str]:

@@ -8,8 +8,9 @@ is still running or on its way.
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from .specs import Batching, MethodSpec
 from .templates import Slot, Template
 
 CALLER = -1
-"""Stands for the caller, in place of the number of a step or of a site."""
+"""Stands for the caller, in place of the number of a node or of a site."""
 
 
 class Carries(enum.IntEnum):
@@ -43,20 +44,22 @@ class Edge(NamedTuple):
     """What is selected from the source's value. Several parts travel as one tuple."""
     source_name: str = ""
     late: bool = False
-    """A stream whose reader may not start until the stream has ended, and so cannot pace it before then."""
+    """A stream whose reader may not start until the stream has ended, and so must not hold it up."""
 
 
 class Site(NamedTuple):
-    """A loop that runs some of a plan's steps."""
+    """A loop that runs some of a plan's nodes."""
 
     target: int | None
     """Which of the graph's actors and pools. `None` is the caller's own loop, which calls plain Ray actors."""
     actor: str
     group: str | None
+    pool: int | None = None
+    """Which of the graph's pools, if its target is one."""
 
 
-class Step(NamedTuple):
-    """A node, with its place in the plan."""
+class Node(NamedTuple):
+    """One bound method call, with its place in the plan."""
 
     id: int
     name: str
@@ -74,13 +77,16 @@ class Step(NamedTuple):
     copy: bool = True
 
 
-class Portion(NamedTuple):
-    """One site's share of a plan."""
+class SitePlan(NamedTuple):
+    """One site's part of a plan."""
 
     site: int
-    steps: tuple[Step, ...]
+    nodes: tuple[Node, ...]
+    pools: Mapping[int, int]
+    """As `Plan.pools`."""
     keeps: bool
     """Whether outputs are kept for a later attempt."""
+    ordered: bool
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ class Plan:
     signature: inspect.Signature | None
     """`None` for a DAG of Ray's, whose one input stands for all the arguments."""
     sites: tuple[Site, ...]
-    steps: tuple[Step, ...]
+    nodes: tuple[Node, ...]
     feeds: tuple[Edge, ...]
     outputs: tuple[Edge, ...]
     result: Template
@@ -99,27 +105,30 @@ class Plan:
     def streams(self) -> bool:
         return any(edge.carries is Carries.STREAM for edge in self.outputs)
 
-    def sole_input(self) -> int | None:
-        """The input that the caller sends, whole, if that is all that it sends and it sends it once to each site."""
-        if any(len(edge.parts) != 1 or len(edge.parts[0]) != 1 or edge.target == CALLER for edge in self.feeds):
-            return None
-        indexes: set[int] = {edge.parts[0][0][1] for edge in self.feeds}
-        sites = {edge.target_site for edge in self.feeds}
-        return indexes.pop() if len(indexes) == 1 and len(sites) == len(self.feeds) else None
+    @functools.cached_property
+    def pools(self) -> Mapping[int, int]:
+        """The pool of each site that is on one."""
+        return {index: site.pool for index, site in enumerate(self.sites) if site.pool is not None}
 
-    def portions(self, keeps: bool) -> list[Portion]:
-        steps: list[list[Step]] = [[] for _ in self.sites]
-        for step in self.steps:
-            steps[step.site].append(step)
-        return [Portion(site, tuple(some), keeps) for site, some in enumerate(steps)]
+    @functools.cached_property
+    def site_pairs(self) -> set[tuple[int, int]]:
+        """Each site that sends to another, with that other."""
+        pairs = {(edge.source_site, edge.target_site) for node in self.nodes for edge in node.outlets}
+        return {(source, target) for source, target in pairs if target not in (source, CALLER)}
+
+    def site_plans(self, keeps: bool) -> list[SitePlan]:
+        nodes: list[list[Node]] = [[] for _ in self.sites]
+        for node in self.nodes:
+            nodes[node.site].append(node)
+        return [SitePlan(site, tuple(some), self.pools, keeps, self.sequential) for site, some in enumerate(nodes)]
 
     def exits(self, site: int) -> list[Edge]:
-        """The edges that leave a site. An attempt that has had them all has no more need of it."""
-        return [edge for step in self.steps if step.site == site for edge in step.outlets if edge.target_site != site]
+        """Return the edges that leave a site. An attempt that has had them all has no more need of it."""
+        return [edge for node in self.nodes if node.site == site for edge in node.outlets if edge.target_site != site]
 
 
-def call_plan(actor: str, method: MethodSpec, group: str | None, *, spread: bool) -> Plan:
-    """The plan of a direct call. Its one input is the only argument, or `(args, kwargs)` if `spread`."""
+def call_plan(actor: str, method: MethodSpec, group: str | None, *, pooled: bool, spread: bool) -> Plan:
+    """Return the plan of a direct call. Its one input is the only argument, or `(args, kwargs)` if `spread`."""
     name = f"{actor}.{method.name}"
     feed = Edge(0, CALLER, 0, CALLER, 0, Carries.VALUE, (((False, 0),),))
     outputs: tuple[Edge, ...] = (
@@ -128,5 +137,5 @@ def call_plan(actor: str, method: MethodSpec, group: str | None, *, spread: bool
     if method.streams:
         outputs += (Edge(2, 0, CALLER, 0, CALLER, Carries.SIGNAL, ()),)
     args = None if spread else (Slot(0, 0),)
-    step = Step(0, name, actor, 0, method.name, args, {}, (feed,), outputs, method.streams, method.batching)
-    return Plan(name, None, (Site(0, actor, group),), (step,), (feed,), outputs, Slot(0, 0))
+    node = Node(0, name, actor, 0, method.name, args, {}, (feed,), outputs, method.streams, method.batching)
+    return Plan(name, None, (Site(0, actor, group, 0 if pooled else None),), (node,), (feed,), outputs, Slot(0, 0))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
+from .._codec.failures import Failure
 from .._errors import RecoveryFailed
 
 
@@ -16,28 +17,18 @@ class Verdict(enum.Enum):
     """Try again from the inputs, in a new scope."""
 
 
-class Setback(NamedTuple):
-    """How an attempt failed."""
-
-    error: BaseException
-    attempt: int
-    fault: bool
-    """A death or a lost link, as opposed to an exception that a node raised."""
-    own_scope: bool
-    delivered: bool
-    """Whether the caller has had an item of the stream."""
-
-
 class Policy(NamedTuple):
     retries: int = 0
     retry_on: tuple[type[BaseException], ...] = ()
 
-    def decide(self, setback: Setback) -> Verdict:
-        if setback.attempt >= self.retries or setback.delivered:
+    def decide(self, failure: Failure, spent: int, *, own_scope: bool, delivered: bool) -> Verdict:
+        """`spent` counts the retries so far, and `delivered` says that the caller has had an item of the stream."""
+        if spent >= self.retries or delivered:
             return Verdict.GIVE_UP
-        if isinstance(setback.error, RecoveryFailed):
+        error = failure.error()
+        if isinstance(error, RecoveryFailed):
             # A replay in the same scope would only meet the same loss.
-            return Verdict.RECOMPUTE if setback.own_scope else Verdict.GIVE_UP
-        if setback.fault or isinstance(setback.error, self.retry_on):
+            return Verdict.RECOMPUTE if own_scope else Verdict.GIVE_UP
+        if failure.is_fault or isinstance(error, self.retry_on):
             return Verdict.REPLAY
         return Verdict.GIVE_UP

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import CompileError
-from .._interfaces import Codec, current_backend
-from .placeholders import TRACE, Binding, Inputs, Node, Trace, check_size, origin
-from .templates import Hole, Template, capture, holes, substitute
+from .._parts import parts
+from .capturing import make_template
+from .foreign import ForeignGraphs
+from .placeholders import TRACE, Binding, Inputs, Placeholder, Trace, check_size, origin
+from .templates import Hole, Template, holes, substitute
 
 
 @dataclass
@@ -22,9 +24,9 @@ class Traced:
     result: Template
 
 
-def trace(source: Any, codec: Codec) -> Traced:
-    if isinstance(source, Node) or current_backend().is_foreign(source):
-        return _Collector(None, codec).collect("graph", None, source)
+def trace(source: Any) -> Traced:
+    if isinstance(source, Placeholder) or parts[ForeignGraphs].is_foreign(source):
+        return _Collector(None).collect("graph", None, source)
     if not callable(source):
         raise TypeError(f"compile takes a function, or a DAG built with Ray's InputNode, not {type(source).__name__}.")
     name = getattr(source, "__name__", "graph")
@@ -35,15 +37,15 @@ def trace(source: Any, codec: Codec) -> Traced:
     running = Trace()
     token = TRACE.set(running)
     try:
-        result = _call(source, name, signature, Node(Inputs(running)))
+        result = _call(source, name, signature, Placeholder(Inputs(running)))
     finally:
         TRACE.reset(token)
-    traced = _Collector(running, codec).collect(name, signature, result)
+    traced = _Collector(running).collect(name, signature, result)
     running.bindings.clear()  # each refers to the trace, and that cycle would keep their actors and constants alive
     return traced
 
 
-def _call(function: Callable[..., Any], name: str, signature: inspect.Signature, inputs: Node[Any]) -> Any:
+def _call(function: Callable[..., Any], name: str, signature: inspect.Signature, inputs: Placeholder[Any]) -> Any:
     args, kwargs = [], {}
     for index, parameter in enumerate(signature.parameters.values()):
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -60,16 +62,15 @@ def _call(function: Callable[..., Any], name: str, signature: inspect.Signature,
 class _Collector:
     """Walks from the result and the recorded bindings to all that they use, without recursion."""
 
-    def __init__(self, running: Trace | None, codec: Codec) -> None:
+    def __init__(self, running: Trace | None) -> None:
         self._trace = running
-        self._codec = codec
         self._adopted: dict[int, tuple[object, Template]] = {}
-        self._inputs: Node[Any] | None = None if running else Node(Inputs(None))
+        self._inputs: Placeholder[Any] | None = None if running else Placeholder(Inputs(None))
         self._seen: set[Binding] = set()
         self._ordered: list[Binding] = []
 
     def collect(self, name: str, signature: inspect.Signature | None, returned: Any) -> Traced:
-        result = self._resolve(capture(returned, self._codec, f"the result of {name}"))
+        result = self._resolve(make_template(returned, f"the result of {name}"))
         for binding in [*(self._trace.bindings if self._trace else ()), *_sources([result])]:
             self._visit(binding)
         return Traced(name, signature, self._ordered, result)
@@ -99,7 +100,7 @@ class _Collector:
         return substitute(template, self._own)
 
     def _own(self, hole: Hole) -> Template:
-        if not isinstance(hole.node, Node):
+        if not isinstance(hole.node, Placeholder):
             return self._adopt(hole.node)
         source, _ = origin(hole.node)
         if source.trace is not self._trace:
@@ -116,12 +117,12 @@ class _Collector:
         if id(foreign) not in self._adopted:
             token = TRACE.set(None)
             try:
-                adopted = current_backend().adopt(foreign, self._inputs, self._placeholder)
+                adopted = parts[ForeignGraphs].adopt(foreign, self._inputs, self._placeholder)
             finally:
                 TRACE.reset(token)
-            if isinstance(adopted, Node) and isinstance(source := origin(adopted)[0], Binding):
+            if isinstance(adopted, Placeholder) and isinstance(source := origin(adopted)[0], Binding):
                 source.trace = self._trace
-            self._adopted[id(foreign)] = foreign, self._resolve(capture(adopted, self._codec, "a node of Ray's"))
+            self._adopted[id(foreign)] = foreign, self._resolve(make_template(adopted, "a node of Ray's"))
         return self._adopted[id(foreign)][1]
 
 

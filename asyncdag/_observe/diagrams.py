@@ -54,15 +54,15 @@ def make_diagram(plan: Plan, pools: Mapping[int, int]) -> Diagram:
     labels = {f"i{index}": name for index, name in enumerate(names)}
     inputs = list(labels)
     actors: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for step in plan.steps:
-        site = plan.sites[step.site]
+    for node in plan.nodes:
+        site = plan.sites[node.site]
         replicas = None if site.target is None else pools.get(site.target)
         actor = f"{site.actor} (pool of {replicas})" if replicas else site.actor
-        traits = " (stream)" if step.streams else " (batch)" if step.batching else ""
-        labels[f"n{step.id}"] = one_line(step.name) + traits
-        actors[one_line(actor)][loop_name(site)].append(f"n{step.id}")
+        traits = " (stream)" if node.streams else " (batch)" if node.batching else ""
+        labels[f"n{node.id}"] = one_line(node.name) + traits
+        actors[one_line(actor)][loop_name(site)].append(f"n{node.id}")
     labels[RESULT] = RESULT
-    edges = [*(edge for step in plan.steps for edge in step.inlets), *plan.outputs]
+    edges = [*(edge for node in plan.nodes for edge in node.inlets), *plan.outputs]
     arrows = [
         Arrow(source, RESULT if edge.target == CALLER else f"n{edge.target}", edge.carries)
         for edge in filter(is_drawn, edges)

@@ -1,6 +1,6 @@
-"""What is read from the hosts of one process about one graph.
+"""What is read from the loops of one process about one graph.
 
-A probe runs off the hosts' loops while they go on, so it copies each table before it walks it.
+A probe runs off those loops while they go on, so it copies each table before it walks it.
 """
 
 from __future__ import annotations
@@ -9,16 +9,17 @@ import asyncio
 import concurrent.futures
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import anyio
 
 from .._actor.calls import Call
-from .._actor.context import CURRENT
-from .._actor.loops import Host
-from .._actor.processes import Runtime
+from .._actor.context import Activity
+from .._actor.loops import ActorLoop
+from .._actor.nodes import BoundNode
+from .._actor.processes import ActorProcess
 from .._actor.records import Record, Span, Tally
-from .._actor.runners import Join, Stage
+from .._actor.runners import Join
 from .._graph.plans import Carries
 from .._transport import service
 from .stacks import place_in, running_frames, suspended_frames
@@ -27,69 +28,69 @@ T = TypeVar("T")
 
 _TURN_SECONDS = 0.1
 
-Probe: TypeAlias = Callable[[Host, int], Iterable[T]]
+Probe: TypeAlias = Callable[[ActorLoop, int], Iterable[T]]
 
 
 class Sighting(NamedTuple):
     """A node of an attempt that has not finished."""
 
-    wiring: int
-    run: int
-    step: int
+    deployment: int
+    attempt_id: int
+    node: int
     state: str
     place: tuple[str, int, str] | None = None
 
 
-async def probe_actor(runtime: Runtime, probe: Probe[T], graph: int) -> list[T]:
-    hosts = list(runtime.hosts.values())
+async def probe_actor(process: ActorProcess, probe: Probe[T], graph: int) -> list[T]:
+    loops = list(process.loops.values())
     # A call sends its result before it does its books, so let each loop finish its turn, unless that is blocked.
-    turns = [concurrent.futures.Future[None]() for _ in hosts]
-    for host, turn in zip(hosts, turns, strict=True):
-        service.post(host.loop, service.resolve, turn, None)
+    turns = [concurrent.futures.Future[None]() for _ in loops]
+    for loop, turn in zip(loops, turns, strict=True):
+        service.post(loop.resources.loop, service.resolve, turn, None)
     with anyio.move_on_after(_TURN_SECONDS):
         for turn in turns:
             await service.wait(turn)
-    return [found for host in hosts for found in probe(host, graph)]
+    return [found for loop in loops for found in probe(loop, graph)]
 
 
-def _records(host: Host, graph: int) -> list[Record]:
-    return [record for (owner, _), record in host.records.by_site.copy().items() if owner == graph]
+def _records(loop: ActorLoop, graph: int) -> list[Record]:
+    return [record for (owner, _), record in loop.records.by_site.copy().items() if owner == graph]
 
 
-def read_tallies(host: Host, graph: int) -> Iterator[tuple[int, Tally]]:
-    for record in _records(host, graph):
-        for step, tally in record.tallies.copy().items():
-            yield step, dataclasses.replace(tally)
+def read_tallies(loop: ActorLoop, graph: int) -> Iterator[tuple[int, Tally]]:
+    for record in _records(loop, graph):
+        for node, tally in record.tallies.copy().items():
+            yield node, dataclasses.replace(tally)
 
 
-def take_spans(trace: int, host: Host, graph: int) -> Iterator[Span]:
+def take_spans(trace: int, loop: ActorLoop, graph: int) -> Iterator[Span]:
     """Take a trace's spans, and drop those of earlier traces, which came too late."""
-    for record in _records(host, graph):
+    for record in _records(loop, graph):
         taken = {number: record.spans.pop(number, []) for number in list(record.spans) if number <= trace}
         yield from taken.get(trace, ())
 
 
-def sight_calls(host: Host, graph: int) -> Iterator[Sighting]:
-    for share in list(host.shares.values()):
-        for stage in share.stages if share.graph == graph else ():
-            batches = _batch_tasks(stage)
-            for run, call in stage.calls.copy().items():
+def sight_calls(loop: ActorLoop, graph: int) -> Iterator[Sighting]:
+    for site in list(loop.sites.values()):
+        for node, runner in site.runners.items() if site.graph == graph else ():
+            batches = _batch_tasks(runner.node)
+            for attempt_id, call in runner.calls.copy().items():
                 if (task := batches.get(call) or call.task) is not None:
-                    yield Sighting(share.base, run, stage.step.id, *_look_at(call, task))
-            for run, join in stage.joins.copy().items():
-                yield Sighting(share.base, run, stage.step.id, f"waiting for {_missing(stage, join)}")
+                    yield Sighting(site.site.caller_port, attempt_id, node, *_look_at(call, task))
+            for attempt_id, join in runner.joins.copy().items():
+                yield Sighting(site.site.caller_port, attempt_id, node, f"waiting for {_missing(runner.node, join)}")
 
 
-def _batch_tasks(stage: Stage) -> dict[object, asyncio.Task[None] | None]:
-    """Give the task of the running batch that each call is in."""
-    batches = set(stage.batcher._running.copy().values()) if stage.batcher else ()
-    return {item.context[CURRENT]: batch.task for batch in batches for item in batch.items.values()}
+def _batch_tasks(node: BoundNode) -> dict[Activity, asyncio.Task[None] | None]:
+    """Return the task of the running batch that each call is in."""
+    batches = set(node.batcher.running.copy().values()) if node.batcher else ()
+    return {item.call: batch.task for batch in batches for item in batch.items.values()}
 
 
-def _look_at(call: Call, task: asyncio.Task[Any]) -> tuple[str, tuple[str, int, str] | None]:
+def _look_at(call: Call, task: asyncio.Task[None]) -> tuple[str, tuple[str, int, str] | None]:
     if not call.started:
         return "waiting for its loop", None
-    if frames := running_frames(task, call.host.thread):
+    if frames := running_frames(task, call.resources.thread):
         return "holding its loop", place_in(frames)
     producer, waiting = call.producer, call.waiting
     place = place_in(list(suspended_frames(producer.generator if producer else task.get_coro())))
@@ -98,7 +99,7 @@ def _look_at(call: Call, task: asyncio.Task[Any]) -> tuple[str, tuple[str, int, 
     return f"waiting for {waiting}" if waiting else "running", place
 
 
-def _missing(stage: Stage, join: Join) -> str:
-    edges = [edge for edge, payload in zip(stage.step.inlets, join.inputs, strict=False) if payload is NotImplemented]
+def _missing(node: BoundNode, join: Join) -> str:
+    edges = [edge for edge, entry in zip(node.plan.inlets, join.inputs, strict=True) if entry is None]
     names = ["the execution before" if edge.carries is Carries.TURN else edge.source_name for edge in edges]
     return ", ".join(names) or "its loop"

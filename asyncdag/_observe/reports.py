@@ -45,19 +45,19 @@ class Statistics:
 
 
 def sum_tallies(plan: Plan, tallies: Iterable[tuple[int, Tally]], unanswered: tuple[str, ...]) -> Statistics:
-    by_step: dict[int, list[Tally]] = defaultdict(list)
-    for step_id, tally in tallies:
-        by_step[step_id].append(tally)
+    by_node: dict[int, list[Tally]] = defaultdict(list)
+    for node_id, tally in tallies:
+        by_node[node_id].append(tally)
     nodes = {
-        step.name: NodeStatistics(
-            step.actor,
-            plan.sites[step.site].group,
-            sum(tally.calls for tally in by_step[step.id]),
-            sum(tally.errors for tally in by_step[step.id]),
-            sum(tally.queued for tally in by_step[step.id]),
-            sum(tally.running for tally in by_step[step.id]),
+        node.name: NodeStatistics(
+            node.actor,
+            plan.sites[node.site].group,
+            sum(tally.calls for tally in by_node[node.id]),
+            sum(tally.errors for tally in by_node[node.id]),
+            sum(tally.queued for tally in by_node[node.id]),
+            sum(tally.running for tally in by_node[node.id]),
         )
-        for step in plan.steps
+        for node in plan.nodes
     }
     return Statistics(MappingProxyType(nodes), unanswered)
 
@@ -78,9 +78,9 @@ class PendingNode:
 
 
 def pending_node(plan: Plan, sighting: Sighting) -> PendingNode:
-    step = plan.steps[sighting.step]
+    node = plan.nodes[sighting.node]
     file, line, function = sighting.place or (None, None, None)
-    return PendingNode(step.name, step.actor, loop_name(plan.sites[step.site]), sighting.state, file, line, function)
+    return PendingNode(node.name, node.actor, loop_name(plan.sites[node.site]), sighting.state, file, line, function)
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def to_svg(diagram: Diagram) -> str:
 
 
 def _columns(diagram: Diagram, widths: dict[str, int], margin: int) -> tuple[dict[str, int], int]:
-    """Give each box's left edge, and the last one's right edge."""
+    """Return each box's left edge, and the last one's right edge."""
     depths = {key: int(key not in diagram.inputs) for key in diagram.labels}
     for source, target, _ in diagram.arrows:
         depths[target] = max(depths[target], depths[source] + 1)
@@ -57,7 +57,7 @@ def _columns(diagram: Diagram, widths: dict[str, int], margin: int) -> tuple[dic
 
 
 def _rows(diagram: Diagram, right: int) -> tuple[dict[str, int], list[str]]:
-    """Give each box's height on the page, and the bands of the actors and their loops."""
+    """Return each box's height on the page, and the bands of the actors and their loops."""
     middles: dict[str, int] = {}
     bands = []
 

@@ -6,22 +6,26 @@ import contextlib
 import functools
 import secrets
 import threading
-import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from opentelemetry import context, propagate, trace
 
-from .._actor.context import CallInfo
-from .._caller.executions.executions import Observers
-from .._codec import values as codec
-from .._codec.failures import unsendable
-from .._interfaces import Backend, Payload, current_backend
+from .._actor.context import Around, CallInfo
+from .._codec.failures import text_of, unsendable
+from .._codec.payloads import Payload
+from .._codec.values import capture, restore
+from .._interfaces import Backend
+from .._parts import ProcessPart, parts
+from .observers import Observers
 
 _tracer = trace.get_tracer("asyncdag")
-_lock = threading.RLock()
-_installed: set[str] = set()
-"""The tokens of the setups that this process has run, or need not run."""
+
+
+class _Installed(ProcessPart):
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.tokens: set[str] = set()
+        """Of the setups that this process has run, or need not run."""
 
 
 class _Setup:
@@ -32,10 +36,10 @@ class _Setup:
 
     def captured(self) -> Payload:
         """Pickle the function once for each backend, not once for each execution."""
-        backend = current_backend()
+        backend = parts[Backend]
         if self._captured is None or self._captured[0] is not backend:
             try:
-                self._captured = backend, codec.capture(self._function)
+                self._captured = backend, capture(self._function)
             except Exception as error:
                 raise unsendable("The setup given to enable_opentelemetry", error) from error
         return self._captured[1]
@@ -43,10 +47,10 @@ class _Setup:
 
 def enable(function: Callable[[], object] | None, token: str | None = None) -> None:
     setup = _Setup(token or secrets.token_hex(8), function)
-    _installed.add(setup.token)
-    start: Callable[[str, str], Any] = functools.partial(_ExecutionSpan, setup)
-    Observers.start = start
-    Observers.relay = lambda: functools.partial(_resumed, setup.token, setup.captured(), _headers(None))
+    parts[_Installed].tokens.add(setup.token)
+    observers = parts[Observers]
+    observers.start = functools.partial(_ExecutionSpan, setup)
+    observers.relay = lambda: functools.partial(_resumed, setup.token, setup.captured(), _headers(None))
 
 
 def _headers(parent: context.Context | None) -> dict[str, str]:
@@ -56,29 +60,21 @@ def _headers(parent: context.Context | None) -> dict[str, str]:
 
 
 class _ExecutionSpan:
-    """Its span is made on first use, as `compile` makes an execution that never runs."""
-
     def __init__(self, setup: _Setup, name: str, execution: str) -> None:
         self._setup = setup
-        self._name = name
-        self._execution = execution
         self._parent = context.get_current()
-        self._began = time.time_ns()
+        self._span = _tracer.start_span(name, self._parent, trace.SpanKind.CLIENT, {"asyncdag.execution": execution})
 
     @functools.cached_property
-    def _span(self) -> trace.Span:
-        attributes = {"asyncdag.execution": self._execution}
-        return _tracer.start_span(self._name, self._parent, trace.SpanKind.CLIENT, attributes, start_time=self._began)
-
-    @functools.cached_property
-    def around(self) -> Any:
+    def around(self) -> Around:
         headers = _headers(trace.set_span_in_context(self._span, self._parent))
         return functools.partial(_node_span, self._setup.token, self._setup.captured(), headers)
 
     def end(self, error: BaseException | None) -> None:
         if isinstance(error, Exception):
-            self._span.record_exception(error)
-            self._span.set_status(trace.StatusCode.ERROR, f"{type(error).__name__}: {error}")
+            with contextlib.suppress(Exception):  # it may not even print
+                self._span.record_exception(error)
+            self._span.set_status(trace.StatusCode.ERROR, f"{type(error).__name__}: {text_of(error)}")
         elif error is not None:
             self._span.set_attribute("asyncdag.cancelled", True)
         self._span.end()
@@ -87,10 +83,11 @@ class _ExecutionSpan:
 @contextlib.contextmanager
 def _resumed(token: str, setup: Payload, headers: dict[str, str]) -> Iterator[None]:
     """In an actor: take up the caller's context, and have the calls that this process makes traced too."""
-    if token not in _installed:
-        with _lock:
-            if token not in _installed:
-                if (function := codec.restore(setup)) is not None:
+    installed = parts[_Installed]
+    if token not in installed.tokens:
+        with installed.lock:
+            if token not in installed.tokens:
+                if (function := restore(setup)) is not None:
                     function()
                 enable(function, token)
     attached = context.attach(propagate.extract(headers))

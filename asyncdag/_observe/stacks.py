@@ -13,7 +13,7 @@ _NOT_THE_USERS = sys.stdlib_module_names | {"asyncdag"}
 
 
 def running_frames(task: asyncio.Task[Any], thread: int) -> list[FrameType]:
-    """Give the frames of a task that its thread is running now, outermost first. Of any other task, none."""
+    """Return the frames of a task that its thread is running now, outermost first. Of any other task, none."""
     if asyncio.current_task(task.get_loop()) is not task:
         return []
     root = getattr(task.get_coro(), "cr_frame", None)
@@ -44,7 +44,7 @@ def suspended_frames(awaited: object) -> Iterator[FrameType]:
 
 
 def place_in(frames: list[FrameType]) -> tuple[str, int, str] | None:
-    """Give the file, line and function of the innermost frame that is in no library, other than the method's own."""
+    """Return the file, line and function of the innermost frame that is in no library, other than the method's own."""
     frames = [frame for frame in frames if _package(frame) not in _NOT_THE_USERS]
     for frame in reversed(frames):
         if _package(frame) == _package(frames[0]) or "-packages" not in frame.f_code.co_filename:

@@ -42,7 +42,7 @@ def _events(plan: Plan, owner: str, spans: Mapping[str, Sequence[Span]]) -> Iter
         yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": actor}}
         loops: dict[str, list[Span]] = defaultdict(list)
         for span in some:
-            loops[loop_name(plan.sites[plan.steps[span.step].site])].append(span)
+            loops[loop_name(plan.sites[plan.nodes[span.node].site])].append(span)
         for loop, on_loop in loops.items():
             for number, lane in enumerate(_lanes(on_loop, origin), 1):
                 track = {"pid": pid, "tid": next(threads)}
@@ -58,12 +58,12 @@ def _events(plan: Plan, owner: str, spans: Mapping[str, Sequence[Span]]) -> Iter
             "returned": span.succeeded,
         }
         times = {"ts": start / 1000, "dur": (end - start) / 1000}
-        yield {"ph": "X", "cat": "node", "name": plan.steps[span.step].name, **track, **times, "args": details}
+        yield {"ph": "X", "cat": "node", "name": plan.nodes[span.node].name, **track, **times, "args": details}
     yield from _arrows(plan, slices)
 
 
 def _lanes(spans: list[Span], origin: float) -> list[list[tuple[Span, int, int]]]:
-    """Share one loop's spans among as few lanes as will do, since the slices of a track may not overlap."""
+    """SiteRunner one loop's spans among as few lanes as will do, since the slices of a track may not overlap."""
     lanes: list[list[tuple[Span, int, int]]] = []
     busy: list[tuple[int, int]] = []
     free: list[int] = []
@@ -84,10 +84,10 @@ def _lanes(spans: list[Span], origin: float) -> list[list[tuple[Span, int, int]]
 def _arrows(plan: Plan, slices: list[_Slice]) -> Iterator[Event]:
     tries: dict[tuple[int, int], list[_Slice]] = defaultdict(list)
     for piece in slices:
-        tries[piece.span.execution, piece.span.step].append(piece)
+        tries[piece.span.execution, piece.span.node].append(piece)
     numbers = itertools.count(1)
     for target in slices:
-        for edge in plan.steps[target.span.step].inlets:
+        for edge in plan.nodes[target.span.node].inlets:
             if edge.source == CALLER or not is_drawn(edge):
                 continue
             # A retry reuses the output of a node that finished in an earlier attempt.

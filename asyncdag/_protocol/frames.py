@@ -1,94 +1,92 @@
-"""Cutting a byte stream into frames. No I/O.
-
-A frame is 8 bytes of header, little-endian with the kind in the lowest byte and the length above it, and a body.
-"""
+"""Cutting a byte stream into frames. A frame is a header, of its kind, a name and a length, and then its body."""
 
 from __future__ import annotations
 
 import struct
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 from .._codec.payloads import MAX_VALUE
 
 BATCH = 0xA1
-"""A list of messages. An empty frame of this kind is a heartbeat."""
-BLOB = 0xA2
-"""Raw bytes that belong to the next heavy frame."""
-HEAVY = 0xA3
-"""One message, and where to find its parcels."""
-LOANED = 0xA4
-"""The commonest heavy message, in short: its last item is a parcel of one buffer, in shared memory."""
+"""A list of messages."""
+ATTACHED = 0xA2
+"""One message, and the names of the regions and references that belong to it."""
+BLOB = 0xA3
+"""The bytes of the named region."""
+RESEND = 0xA4
+"""The named segment of shared memory could not be mapped, so its bytes are wanted as a blob."""
+RETIRE = 0xA5
+"""The named segment will not be used again."""
+HEARTBEAT = 0xA6
 
-MAX_BATCH = 256 * 1024**2
-_LIMITS = {BATCH: MAX_BATCH, HEAVY: MAX_BATCH, LOANED: MAX_BATCH, BLOB: MAX_VALUE}
+_MAX_BATCH = 256 * 1024**2
+_MAX_BLOB = MAX_VALUE + 1024**2  # with room for padding
+_LIMITS: Mapping[int, int] = {
+    BATCH: _MAX_BATCH,
+    ATTACHED: _MAX_BATCH,
+    BLOB: _MAX_BLOB,
+    RESEND: 0,
+    RETIRE: 0,
+    HEARTBEAT: 0,
+}
 
-HEADER = struct.Struct("<Q")
+_HEADER = struct.Struct("<BQQ")
+HEADER_SIZE = _HEADER.size
+
+header: Callable[[int, int, int], bytes] = _HEADER.pack
+"""Takes the kind, the name and the length."""
+
+Frame: TypeAlias = tuple[int, int, bytes | bytearray]
+"""The kind, the name and the body."""
 
 
 class FrameError(Exception):
     """The bytes are not frames."""
 
 
-def header(kind: int, length: int) -> bytes:
-    return HEADER.pack(length << 8 | kind)
+class FrameParser:
+    """Its owner adds to `chunks`, or else writes into `space()` and adds to `counts`, and then calls `parse`.
 
-
-class Parser:
-    """Takes bytes as they come. A large body can be read straight into `space`, so that it is not copied again."""
+    If a signal handler raises inside `parse`, nothing is lost, and it can be called again. Python runs handlers only at
+    calls and at the ends of loops, and there are none of those among the statements that change the parser.
+    """
 
     def __init__(self) -> None:
-        self.space: memoryview | None = None
-        """What is still missing of the header or body being gathered."""
-        self._kind = 0  # 0 while a header is being gathered
-        self._gathered = bytearray()
+        self.chunks: list[bytes] = []
+        self.partial: tuple[int, int, bytearray] | None = None
+        """A frame whose body is being read straight into place."""
+        self.counts: list[int] = []
+        self.frames: deque[Frame] = deque()
 
-    def feed(self, data: memoryview) -> list[tuple[int, Any]]:
-        """Give the frames that `data` completes. A blob is a `bytearray`; another body may be a view of `data`."""
-        frames: list[tuple[int, Any]] = []
+    def space(self) -> memoryview:
+        """Return what is missing of the partial frame."""
+        assert self.partial is not None
+        return memoryview(self.partial[2])[sum(self.counts) :]
+
+    def parse(self) -> None:
+        """Move what has been received, as far as it makes whole frames, to `frames`."""
+        if self.partial is not None:
+            self.counts = [sum(self.counts)]
+            if self.counts[0] == len(self.partial[2]):
+                self.frames += (self.partial,)
+                self.partial = None
+            return
+        data = b"".join(self.chunks)
+        found: list[Frame] = []
         at, end = 0, len(data)
-        while at < end:
-            if self.space is not None:
-                count = min(len(self.space), end - at)
-                self.space[:count] = data[at : at + count]
-                at += count
-                frames += self.filled(count)
-            elif end - at < HEADER.size:
-                self._gather(0, HEADER.size)
-            else:
-                kind, length = _parse(data, at)
-                at += HEADER.size
-                if at + length <= end:
-                    body = data[at : at + length]
-                    frames.append((kind, bytearray(body) if kind == BLOB else body))
-                    at += length
-                else:
-                    self._gather(kind, length)
-        return frames
-
-    def filled(self, count: int) -> list[tuple[int, Any]]:
-        """Note that `count` bytes were written to the start of `space`."""
-        assert self.space is not None
-        if count < len(self.space):
-            self.space = self.space[count:]
-            return []
-        kind, whole = self._kind, self._gathered
-        self.space, self._gathered = None, bytearray()
-        if kind:
-            return [(kind, whole)]
-        kind, length = _parse(whole, 0)
-        if not length:
-            return [(kind, bytearray())]
-        self._gather(kind, length)
-        return []
-
-    def _gather(self, kind: int, length: int) -> None:
-        self._kind, self._gathered = kind, bytearray(length)
-        self.space = memoryview(self._gathered)
-
-
-def _parse(data: Any, at: int) -> tuple[int, int]:
-    (word,) = HEADER.unpack_from(data, at)
-    kind, length = word & 0xFF, word >> 8
-    if length > _LIMITS.get(kind, -1):
-        raise FrameError(f"no frame has kind {kind:#x} and {length:,} bytes")
-    return kind, length
+        while end - at >= HEADER_SIZE:
+            kind, name, length = _HEADER.unpack_from(data, at)
+            if length > _LIMITS.get(kind, -1):
+                raise FrameError(f"no frame has kind {kind:#x} and {length:,} bytes")
+            start = at + HEADER_SIZE
+            at = start + length
+            if at > end:
+                body = bytearray(length)
+                body[: end - start] = data[start:]
+                self.partial, self.counts = (kind, name, body), [end - start]
+                break
+            found.append((kind, name, data[start:at]))
+        self.frames += found
+        self.chunks = [data[at:]] if at < end else []

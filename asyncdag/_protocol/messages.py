@@ -1,58 +1,297 @@
-"""The messages that links carry.
+"""Every message that a link carries.
 
-A message is a tuple `(kind, port, ...)` of what `marshal` can write; its last two items may also be parcels. A port
-names the receiver within a loop, and a message for a port that has gone is dropped. A run is the number of an attempt.
+The first field of each is the port of its receiver within a loop. A message for a port that has gone is dropped.
+Fields are what `marshal` can write, except that the last two may be any payload.
 """
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple, TypeAlias
+
+from .._codec.payloads import Payload
+from .addresses import Replicas
 
 SKIP = ...
 """Travels along an edge in place of a value that will never come."""
 
-# Ports that have a fixed number. Others are random.
-HOST_PORT = 0
-CALLER_HOST_PORT = 1
-MEMORY_PORT = 2
-STATE_PORT = 3
-OWNER_PORT = 4
+PackedContext: TypeAlias = tuple[int, int, str, int, bytes, int, int]
+"""The fields of an `ExecutionContext`."""
+
 
 # Along a graph's edges
-PUT = 0  # run, edge, details, payload
-PAID = 1  # edge, bytes: the reader has taken up this much of the edge's large values
-ITEM = 2  # run, edge, payload
-END = 3  # run, edge, None or SKIP or a failure
-CREDIT = 4  # run, edge, items, bytes
-LEAVE = 5  # run, edge
 
-# From a caller to a host, or to one of its shares
-INSTALL = 6  # base port, site, graph, owner, peers, live executions, portion
-CANCEL = 7  # run
-DRAINED = 8  # run: nothing more of this cancelled run is on its way
-DROP = 9  # whether the graph is closed for good
-FORGET = 10  # execution
 
-# From a share to its caller
-READY = 11  # None or a failure
-FAIL = 12  # run, one of the outcomes below, site, payload
-BROKEN = 13  # the site that cannot be reached
+class Put(NamedTuple):
+    """An edge's one message for an attempt: a value, `SKIP`, or the start of a stream."""
 
-# About shared memory
-RETIRE = 15  # segment
+    port: int
+    edge: int
+    cost: int
+    attempt_id: int
+    replicas: Replicas
+    context: PackedContext | None
+    """`None` for a first attempt in a scope of its own, whose id says all the rest."""
+    variables: Payload
+    """The propagated variables and the observer, or `None`."""
+    payload: Payload
 
-# About shared state
-REQUEST = 16  # reply port, request, scope, ledger, key, answers received, object, name, method, attempt, arguments
-WITHDRAW = 17  # reply port, request, scope, whether a later attempt may ask again
-WAITING = 18  # request
-ANSWER = 19  # request, whether it succeeded, payload
-WANT = 20  # reply port, owner, a scope to break or 0 to start the state actor
 
-# Between the state actor and its journal
-ATTACH = 21  # reply port, the journal or None if this life has had it
-APPEND = 22  # batch number, batch
-STORED = 23  # batch number
-INQUIRE = 24  # number of a scope or a ledger
-STATUS = 25  # the same number, None if it is closed or else whether it is broken
+class Item(NamedTuple):
+    port: int
+    edge: int
+    cost: int
+    attempt_id: int
+    payload: Payload
 
-# The outcomes in a FAIL
-RAISED = 0
-RETURNED = 1
-FAULTED = 2
-STOPPED = 3
+
+class End(NamedTuple):
+    """A stream is over."""
+
+    port: int
+    edge: int
+    cost: int
+    """That of its items that were still on their way, which now count against the edge."""
+    attempt_id: int
+    ending: Payload
+    """`None`, `SKIP` or a failure."""
+
+
+class Ack(NamedTuple):
+    """The reader has taken up, or dropped, this much of an edge's messages or of one attempt's stream."""
+
+    port: int
+    edge: int
+    attempt_id: int | None
+    cost: int
+
+
+class Leave(NamedTuple):
+    """The reader wants no more of a stream."""
+
+    port: int
+    edge: int
+    attempt_id: int
+
+
+# From a caller to an actor's loop
+
+
+class Install(NamedTuple):
+    port: int
+    base: int
+    site_port: int
+    graph: int
+    owner: str
+    retrying: list[int] | None
+    """If the graph has retries: the executions whose outputs are still wanted."""
+    plan: Payload
+
+
+class Forget(NamedTuple):
+    """An execution is over, so its outputs need not be kept."""
+
+    port: int
+    execution: int
+
+
+class Fence(NamedTuple):
+    """Follows the calls that were sent on this link before an order to stop."""
+
+    port: int
+    connection: str
+
+
+# From a caller to one of its sites
+
+
+class Connect(NamedTuple):
+    """Make a link to a site that this one sends to."""
+
+    port: int
+    peer_port: int
+    address: bytes
+    """A `LoopAddress`. It is empty if that site is on the caller's loop."""
+
+    def __repr__(self) -> str:
+        return f"Connect({self.port}, {self.peer_port})"  # the address holds a secret
+
+
+class Cancel(NamedTuple):
+    port: int
+    attempt_id: int
+
+
+class Drained(NamedTuple):
+    """Nothing more of a cancelled attempt is on its way."""
+
+    port: int
+    attempt_id: int
+
+
+class Drop(NamedTuple):
+    port: int
+    for_good: bool
+    """Whether the graph is closed, so that its statistics can go too."""
+
+
+# From a site to its caller
+
+
+class Ready(NamedTuple):
+    """A site has its plan, or if `peer_port` is another's, its link to that site."""
+
+    port: int
+    site_port: int
+    peer_port: int
+
+
+class PeerLost(NamedTuple):
+    port: int
+    site_port: int
+    peer_port: int
+
+
+class SiteFailed(NamedTuple):
+    """A site could not be installed, or cannot go on."""
+
+    port: int
+    site_port: int
+    failure: Payload
+
+
+class Failed(NamedTuple):
+    port: int
+    attempt_id: int
+    failure: Payload
+
+
+class Returned(NamedTuple):
+    """A node raised `Return`."""
+
+    port: int
+    attempt_id: int
+    payload: Payload
+
+
+class Stopping(NamedTuple):
+    """A site's actor is ending, and so will not finish an attempt."""
+
+    port: int
+    site_port: int
+    attempt_id: int
+    taken: bool
+    """Whether the node had started."""
+    reason: str
+
+
+# Between a loop and a state actor
+
+
+class StateCall(NamedTuple):
+    port: int
+    reply_port: int
+    id: int
+    scope: int
+    ledger: int
+    key: Hashable
+    """By which a later attempt's repeat is known. `None` if there can be none."""
+    received: list[tuple[int, int]]
+    """As in `Received`."""
+    target: int
+    """The object's number, or 0 for the scope itself."""
+    name: str
+    method: str
+    attempt: int
+    arguments: Payload
+
+
+class Received(NamedTuple):
+    """These answers have arrived, and need not be kept."""
+
+    port: int
+    reply_port: int
+    answers: list[tuple[int, int]]
+    """The scope and the id of each."""
+
+
+class Withdraw(NamedTuple):
+    port: int
+    reply_port: int
+    id: int
+    scope: int
+    may_return: bool
+    """Whether a later attempt may ask again."""
+
+
+class Waiting(NamedTuple):
+    port: int
+    id: int
+
+
+class Reply(NamedTuple):
+    port: int
+    id: int
+    succeeded: bool
+    payload: Payload
+
+
+class AskOwner(NamedTuple):
+    """Is passed on until it reaches the process that owns some scopes, and is answered with a `Reply`."""
+
+    port: int
+    reply_port: int
+    owner: str
+    broken: int
+    """A scope whose barriers to break, or 0 to have the state actor started."""
+
+
+# Between a state actor and its journal
+
+
+class Attach(NamedTuple):
+    port: int
+    reply_port: int
+    journal: Payload
+    """`None` if this life of the actor has had it."""
+
+
+class Append(NamedTuple):
+    port: int
+    number: int
+    batch: Payload
+
+
+class Stored(NamedTuple):
+    port: int
+    number: int
+
+
+class Inquire(NamedTuple):
+    """Asks for the status of a scope or a ledger, now and whenever it changes."""
+
+    port: int
+    number: int
+
+
+class Status(NamedTuple):
+    port: int
+    number: int
+    broken: bool | None
+    """`None` if it is closed."""
+
+
+Message: TypeAlias = (
+    (Put | Item | End | Ack | Leave)
+    | (Install | Forget | Fence | Connect | Cancel | Drained | Drop)
+    | (Ready | PeerLost | SiteFailed | Failed | Returned | Stopping)
+    | (StateCall | Received | Withdraw | Waiting | Reply | AskOwner)
+    | (Attach | Append | Stored | Inquire | Status)
+)
+
+TYPES: tuple[type[Message], ...] = typing.get_args(Message)
+KINDS: Mapping[type[Message], int] = {cls: kind for kind, cls in enumerate(TYPES)}
+
+PackedMessage: TypeAlias = tuple[int, tuple[object, ...]]
+"""A message as `marshal` writes it: its kind, and its fields."""

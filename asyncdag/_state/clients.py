@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextvars
 import functools
 import itertools
 from collections.abc import Callable, Hashable
-from typing import Any
 
 from .._actor.context import Activity, ScopeName, aside
-from .._caller.deployments.endpoints import Endpoint, Unavailable
+from .._caller.deployments.endpoints import Endpoint
+from .._codec.failures import Cause, Failure
 from .._errors import RecoveryFailed
-from .._interfaces import Payload
-from .._protocol import messages
+from .._parts import parts
+from .._protocol.addresses import STATE_PORT, LoopAddress, new_port
+from .._protocol.messages import Received, Reply, StateCall, Waiting, Withdraw
 from .._transport import service
-from .._transport.hubs import Hub, current_hub, new_port
-from .._transport.links import Link, Message, SocketLink
-from .finding import find_state_actor
+from .._transport.hubs import Hub
+from .._transport.links import Link, Receiver
+from .finding import StateService
 from .serving import Invocation, scope_closed
 
 _MAX_DEATHS = 8
@@ -27,26 +29,29 @@ _IDLE_SECONDS = 60.0
 
 
 class _Pending:
-    __slots__ = ("answer", "error", "fields", "lives", "waiter")
+    __slots__ = ("error", "lives", "message", "reply", "waiter")
 
-    def __init__(self, fields: tuple[Any, ...], waiter: asyncio.Future[None]) -> None:
-        self.fields = fields
+    def __init__(self, message: StateCall, waiter: asyncio.Future[None]) -> None:
+        self.message = message
         self.waiter = waiter
-        self.answer: tuple[bool, Payload] | None = None
+        self.reply: Reply | None = None
         self.error: Callable[[], Exception] | None = None
         self.lives: frozenset[str] = frozenset()
 
 
-def client_for(owner: str) -> Client:
-    hub = current_hub()
-    clients: dict[str, Client] = hub.residents.setdefault(Client, {})
-    if owner not in clients:
-        clients[owner] = Client(hub, owner, clients)
-    return clients[owner]
+class Clients(dict[str, "Client"]):
+    """One loop's clients, by owner."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+
+    def __missing__(self, owner: str) -> Client:
+        client = self[owner] = Client(self._hub, owner, self)
+        return client
 
 
-class Client:
-    def __init__(self, hub: Hub, owner: str, clients: dict[str, Client]) -> None:
+class Client(Receiver):
+    def __init__(self, hub: Hub, owner: str, clients: Clients) -> None:
         self._hub = hub
         self._owner = owner
         self._clients = clients
@@ -54,62 +59,71 @@ class Client:
         self._ids = itertools.count()
         self._pending: dict[int, _Pending] = {}
         self._received: list[tuple[int, int]] = []
-        """The answers that the state actor need keep no longer. They go with the next request."""
+        """The answers that the state actor need keep no longer. They go with the next call, if that comes at once."""
         self._link: Link | None = None
-        self._connecting = False
-        self._via = b""
+        self._connecting = self._has_connected = False
+        self._via = LoopAddress()
         hub.ports[self._port] = self
         hub.itself.on_lost[self] = lambda _: self._give_up(scope_closed)
 
     async def request(
         self, scope: ScopeName, ledger: int, key: Hashable, call: Invocation, node: Activity | None
-    ) -> tuple[bool, Payload]:
+    ) -> Reply:
         id, loop = next(self._ids), self._hub.loop
-        pending = self._pending[id] = _Pending((scope.number, ledger, key, call), loop.create_future())
-        if self._link is not None:
-            self._send(self._link, id, pending)
-            self._hub.settle(len(self._pending) == 1)
-        elif not self._connecting:
-            self._via = scope.via
-            self._connect()
+        message = StateCall(STATE_PORT, self._port, id, scope.number, ledger, key, [], *call)
+        pending = self._pending[id] = _Pending(message, loop.create_future())
         try:
+            if self._link is not None:
+                self._send(self._link, pending)
+                self._hub.writer.settle(len(self._pending) == 1)
+            elif not self._connecting:
+                self._via = scope.via
+                self._connect()
             await pending.waiter
-            while pending.answer is None and pending.error is None:
+            while pending.reply is None and pending.error is None:
                 pending.waiter = loop.create_future()
-                await aside(pending.waiter, f"{call[1]}.{call[2]}, a remote object's method")
+                await aside(pending.waiter, f"{call.name}.{call.method}, a remote object's method")
         finally:
             unanswered = self._pending.pop(id, None) is not None
             if unanswered and self._link is not None:
                 may_return = key is not None and node is not None and node.cancelled
-                self._link.send((messages.WITHDRAW, messages.STATE_PORT, self._port, id, scope.number, may_return))
+                self._link.send_now(Withdraw(STATE_PORT, self._port, id, scope.number, may_return))
             elif key is None:
+                if not self._received and not loop.is_closed():
+                    loop.call_soon(self._acknowledge, context=contextvars.Context())
                 self._received.append((scope.number, id))
         if pending.error is not None:
             raise pending.error()
-        assert pending.answer is not None
-        return pending.answer
+        assert pending.reply is not None
+        return pending.reply
 
-    def _send(self, link: Link, id: int, pending: _Pending) -> None:
-        scope, ledger, key, call = pending.fields
+    def _send(self, link: Link, pending: _Pending) -> None:
         received, self._received = self._received, []
-        link.post((messages.REQUEST, messages.STATE_PORT, self._port, id, scope, ledger, key, received, *call))
+        link.send(pending.message._replace(received=received) if received else pending.message)
 
-    def _on_waiting(self, link: Link, message: Message) -> None:
-        if pending := self._pending.get(message[2]):
+    def _acknowledge(self) -> None:
+        """This loop may never call again, or even turn."""
+        if self._received and self._link is not None:
+            received, self._received = self._received, []
+            self._link.send_now(Received(STATE_PORT, self._port, received))
+
+    def _on_waiting(self, link: Link, message: Waiting) -> None:
+        if pending := self._pending.get(message.id):
             pending.lives = frozenset()
             service.wake(pending.waiter)
 
-    def _on_answer(self, link: Link, message: Message) -> None:
-        if pending := self._pending.pop(message[2], None):
-            pending.answer = message[3:]
+    def _on_reply(self, link: Link, reply: Reply) -> None:
+        if pending := self._pending.get(reply.id):
+            pending.reply = reply
             service.wake(pending.waiter)
+            del self._pending[reply.id]
 
-    handlers = {messages.WAITING: _on_waiting, messages.ANSWER: _on_answer}
+    handlers = {Waiting: _on_waiting, Reply: _on_reply}
 
     def _connect(self) -> None:
-        self._connecting = True
         found = functools.partial(service.post, self._hub.loop, self._found)
-        service.spawn(find_state_actor(self._owner, self._via)).add_done_callback(found)
+        service.spawn(parts[StateService].find(self._owner, self._via)).add_done_callback(found)
+        self._connecting = True
 
     def _found(self, future: concurrent.futures.Future[Endpoint | None]) -> None:
         endpoint = None if future.cancelled() or future.exception() else future.result()
@@ -118,25 +132,24 @@ class Client:
         elif not self._hub.closed:
             endpoint.reach(self._hub, None, functools.partial(self._reached, endpoint))
 
-    def _reached(self, endpoint: Endpoint, link: Link | BaseException) -> None:
-        if isinstance(link, SocketLink):
-            self._link, self._connecting = link, False
+    def _reached(self, endpoint: Endpoint, link: Link | Failure) -> None:
+        if isinstance(link, Link):
+            self._link, self._connecting, self._has_connected = link, False, True
             link.on_lost[self] = self._lost
-            for id, pending in self._pending.items():
-                self._send(link, id, pending)
-            self._hub.settle(alone=True)
-        elif not isinstance(link, Unavailable):
-            self._give_up(scope_closed)
+            for pending in self._pending.values():
+                self._send(link, pending)
+            self._acknowledge()
+            self._hub.writer.settle(alone=True)
         elif endpoint.death is not None:  # its owner starts another, which may fail to start as well
             self._note_death(endpoint.ref.id)
             self._reconnect()
-        elif link.passing:
-            self._reconnect()
+        elif link.is_fault or (self._has_connected and link.cause is Cause.UNREACHABLE):
+            self._reconnect()  # one that is only paused may yet run what it was sent, so that must not fail
         else:
-            self._give_up(link.problem.error)
+            self._give_up(link.error)
 
     def _lost(self, link: Link) -> None:
-        assert isinstance(link, SocketLink) and link.address is not None
+        assert link.address is not None
         self._link = None
         self._note_death(link.address.life)
         self._reconnect()
@@ -145,13 +158,15 @@ class Client:
         for id, pending in list(self._pending.items()):
             pending.lives |= {life}
             if len(pending.lives) >= _MAX_DEATHS:
-                self._fail(id, functools.partial(_deadly, *pending.fields[3][1:3]))
+                self._fail(id, functools.partial(_deadly, pending.message.name, pending.message.method))
 
     def _reconnect(self) -> None:
         self._connecting = False
         if self._hub.closed:
             return
-        if self._pending:
+        if StateService not in parts:
+            self._give_up(scope_closed)
+        elif self._pending:
             self._connect()
         else:
             self._hub.loop.call_later(_IDLE_SECONDS, self._expire)
@@ -170,6 +185,7 @@ class Client:
             del self._clients[self._owner]
         self._hub.ports.pop(self._port, None)
         self._hub.itself.on_lost.pop(self, None)
+        self._acknowledge()
         for id in list(self._pending):
             self._fail(id, error)
 

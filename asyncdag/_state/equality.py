@@ -9,9 +9,8 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from .._codec.payloads import Parcel
+from .._codec.payloads import BufferPayload, Payload
 from .._codec.values import decode, encode
-from .._interfaces import Payload
 
 
 def same(first: Payload, second: Payload) -> bool:
@@ -19,7 +18,7 @@ def same(first: Payload, second: Payload) -> bool:
         return True
     try:
         return equal(decode(first), decode(second))
-    except Exception:
+    except BaseException:
         return False
 
 
@@ -42,4 +41,4 @@ def equal(first: Any, second: Any) -> bool:
 
 def _pickled(value: Any) -> object:
     payload = encode(value, True)
-    return (b"".join(payload.chunks), payload.refs) if type(payload) is Parcel else repr(payload)
+    return (b"".join(payload.chunks), payload.refs) if type(payload) is BufferPayload else repr(payload)

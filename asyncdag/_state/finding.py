@@ -1,113 +1,142 @@
-"""Finding the state actor of a scope's owner, and asking the owner to start one if it has none."""
+"""The state layer's part of a session: finding each scope's state actor, and having its owner start one."""
 
 from __future__ import annotations
 
 import asyncio
-import marshal
+import threading
 from collections.abc import Callable, Iterable
 
 import anyio
 
-from .. import _session as sessions
-from .._caller.deployments.endpoints import Endpoint, endpoint_for
-from .._caller.executions import scopes
-from .._interfaces import Address, current_backend
-from .._protocol import messages
+from .._actor.context import ScopeName
+from .._caller.deployments.endpoints import Endpoint, Endpoints
+from .._caller.executions.scopes import Scopes
+from .._codec.failures import Failure
+from .._interfaces import Backend
+from .._parts import parts
+from .._protocol.addresses import OWNER_PORT, LoopAddress, new_port
+from .._protocol.messages import AskOwner, Reply
 from .._transport import service
-from .._transport.hubs import Hub, common_ports, current_hub, new_port
-from .._transport.links import Link, Message
-from .owners import NAMESPACE, own_state_actor, state_actor_name
+from .._transport.hubs import Hub, current_hub
+from .._transport.links import Link, Receiver
+from .owners import NAMESPACE, Owner, state_actor_name
 
 _PATIENCE_SECONDS = 3.0
 """How long a live owner may take to replace a state actor that was killed for good."""
 
 
-async def find_state_actor(owner: str, via: bytes) -> Endpoint | None:
-    """Give `None` if the owner has gone. It runs on the service loop."""
-    endpoint = await _look_up(owner)
-    if endpoint is None and via:
-        await _ask_through(via, owner, 0)
-        endpoint = await _look_up(owner)
-    deadline = anyio.current_time() + _PATIENCE_SECONDS
-    while endpoint is None and anyio.current_time() < deadline:
-        await anyio.sleep(0.05)  # there is no link to the owner here, on which it could announce one
-        endpoint = await _look_up(owner)
-    return endpoint
+class StateService:
+    """It is what scopes know as `SharedState`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.owner: Owner | None = None
+        self._backend = backend
+        self._lock = threading.Lock()
+
+    def start_state_actor(self) -> Endpoint:
+        with self._lock:
+            if self.owner is None:
+                self.owner = Owner(self._backend)
+            return self.owner.endpoint
+
+    def report(self, number: int) -> None:
+        if self.owner is not None:
+            service.post(service.loop(), self.owner.report, number)
+
+    def break_remote(self, scope: ScopeName) -> None:
+        service.start(_ask_through(scope.via, scope.owner, scope.number))
+
+    def close(self) -> None:
+        if self.owner is not None:
+            self.owner.close()
+
+    async def find(self, owner: str, via: LoopAddress) -> Endpoint | None:
+        """Return a process's state actor, or `None` if that process has gone. It runs on the service loop."""
+        endpoint = await self._look_up(owner)
+        if endpoint is None and via:
+            await _ask_through(via, owner, 0)
+            endpoint = await self._look_up(owner)
+        deadline = anyio.current_time() + _PATIENCE_SECONDS
+        while endpoint is None and anyio.current_time() < deadline and self._backend.connected():
+            await anyio.sleep(0.05)  # there is no link to the owner here, on which it could announce one
+            endpoint = await self._look_up(owner)
+        return endpoint
+
+    async def _look_up(self, owner: str) -> Endpoint | None:
+        if not self._backend.connected():
+            return None
+        try:
+            if owner == service.PROCESS:
+                endpoint = self.start_state_actor()
+            else:
+                ref = await asyncio.to_thread(self._backend.find, state_actor_name(owner), NAMESPACE)
+                endpoint = parts[Endpoints].of(ref)
+        except ValueError:
+            return None
+        return endpoint if endpoint.death is None else None
 
 
-async def _look_up(owner: str) -> Endpoint | None:
-    backend = current_backend()
-    try:
-        if owner == service.PROCESS:
-            endpoint = own_state_actor()
-        else:
-            endpoint = endpoint_for(await asyncio.to_thread(backend.find, state_actor_name(owner), NAMESPACE))
-    except ValueError:
-        return None
-    return endpoint if endpoint.death is None else None
-
-
-async def _ask_through(via: bytes, owner: str, broken: int) -> None:
+async def _ask_through(via: LoopAddress, owner: str, broken: int) -> None:
     hub, done = current_hub(), asyncio.Event()
-    address, group = marshal.loads(via)
-    hub.reach(
-        Address(*address),
-        group,
-        lambda link: _Question(hub, [link] if isinstance(link, Link) else [], (owner, broken), done.set).ask(),
-    )
+
+    def reached(link: Link | Failure) -> None:
+        _Question(hub, [link] if isinstance(link, Link) else [], done.set).ask(owner, broken)
+
+    hub.reach(*via.unpack(), reached)
     await done.wait()
 
 
-class _Question:
+class _Question(Receiver):
     """Asks over each of some links, until one answers or all are lost."""
 
-    def __init__(self, hub: Hub, links: Iterable[Link], wish: tuple[str, int], done: Callable[[], None]) -> None:
+    def __init__(self, hub: Hub, links: Iterable[Link], done: Callable[[], None]) -> None:
         self._hub = hub
         self._links = set(links)
-        self._wish = wish
         self._done = done
         self._port = new_port()
 
-    def ask(self) -> None:
+    def ask(self, owner: str, broken: int) -> None:
         self._hub.ports[self._port] = self
         for link in self._links:
             link.on_lost[self] = self._lost
-            link.send((messages.WANT, messages.OWNER_PORT, self._port, *self._wish))
+            link.send_now(AskOwner(OWNER_PORT, self._port, owner, broken))
         self._lost(None)
 
     def _lost(self, link: Link | None) -> None:
         self._links.discard(link)
         if not self._links:
-            self._on_answer()
+            self._on_reply()
 
-    def _on_answer(self, link: Link | None = None, message: Message = ()) -> None:
+    def _on_reply(self, link: Link | None = None, reply: Reply | None = None) -> None:
         self._hub.ports.pop(self._port, None)
         for other in self._links:
             other.on_lost.pop(self, None)
         self._done()
 
-    handlers = {messages.ANSWER: _on_answer}
+    handlers = {Reply: _on_reply}
 
 
-class _OwnerPort:
-    def _on_want(self, link: Link, message: Message) -> None:
-        _, _, port, owner, broken = message
+class OwnerPort(Receiver):
+    """On every loop: answers for this process's scopes, and passes on the questions for a caller's."""
 
-        def answer() -> None:
-            link.send((messages.ANSWER, port))
+    def __init__(self, state: StateService) -> None:
+        self._state = state
 
-        if owner != service.PROCESS:
-            callers = [other for other in link.hub.accepted.values() if other.peer.startswith(owner)]
-            _Question(link.hub, callers, (owner, broken), answer).ask()
-            return
-        if broken:
-            scopes.break_barriers(broken)
-        elif sessions.active_session() is not None:
-            own_state_actor()
-        answer()
+    def _on_ask(self, link: Link, question: AskOwner) -> None:
+        def reply() -> None:
+            link.send_now(Reply(question.reply_port, 0, True, None))
 
-    handlers = {messages.WANT: _on_want}
+        if parts.get(StateService) is not self._state:  # its session is over
+            reply()
+        elif question.owner != service.PROCESS:
+            hub = current_hub()
+            callers = [other for other in list(hub.accepted.values()) if other.peer.startswith(question.owner)]
+            _Question(hub, callers, reply).ask(question.owner, question.broken)
+        else:
+            if question.broken:
+                parts[Scopes].break_barriers(question.broken)
+            else:
+                self._state.start_state_actor()
+            reply()
 
-
-common_ports[messages.OWNER_PORT] = _OwnerPort()
-scopes.Hooks.tell_broken = lambda scope: service.spawn(_ask_through(scope.via, scope.owner, scope.number))
+    handlers = {AskOwner: _on_ask}

@@ -35,7 +35,7 @@ class IncrementalIndex:
 
     @guarded(Guard(_knows, barrier=True, prepare="_record", rank=lambda position, length: position))
     def offset(self, position: int, length: int) -> int:
-        """Record this chunk's length, and give the sum of the lengths before it as soon as those are known."""
+        """JournalRecord this chunk's length, and return the sum of the lengths before it as soon as those are known."""
         self._record(position, length)
         if not self._knows(position, length):
             raise LookupError(f"The chunk at position {len(self._offsets) - 1} has not told its length yet.")

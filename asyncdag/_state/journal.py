@@ -13,18 +13,18 @@ CALLED = 2  # object, method, arguments, whether it succeeded, result
 ANSWERED = 3  # key, ledger, arguments, whether it succeeded, result
 FORGOTTEN = 4  # key
 
-Record: TypeAlias = tuple[Any, ...]
-Batch: TypeAlias = dict[int, tuple[bool, list[Record]]]
+JournalRecord: TypeAlias = tuple[Any, ...]
+JournalBatch: TypeAlias = dict[int, tuple[bool, list[JournalRecord]]]
 """For each scope: whether the records are a snapshot, which replaces those before it, and the records."""
 
 
 class Journal:
     def __init__(self) -> None:
-        self.scopes: dict[int, list[Record]] = {}
+        self.scopes: dict[int, list[JournalRecord]] = {}
         self.last = 0
         """The number of the last batch from this life of the state actor."""
 
-    def append(self, number: int, batch: Batch) -> None:
+    def append(self, number: int, batch: JournalBatch) -> None:
         """Add a batch, unless it is a repeat."""
         if number <= self.last:
             return

@@ -4,55 +4,60 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _session as sessions
 from .._actor.calls import Call
 from .._actor.context import CURRENT, OPEN_SCOPE, ScopeName
-from .._caller.executions import scopes
-from .._codec.failures import unpack_failure, unreadable, unsendable
+from .._caller.executions.scopes import Scopes, current_scope
+from .._codec.failures import Failure, unreadable, unsendable
 from .._codec.payloads import own
 from .._codec.values import decode, encode
+from .._interfaces import SessionStarter
+from .._parts import parts
+from .._protocol.addresses import LoopAddress
 from .._transport import service
-from .clients import client_for
-from .serving import scope_closed
+from .._transport.hubs import Hubs, current_hub
+from .clients import Clients
+from .finding import StateService
+from .serving import Invocation, scope_closed
 
 
 async def _request(scope: ScopeName, number: int, name: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
-    if scope.owner == service.PROCESS and scope.number not in scopes.live:
+    if scope.owner == service.PROCESS and scope.number not in parts[Scopes].broken:
         raise scope_closed()
-    if sessions.active_session() is None:
-        sessions.init()
+    if Hubs not in parts:
+        parts[SessionStarter].ensure()
     try:
         arguments = own(encode((args, kwargs), True))
     except Exception as error:
         raise unsendable(f"An argument of {name}.{method}", error) from error
-    node, ledger, key, attempt = CURRENT.get(), 0, None, 0
-    if isinstance(node, Call) and node.stage.keeps and node.task is not None:
+    node, ledger, attempt = CURRENT.get(), 0, 0
+    key: Hashable = None
+    if isinstance(node, Call) and node.node.site.cache is not None and node.task is not None:
         ledger, key, attempt = _identify(node, scope, (scope.number, bool(number), name, method))
-    succeeded, payload = await client_for(scope.owner).request(
-        scope, ledger, key, (number, name, method, attempt, arguments), node
-    )
-    if not succeeded:
-        raise unpack_failure(payload)
+    client = current_hub().resident(Clients)[scope.owner]
+    reply = await client.request(scope, ledger, key, Invocation(number, name, method, attempt, arguments), node)
+    if not reply.succeeded:
+        raise Failure.unpack(reply.payload).error()
     try:
-        return decode(payload)
+        return decode(reply.payload)
     except Exception as error:
         raise unreadable(f"The result of {name}.{method}", error) from error
 
 
-def _identify(node: Call, scope: ScopeName, target: tuple[Any, ...]) -> tuple[int, Any, int]:
-    """Give the ledger and the key by which a later attempt's repeat of this call will be known, and the attempt."""
-    details, caller = node.full_details(), node.stage.share.owner
-    if not details.ledger:
+def _identify(node: Call, scope: ScopeName, target: tuple[Hashable, ...]) -> tuple[int, Hashable, int]:
+    """Return the ledger and the key by which a later attempt's repeat of this call will be known, and the attempt."""
+    execution, caller = node.execution(), node.node.site.owner
+    if not execution.ledger:
         return 0, None, 0
-    ordinals = node.ordinals = node.ordinals or {}
-    ordinals[target] = ordinals.get(target, 0) + 1
+    ordinals = node.ordinals = node.ordinals or Counter()
+    ordinals[target] += 1
     # Only a scope's owner can tell its state actor that an execution is over. Others' answers stay until it closes.
-    ledger = details.ledger if scope.owner == caller else 0
-    return ledger, (caller, details.execution, node.stage.step.id, *target, ordinals[target]), details.attempt
+    ledger = execution.ledger if scope.owner == caller else 0
+    return ledger, (caller, execution.number, node.node.plan.id, *target, ordinals[target]), execution.attempt
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,9 +89,10 @@ class State:
     def __repr__(self) -> str:
         return f"<scope {self._scope.owner}-{self._scope.number}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self._scope.owner == service.PROCESS and self._scope.number in scopes.live:
-            scopes.Hooks.start_state_actor()  # its receiver may have no link by which to ask for it
+    def __reduce__(self) -> tuple[object, ...]:
+        if self._scope.owner == service.PROCESS and self._scope.number in parts[Scopes].broken:
+            parts[SessionStarter].ensure()
+            parts[StateService].start_state_actor()  # its receiver may have no link by which to ask for it
         return State, (self._scope,)
 
     async def create(
@@ -96,7 +102,7 @@ class State:
         return await self._proxy("create", name, cls, exist_ok, *args, **kwargs)
 
     async def get(self, name: str) -> Any:
-        """Give a proxy for the object of this name, or raise `KeyError`."""
+        """Return a proxy for the object of this name, or raise `KeyError`."""
         return await self._proxy("get", name)
 
     async def destroy(self, name: str) -> None:
@@ -105,7 +111,7 @@ class State:
 
     async def _proxy(self, method: str, name: str, /, *args: Any, **kwargs: Any) -> Proxy:
         number = await _request(self._scope, 0, _checked(name), method, *args, **kwargs)
-        return Proxy(self._scope._replace(via=b""), number, name)
+        return Proxy(self._scope._replace(via=LoopAddress()), number, name)
 
 
 def _checked(name: object) -> str:
@@ -115,8 +121,8 @@ def _checked(name: object) -> str:
 
 
 def current_state() -> State:
-    """Give the scope of the enclosing `open_state`, or else of the running node's execution."""
-    scope = scopes.ambient()
+    """Return the scope of the enclosing `open_state`, or else of the running node's execution."""
+    scope = current_scope()
     if scope is None:
         raise RuntimeError(
             "asyncdag.current_state() was called outside any scope. Call it in a node (a batch method has no scope), "
@@ -128,12 +134,11 @@ def current_state() -> State:
 @contextlib.asynccontextmanager
 async def open_state() -> AsyncIterator[State]:
     """Open a scope for this block and the executions begun in it. Leaving the block closes it, without waiting."""
-    scope = ScopeName(service.PROCESS, scopes.new_number())
-    scopes.live[scope.number] = False
+    scope = ScopeName(service.PROCESS, parts[Scopes].open())
     outer = OPEN_SCOPE.get()
     OPEN_SCOPE.set(scope)
     try:
         yield State(scope)
     finally:
-        scopes.close(scope.number)
+        parts[Scopes].close(scope.number)
         OPEN_SCOPE.set(outer)  # not `reset`: a fixture's two halves run in different contexts

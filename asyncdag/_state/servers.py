@@ -8,28 +8,43 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import TypeAlias
 
 from .._caller.handles.actors import Actor
-from .._codec.payloads import own
+from .._codec.payloads import Payload, own
 from .._codec.values import decode, encode
-from .._interfaces import Payload
-from .._protocol import messages
+from .._protocol.addresses import STATE_PORT
+from .._protocol.messages import (
+    Append,
+    Attach,
+    Inquire,
+    Message,
+    Received,
+    Reply,
+    StateCall,
+    Status,
+    Stored,
+    Waiting,
+    Withdraw,
+)
 from .._transport.hubs import Hub, current_hub
-from .._transport.links import Link, Message
-from .serving import Request, Scope, scope_closed
-from .stores import Answer, Store, failure
+from .._transport.links import Link, Receiver
+from .serving import Invocation, Request, Scope, scope_closed
+from .stores import Answer, Store, failed
+
+_Held: TypeAlias = tuple[Link, tuple[int, int], int, Answer]
+"""An answer that waits for the journal, with its link, its sender and its scope."""
 
 
 class TaskState(Actor, num_cpus=0, max_restarts=-1):
     @contextlib.asynccontextmanager
     async def lifespan(self, group: str | None) -> AsyncIterator[None]:
         hub = current_hub()
-        hub.ports[messages.STATE_PORT] = Server(hub)
+        hub.ports[STATE_PORT] = Server(hub)
         yield
 
 
-class Server:
+class Server(Receiver):
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self._journal: tuple[Link, int] | None = None
@@ -41,21 +56,21 @@ class Server:
         """For each ledger: the scopes that it has used, with the `async def` calls that it started in each."""
         self._unanswered: dict[Link, dict[tuple[int, int], Request]] = {}
         self._touched: set[int] = set()
-        self._held: list[tuple[Link, tuple[int, int], int, Answer]] = []
+        self._held: list[_Held] = []
+        self._committing = False
         self._batches = 0
-        self._unstored: dict[int, tuple[Payload, list[Any]]] = {}
+        self._unstored: dict[int, tuple[Payload, list[_Held]]] = {}
 
     # From callers
 
-    def _on_request(self, link: Link, message: Message) -> None:
-        _, _, port, id, scope, ledger, key, received, number, name, method, attempt, arguments = message
+    def _on_call(self, link: Link, call: StateCall) -> None:
         if link not in self._unanswered:
             self._hub.supersede(link)
             self._unanswered[link] = {}
             link.on_lost[self] = self._lost
-        for old_scope, old_id in received:
-            self._forget(old_scope, (port, old_id))
-        request = Request(link, port, id, scope, ledger, key, (number, name, method, attempt, own(arguments)))
+        self._on_received(link, Received(call.port, call.reply_port, call.received))
+        invocation = Invocation(call.target, call.name, call.method, call.attempt, own(call.arguments))
+        request = Request(link, call.reply_port, call.id, call.scope, call.ledger, call.key, invocation)
         self._unanswered[link][request.sender] = request
         self._admit(request)
 
@@ -67,7 +82,7 @@ class Server:
             for number in unknown:
                 if number not in self._inquiries:
                     self._inquiries[number] = []
-                    self._tell_journal(messages.INQUIRE, number)
+                    self._inquire(number)
             self._inquiries[unknown[0]].append(request)
             return
         scope = self._scopes.get(request.scope) or self._add_scope(request.scope, Store())
@@ -84,13 +99,17 @@ class Server:
         scope.broken = self._open[number]
         return scope
 
+    def _on_received(self, link: Link, message: Received) -> None:
+        for scope, id in message.answers:
+            self._forget(scope, (message.reply_port, id))
+
     def _forget(self, scope: int, key: tuple[int, int]) -> None:
         if scope in self._scopes:
             self._scopes[scope].store.forget(key)
-            self._touch(scope)
+            self._touched.add(scope)  # nobody waits for this, so it goes with the next commit
 
-    def _on_withdraw(self, link: Link, message: Message) -> None:
-        _, _, port, id, scope, may_return = message
+    def _on_withdraw(self, link: Link, message: Withdraw) -> None:
+        _, port, id, scope, may_return = message
         if request := self._unanswered.get(link, {}).pop((port, id), None):
             self._abandon(request, link, may_return)
         self._forget(scope, (port, id))
@@ -111,7 +130,7 @@ class Server:
 
     def tell_waiting(self, request: Request) -> None:
         self._touch(request.scope)
-        request.link.post((messages.WAITING, *request.sender))
+        request.link.send(Waiting(*request.sender))
 
     def answer(self, request: Request, answer: Answer) -> None:
         self._unanswered.get(request.link, {}).pop(request.sender, None)
@@ -121,28 +140,34 @@ class Server:
     # The journal
 
     def _touch(self, scope: int) -> None:
-        if not self._touched:
+        if not self._committing:
+            self._committing = True
             self._hub.loop.call_soon(self._commit)
         self._touched.add(scope)
 
     def _commit(self) -> None:
-        touched, self._touched = self._touched, set()
+        touched, self._touched, self._committing = self._touched, set(), False
         held, self._held = self._held, []
         batch = {number: self._scopes[number].store.take_records() for number in touched if number in self._scopes}
         payload = encode(batch, True)
         self._batches += 1
         self._unstored[self._batches] = payload, held
-        self._tell_journal(messages.APPEND, self._batches, payload)
-        self._hub.settle(alone=True)
+        self._append(self._batches, payload)
+        self._hub.writer.settle(alone=True)
 
-    def _tell_journal(self, kind: int, *fields: Any) -> None:
+    def _inquire(self, number: int) -> None:
         if self._journal is not None:
             link, port = self._journal
-            link.post((kind, port, *fields))
+            link.send(Inquire(port, number))
 
-    def _on_attach(self, link: Link, message: Message) -> None:
-        _, _, port, journal = message
-        self._hub.supersede(link)  # or a slow ATTACH on an older link could take this one's place
+    def _append(self, number: int, batch: Payload) -> None:
+        if self._journal is not None:
+            link, port = self._journal
+            link.send(Append(port, number, batch))
+
+    def _on_attach(self, link: Link, message: Attach) -> None:
+        _, port, journal = message
+        self._hub.supersede(link)  # or a slow `Attach` on an older link could take this one's place
         if self._journal is None:
             for number, records in decode(journal).items():
                 self._open[number] = False
@@ -152,25 +177,25 @@ class Server:
                     self._ledgers[ledger][number] = []
         self._journal = link, port
         for number in {*self._open, *self._inquiries}:  # news of any of them may have been lost
-            self._tell_journal(messages.INQUIRE, number)
+            self._inquire(number)
         for number, (payload, _) in self._unstored.items():
-            self._tell_journal(messages.APPEND, number, payload)
+            self._append(number, payload)
 
-    def _on_stored(self, link: Link, message: Message) -> None:
-        _, held = self._unstored.pop(message[2], (None, ()))
+    def _on_stored(self, link: Link, message: Stored) -> None:
+        _, held = self._unstored.pop(message.number, (None, ()))
         for caller, sender, scope, answer in held:
             # The owner says that a scope has closed before it says that the scope's records are stored.
-            caller.post((messages.ANSWER, *sender, *(answer if scope in self._open else _closed())))
-        self._hub.settle(alone=not self._unstored)
+            caller.send(Reply(*sender, *(answer if scope in self._open else _closed())))
+        self._hub.writer.settle(alone=not self._unstored)
 
-    def _on_status(self, link: Link, message: Message) -> None:
-        _, _, number, broken = message
+    def _on_status(self, link: Link, message: Status) -> None:
+        _, number, broken = message
         waiting = self._inquiries.pop(number, ())
         if broken is None:
             self._close(number)
             for request in waiting:
                 self._unanswered.get(request.link, {}).pop(request.sender, None)
-                request.link.post((messages.ANSWER, *request.sender, *_closed()))
+                request.link.send(Reply(*request.sender, *_closed()))
             return
         self._open[number] = broken
         if broken and number in self._scopes:
@@ -187,14 +212,24 @@ class Server:
                 self._scopes[used].close_ledger(number, started)
                 self._touch(used)
 
+    def on_error(self, link: Link, message: Message, error: BaseException) -> None:
+        """A call that cannot be served is answered with that, as its caller would send it again on a new link."""
+        if not isinstance(message, StateCall):
+            link.close()
+            return
+        if request := self._unanswered.get(link, {}).pop((message.reply_port, message.id), None):
+            request.over = True
+        link.send_now(Reply(message.reply_port, message.id, *failed(error, f"{message.name}.{message.method}")))
+
     handlers = {
-        messages.REQUEST: _on_request,
-        messages.WITHDRAW: _on_withdraw,
-        messages.ATTACH: _on_attach,
-        messages.STORED: _on_stored,
-        messages.STATUS: _on_status,
+        StateCall: _on_call,
+        Received: _on_received,
+        Withdraw: _on_withdraw,
+        Attach: _on_attach,
+        Stored: _on_stored,
+        Status: _on_status,
     }
 
 
 def _closed() -> Answer:
-    return failure(scope_closed(), "a call to a remote object")
+    return failed(scope_closed(), "a call to a remote object")

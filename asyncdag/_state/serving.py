@@ -6,20 +6,26 @@ import asyncio
 import heapq
 import inspect
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Generator, Hashable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
+from .._actor.context import is_destruction
+from .._codec.payloads import Payload
 from .._errors import BrokenStateError, LinkLostError, RecoveryFailed, ScopeClosedError
-from .._interfaces import Payload
 from .._transport.links import Link
 from .equality import same
 from .guards import Guard, guard_of
-from .stores import Answer, Remote, Store, destroyed, differs, failure, read_arguments, success
+from .stores import Answer, Remote, Store, destroyed, differs, failed, read_arguments, succeeded
 
-Invocation: TypeAlias = tuple[int, str, str, int, Payload]
-"""The object, its name, the method, the attempt that calls it, and the arguments."""
 
-_arrivals = itertools.count()
+class Invocation(NamedTuple):
+    target: int
+    """The object's number, or 0 for the scope itself."""
+    name: str
+    method: str
+    attempt: int
+    arguments: Payload
 
 
 def scope_closed() -> ScopeClosedError:
@@ -47,6 +53,10 @@ class Request:
         self.task: asyncio.Task[None] | None = None
 
     @property
+    def likeness(self) -> Hashable:
+        return self.method, self.arguments
+
+    @property
     def what(self) -> str:
         return f"{self.name}.{self.method}" if self.object else f"{self.method}({self.name!r})"
 
@@ -59,12 +69,30 @@ class Replies(Protocol):
 
 
 class _Waiters:
+    """The calls that wait on one object's guards."""
+
     def __init__(self) -> None:
-        self.plain: dict[Request, None] = {}
+        self.alike: dict[Hashable, OrderedDict[Request, int]] = {}
+        """By method and arguments, with their order of arrival. If the first must wait, so must the others."""
         self.ranked: list[tuple[int, int, Request]] = []
+        self.arrivals = itertools.count()
+
+    def add(self, request: Request) -> None:
+        self.alike.setdefault(request.likeness, OrderedDict())[request] = next(self.arrivals)
+
+    def discard(self, request: Request) -> None:
+        if group := self.alike.get(request.likeness):
+            group.pop(request, None)
+            if not group:
+                del self.alike[request.likeness]
+
+    def first(self, likeness: Hashable) -> tuple[int, Request]:
+        request, arrival = next(iter(self.alike[likeness].items()))
+        return arrival, request
 
     def all(self) -> list[Request]:
-        return [*self.plain, *(request for _, _, request in self.ranked if not request.over)]
+        plain = [request for group in self.alike.values() for request in group]
+        return [*plain, *(request for _, _, request in self.ranked if not request.over)]
 
 
 class Scope:
@@ -76,7 +104,7 @@ class Scope:
         self._waiters: dict[int, _Waiters] = {}
 
     def serve(self, request: Request) -> Request:
-        """Start on a request. Give the one that now stands for it, which is an earlier one if that is still running."""
+        """Start on a request. Return the one that stands for it: an earlier one, if that is still running."""
         if earlier := self._unfinished.get(request.key):
             if request.attempt < earlier.attempt:  # from a replaced replica, which has yet to hear of that
                 self._refuse(request, LinkLostError(f"A later attempt has taken over {request.what}."))
@@ -99,7 +127,7 @@ class Scope:
             else:
                 self._finish(request, Answer(True, self._manage(request)))
         except BaseException as error:
-            self._finish(request, failure(error, request.what))
+            self._finish(request, failed(error, request.what))
         return request
 
     def _manage(self, request: Request) -> int | None:
@@ -129,6 +157,8 @@ class Scope:
                 self._finish(request, prepared)
             elif not self._try(request, remote):
                 self._park(request)
+                if not guard.prepare:  # nothing has changed
+                    return
         if remote.number in self._waiters:
             self._review(remote)
 
@@ -137,7 +167,7 @@ class Scope:
         return request.guard is None or bool(request.guard.holds(remote.instance, *args, **kwargs))
 
     def _try(self, request: Request, remote: Remote) -> bool:
-        """Run a call if its guard holds. Tell whether it waits no longer."""
+        """Run a call if its guard holds. Return whether it waits no longer."""
         try:
             if not self._holds(request, remote):
                 return False
@@ -154,10 +184,10 @@ class Scope:
             return
         waiters = self._waiters.setdefault(request.object, _Waiters())
         if request.guard.rank is None:
-            waiters.plain[request] = None
+            waiters.add(request)
         else:
             rank = request.guard.rank(*request.values[0], **request.values[1])
-            heapq.heappush(waiters.ranked, (rank, next(_arrivals), request))
+            heapq.heappush(waiters.ranked, (rank, next(waiters.arrivals), request))
         self._unfinished[request.key] = request
         self._replies.tell_waiting(request)
 
@@ -171,11 +201,15 @@ class Scope:
         progress = True
         while progress:
             progress = False
-            for request in list(waiters.plain):
+            firsts = sorted(map(waiters.first, waiters.alike))
+            while firsts:
+                _, request = heapq.heappop(firsts)
                 if self._try(request, remote):
-                    waiters.plain.pop(request, None)
+                    waiters.discard(request)
                     progress = True
-        if not waiters.plain and not ranked:
+                    if request.likeness in waiters.alike:
+                        heapq.heappush(firsts, waiters.first(request.likeness))
+        if not waiters.alike and not ranked:
             del self._waiters[remote.number]
 
     def _run(self, request: Request, remote: Remote) -> None:
@@ -188,17 +222,18 @@ class Scope:
         request.task = asyncio.create_task(coroutine, name=request.what)
 
     async def _run_async(self, request: Request, remote: Remote) -> None:
+        task = request.task
         try:
             if not self._holds(request, remote):  # another call came between the guard and this task
                 request.task = None
                 self._park(request)
                 return
             args, kwargs = read_arguments(request.arguments, request.what)
-            answer = success(await getattr(remote.instance, request.method)(*args, **kwargs), request.what)
-        except GeneratorExit:
-            raise
+            answer = succeeded(await getattr(remote.instance, request.method)(*args, **kwargs), request.what)
         except BaseException as error:
-            answer = failure(error, request.what)
+            if is_destruction(error, task):
+                raise
+            answer = failed(error, request.what)
         if not request.over:
             request.task = None
             self._finish(request, answer)
@@ -209,7 +244,7 @@ class Scope:
 
     def _refuse(self, request: Request, error: BaseException, what: str = "") -> None:
         """Answer with an error that is not worth remembering, as the call had no effect."""
-        self._reply(request, failure(error, what or request.what))
+        self._reply(request, failed(error, what or request.what))
 
     def _reply(self, request: Request, answer: Answer) -> None:
         self._settle(request)
@@ -220,14 +255,14 @@ class Scope:
         if self._unfinished.get(request.key) is request:
             del self._unfinished[request.key]
             if waiters := self._waiters.get(request.object):
-                waiters.plain.pop(request, None)
+                waiters.discard(request)
         if request.task is not None:
             request.task.cancel()
 
     def withdraw(self, request: Request) -> None:
         if request.task is not None and request.key != request.sender:
             error = RecoveryFailed(f"An earlier attempt cancelled {request.what} part way, so it cannot be repeated.")
-            self._finish(request, failure(error, request.what))
+            self._finish(request, failed(error, request.what))
         self._settle(request)
 
     def _end_all(self, chosen: Callable[[Request], bool], error: Exception) -> None:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import inspect
 import secrets
+import time
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from .._codec.failures import pack_failure, unpack_failure, unreadable, unsendable
-from .._codec.payloads import size_of
+from .._codec.failures import Failure, text_of, unreadable, unsendable
+from .._codec.payloads import Payload, size_of
 from .._codec.values import decode, encode
 from .._errors import RecoveryFailed
-from .._interfaces import Payload
 from .equality import equal, same
-from .journal import ANSWERED, CALLED, CREATED, DESTROYED, FORGOTTEN, Record
+from .journal import ANSWERED, CALLED, CREATED, DESTROYED, FORGOTTEN, JournalRecord
 
 _RECORD_BYTES = 100
 _LEAST_LOG_BYTES = 64 * 1024
+_PICKLED_PER_SECOND = 100e6
 
 
 class Answer(NamedTuple):
@@ -46,15 +47,17 @@ class Remote:
     def lose(self, flaw: str) -> None:
         self.instance, self.flaw, self.lost = None, flaw, True
 
-    def snapshot(self) -> Record:
-        pickled = None
+    def snapshot(self) -> JournalRecord:
+        pickled, began, self.size = None, time.thread_time(), 0
         if not self.lost:
             try:
                 self.flaw = "it has async def methods" if _has_coroutines(type(self.instance)) else ""
                 pickled = None if self.flaw else encode(self.instance, True)
-            except Exception as error:
-                self.flaw = f"it does not pickle ({error})"
-        self.size = size_of(pickled)
+                self.size = size_of(pickled)
+            except BaseException as error:
+                self.flaw = f"it does not pickle ({text_of(error)})"
+                # The size sets how often it is tried again, so that has to follow the work that was wasted.
+                self.size = int((time.thread_time() - began) * _PICKLED_PER_SECOND)
         return CREATED, self.number, self.name, pickled, self.flaw
 
 
@@ -63,15 +66,15 @@ def _has_coroutines(cls: type) -> bool:
     return any(inspect.iscoroutinefunction(getattr(member, "__func__", member)) for member in members)
 
 
-def success(result: object, what: str) -> Answer:
+def succeeded(result: object, what: str) -> Answer:
     try:
         return Answer(True, encode(result, True))
-    except Exception as error:
-        return failure(unsendable(f"The result of {what}", error), what)
+    except BaseException as error:
+        return failed(unsendable(f"The result of {what}", error), what)
 
 
-def failure(error: BaseException, what: str) -> Answer:
-    return Answer(False, pack_failure(error, f"the state actor, by {what}"))
+def failed(error: BaseException, what: str) -> Answer:
+    return Answer(False, Failure.raised(error, f"the state actor, by {what}").pack())
 
 
 def read_arguments(arguments: Payload, what: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -88,7 +91,7 @@ class Store:
         self.names: dict[str, Remote] = {}
         self._answers: dict[Hashable, tuple[int, Payload, Answer]] = {}
         self._ledgers: dict[int, list[Hashable]] = defaultdict(list)
-        self._records: list[Record] = []
+        self._records: list[JournalRecord] = []
         self._log_bytes = self._snapshot_bytes = 0
 
     # Objects
@@ -126,9 +129,9 @@ class Store:
         what = f"{remote.name}.{method}"
         try:
             args, kwargs = read_arguments(arguments, what)
-            answer = success(getattr(remote.instance, method)(*args, **kwargs), what)
+            answer = succeeded(getattr(remote.instance, method)(*args, **kwargs), what)
         except BaseException as error:
-            answer = failure(error, what)
+            answer = failed(error, what)
         if not remote.flaw:
             self._log((CALLED, remote.number, method, arguments, *answer), size_of(arguments) + size_of(answer.payload))
         return answer
@@ -145,7 +148,7 @@ class Store:
         if key not in self._answers:
             return None
         _, before, answer = self._answers[key]
-        return answer if same(before, arguments) else failure(differs(what), what)
+        return answer if same(before, arguments) else failed(differs(what), what)
 
     def forget(self, key: Hashable) -> None:
         if (entry := self._answers.pop(key, None)) is not None:
@@ -161,12 +164,12 @@ class Store:
 
     # The journal
 
-    def _log(self, record: Record, size: int) -> None:
+    def _log(self, record: JournalRecord, size: int) -> None:
         self._records.append(record)
         self._log_bytes += _RECORD_BYTES + size
 
-    def take_records(self) -> tuple[bool, list[Record]]:
-        """Give the changes since last time, or a snapshot once the log has outgrown the last one."""
+    def take_records(self) -> tuple[bool, list[JournalRecord]]:
+        """Return the changes since last time, or a snapshot once the log has outgrown the last one."""
         records, self._records = self._records, []
         if self._log_bytes <= max(self._snapshot_bytes, _LEAST_LOG_BYTES):
             return False, records
@@ -179,7 +182,7 @@ class Store:
         return True, records
 
     @classmethod
-    def rebuild(cls, records: list[Record]) -> Store:
+    def rebuild(cls, records: list[JournalRecord]) -> Store:
         store = cls()
         for kind, *fields in records:
             if kind == CREATED:
@@ -200,8 +203,8 @@ class Store:
         self._log_bytes += size_of(pickled)
         try:
             remote.instance = None if flaw else decode(pickled)
-        except Exception as error:
-            flaw = f"it does not unpickle ({error})"
+        except BaseException as error:
+            flaw = f"it does not unpickle ({text_of(error)})"
         if flaw:
             remote.lose(flaw)
 
@@ -221,5 +224,5 @@ def differs(what: str) -> RecoveryFailed:
 def _same_answer(first: Answer, second: Answer) -> bool:
     if first.succeeded or second.succeeded:
         return first.succeeded == second.succeeded and same(first.payload, second.payload)
-    one, other = unpack_failure(first.payload), unpack_failure(second.payload)
+    one, other = Failure.unpack(first.payload).error(), Failure.unpack(second.payload).error()
     return type(one) is type(other) and equal(one.args, other.args)

@@ -1,37 +1,27 @@
-"""The first bytes of a connection, in which each end proves that it knows the actor's secret.
-
-    listener: challenge
-    dialler:  challenge, proof, greeting (the loop that it wants, and its own name)
-    listener: proof
-
-Each proof is an HMAC of both challenges and the greeting, so none is of any use on another connection. Every part has
-a fixed size, and nothing is parsed before its proof has been checked.
-"""
+"""A connection during its handshake, before it is a link."""
 
 from __future__ import annotations
 
-import hmac
-import json
-import secrets
 import socket
 import ssl
 from collections.abc import Callable, Container
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import anyio
 
+from .._protocol.handshake import (
+    CHALLENGE_SIZE,
+    OPENING_SIZE,
+    PROOF_SIZE,
+    HandshakeError,
+    check_opening,
+    check_proof,
+    make_opening,
+    new_challenge,
+)
 from . import memory
 
 T = TypeVar("T")
-
-TIME_LIMIT = 5.0
-CHALLENGE_SIZE = PROOF_SIZE = 32
-GREETING_SIZE = 960
-"""With a challenge and a proof, the 1 KiB that is read from a peer that has not proved itself."""
-
-
-class HandshakeError(ConnectionError):
-    """The peer hung up, or does not know the secret."""
 
 
 class Connection:
@@ -70,7 +60,7 @@ class Connection:
             self.socket = secured = context.wrap_socket(self.socket, server, do_handshake_on_connect=False)
             await self.when_ready(secured.do_handshake)
 
-    async def when_ready(self, operation: Callable[..., T], *args: Any, writes: bool = False) -> T:
+    async def when_ready(self, operation: Callable[..., T], *args: object, writes: bool = False) -> T:
         while True:
             try:
                 return operation(*args)
@@ -94,19 +84,13 @@ class Connection:
             data = data[await self.when_ready(self.socket.send, data, writes=True) :]
 
 
-def _proof(secret: bytes, role: bytes, transcript: bytes) -> bytes:
-    return hmac.digest(secret, role + transcript, "sha256")
-
-
 async def greet(connection: Connection, secret: bytes, group: str | None, name: str) -> None:
-    """The dialler's half."""
-    theirs, ours = await connection.read(CHALLENGE_SIZE), secrets.token_bytes(CHALLENGE_SIZE)
-    greeting = json.dumps([group, name]).encode().ljust(GREETING_SIZE)
-    transcript = theirs + ours + greeting
-    await connection.write(ours + _proof(secret, b"dialler", transcript) + greeting)
-    if not hmac.compare_digest(await connection.read(PROOF_SIZE), _proof(secret, b"listener", transcript)):
-        raise HandshakeError("the listener does not know the actor's secret")
-    connection.id = theirs.hex()
+    """The dialler's half of the handshake."""
+    challenge = await connection.read(CHALLENGE_SIZE)
+    opening, expected = make_opening(secret, challenge, group, name)
+    await connection.write(opening)
+    check_proof(await connection.read(PROOF_SIZE), expected, "listener")
+    connection.id = challenge.hex()
     if connection.shares_memory:
         _, descriptors, _, _ = await connection.when_ready(socket.recv_fds, connection.socket, 1, 1)
         if not descriptors:
@@ -117,20 +101,14 @@ async def greet(connection: Connection, secret: bytes, group: str | None, name: 
 
 
 async def admit(connection: Connection, secret: bytes, groups: Container[str | None]) -> str | None:
-    """The listener's half. Gives the group whose loop the dialler wants."""
-    ours = secrets.token_bytes(CHALLENGE_SIZE)
-    await connection.write(ours)
-    theirs, proof = await connection.read(CHALLENGE_SIZE), await connection.read(PROOF_SIZE)
-    greeting = await connection.read(GREETING_SIZE)
-    transcript = ours + theirs + greeting
-    if not hmac.compare_digest(proof, _proof(secret, b"dialler", transcript)):
-        raise HandshakeError("the dialler does not know the actor's secret")
-    names: tuple[str | None, str] = json.loads(greeting)
-    group, connection.peer = names
+    """The listener's half. Return the group whose loop the dialler wants."""
+    challenge = new_challenge()
+    await connection.write(challenge)
+    group, connection.peer, proof = check_opening(secret, challenge, await connection.read(OPENING_SIZE))
     if group not in groups:
         raise HandshakeError(f"there is no concurrency group {group!r}")
-    connection.id = ours.hex()
-    await connection.write(_proof(secret, b"listener", transcript))
+    connection.id = challenge.hex()
+    await connection.write(proof)
     if connection.shares_memory:
         connection.side, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
         connection.side.setblocking(False)

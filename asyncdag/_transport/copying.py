@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import threading
-from typing import Any
+from collections import deque
+from collections.abc import Iterator
+
+from .._codec.payloads import Buffer
 
 SLICE_BYTES = 4 * 1024**2
 """The least that is worth a thread."""
@@ -18,19 +22,34 @@ _release_buffer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyBuffer_Release", 
 _Buffer = ctypes.c_void_p * 16  # room for a Py_buffer, whose first field is the address
 
 
-def copy_into(address: int, source: Any) -> None:
+def copy_into(target: memoryview, source: Buffer) -> None:
+    """If this is interrupted, other threads may write to the target for a while yet."""
     size = len(source)
     step = -(-size // max(1, min(_THREADS, size // SLICE_BYTES)))
-    view = _Buffer()
-    _get_buffer(source, view, 0)
-    slices = [(address + at, (view[0] or 0) + at, min(step, size - at)) for at in range(0, size, step)]
-    helpers = [threading.Thread(target=ctypes.memmove, args=part, daemon=True) for part in slices[1:]]
-    try:
-        for helper in helpers:
+    slices = deque((at, min(step, size - at)) for at in range(0, size, step))
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # no more threads can start, so the others do their share
+        for _ in range(len(slices) - 1):
+            helper = threading.Thread(target=_copy_slices, args=(target, source, slices), daemon=True)
             helper.start()
-        ctypes.memmove(*slices[0])  # it lets go of the GIL
+            helpers.append(helper)
+    _copy_slices(target, source, slices)
+    for helper in helpers:
+        helper.join()
+
+
+def _copy_slices(target: memoryview, source: Buffer, slices: deque[tuple[int, int]]) -> None:
+    with _address_of(target) as to, _address_of(source) as start, contextlib.suppress(IndexError):
+        while True:
+            at, size = slices.popleft()
+            ctypes.memmove(to + at, start + at, size)  # it lets go of the GIL
+
+
+@contextlib.contextmanager
+def _address_of(buffer: Buffer) -> Iterator[int]:
+    view = _Buffer()
+    try:
+        _get_buffer(buffer, view, 0)
+        yield view[0] or 0
     finally:
-        for helper in helpers:
-            if helper.ident is not None:
-                helper.join()
         _release_buffer(view)

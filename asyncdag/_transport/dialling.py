@@ -6,13 +6,16 @@ import enum
 import errno
 import os
 import socket
-from typing import Any
+from typing import Protocol
 
 import anyio
 
-from .._interfaces import Address, Gone, current_backend
+from .._interfaces import Backend, Gone
+from .._parts import parts
+from .._protocol.addresses import Address
+from .._protocol.handshake import TIME_LIMIT
 from . import settings
-from .connections import TIME_LIMIT, Connection, greet
+from .connections import Connection, greet
 
 _PROBE_SECONDS = 1.0
 _PROCESS_CHECK_SECONDS = 10.0  # on another node, Ray may have to start a worker for it
@@ -32,18 +35,18 @@ class Health(enum.Enum):
     SILENT = enum.auto()
 
 
-async def _life(runtime: Any) -> str | None:
-    # If the GIL has only just been let go, the next heartbeat could come too late for whoever is asking.
-    for host in list(runtime.hosts.values()):
-        for link in host.hub.links():
-            link.beat()
-    life: str = runtime.life
-    return life if runtime.listener.open else None
+class _Probed(Protocol):
+    def show_life(self) -> str | None:
+        """Send heartbeats, and return this life's name if it still listens."""
+
+
+async def _life(process: _Probed) -> str | None:
+    return process.show_life()
 
 
 async def probe(address: Address, thorough: bool) -> Health:
     """Ask after an actor through the backend, which does not depend on any link."""
-    backend = current_backend()
+    backend = parts[Backend]
     if address.actor:
         with anyio.move_on_after(_PROBE_SECONDS):
             try:
@@ -59,7 +62,7 @@ async def probe(address: Address, thorough: bool) -> Health:
 
 
 async def dial_once(address: Address, group: str | None, name: str) -> Connection:
-    backend = current_backend()
+    backend = parts[Backend]
     # A process of another user cannot enter the actor's folder.
     if address.node == backend.node and os.access(os.path.dirname(address.path), os.X_OK):
         family, place = socket.AF_UNIX, address.path
@@ -93,7 +96,7 @@ async def dial(address: Address, group: str | None, name: str) -> Connection:
                 return await dial_once(address, group, name)
         except OSError as error:
             nobody_listens = isinstance(error, FileNotFoundError | ConnectionRefusedError)
-            if nobody_listens and address.node == current_backend().node:  # from afar, it could be a firewall
+            if nobody_listens and address.node == parts[Backend].node:  # from afar, it could be a firewall
                 raise Gone from None
             reason = str(error) or "no answer"
         overdue = anyio.current_time() >= deadline

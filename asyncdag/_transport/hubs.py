@@ -1,194 +1,78 @@
-"""A hub holds one loop's links and ports, and decides when they are written and how long the loop polls."""
+"""A hub holds one loop's links and ports."""
 
 from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import contextvars
-import ctypes
+import functools
 import itertools
 import secrets
 from collections.abc import Callable, Coroutine, Mapping
-from time import perf_counter
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
-from .._interfaces import Address, current_backend
-from .._protocol.frames import HEADER
-from .._protocol.messages import MEMORY_PORT
+from .._codec.failures import Failure
+from .._interfaces import Gone
+from .._parts import parts
+from .._protocol.addresses import Address
+from .._weak import WeakTable
 from . import service, settings
 from .connections import Connection
-from .dialling import dial
-from .links import Link, MemoryPort, SocketLink
-from .silence import BEAT_TICKS, check_silence
+from .dialling import Unreachable, dial
+from .links import Link, LoopbackLink, Receiver
+from .polling import Poller
+from .silence import BEAT_TICKS, SilenceWatch
+from .sockets import SocketLink
 
-BATCH_SECONDS = 100e-6
-"""How long output may gather, on a busy loop, before it is worth a write of its own."""
-_BACKSTOP_SECONDS = 0.005
-_LATE_SECONDS = 12e-6
-"""A yield that takes this long has let another process run, so the core is not spare."""
-_GAIN_SECONDS = 5e-6
-"""About what polling saves each time that there is traffic."""
-_MAX_LOSS_SECONDS = 0.0015
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.5
+K = TypeVar("K")
+T = TypeVar("T")
 
-_sched_yield = ctypes.CDLL(None).sched_yield  # os.sched_yield keeps the GIL from this process's other loops
-
-Reached: TypeAlias = Callable[[Link | BaseException], None]
+Reached: TypeAlias = Callable[[Link | Failure], None]
 """Is given the link, or the reason why there is none."""
+Dialled: TypeAlias = tuple[Address, Connection] | Failure
 
-
-class Port(Protocol):
-    @property
-    def handlers(self) -> Mapping[int, Callable[..., None]]: ...
-
-
-common_ports: dict[int, Port] = {MEMORY_PORT: MemoryPort()}
-"""The ports that every hub has."""
-
-_hubs: dict[asyncio.AbstractEventLoop, Hub] = {}
-_numbers = itertools.count()
-_ticks = itertools.count()
-
-
-def new_port() -> int:
-    """Give a port number that is unique in the cluster, as are the million or so after it."""
-    return 1 << 61 | secrets.randbits(61)
-
-
-def current_hub() -> Hub:
-    loop = asyncio.get_running_loop()
-    if loop not in _hubs:
-        _sweep()
-        _hubs[loop] = Hub(loop)
-        service.tickers.add(_tick)
-    return _hubs[loop]
-
-
-def all_hubs() -> list[Hub]:
-    return list(_hubs.values())
-
-
-def _sweep() -> None:
-    for hub in all_hubs():
-        if hub.loop.is_closed():
-            hub.close()
-
-
-def _tick() -> None:
-    _sweep()
-    if next(_ticks) % BEAT_TICKS == 0:
-        for hub in all_hubs():
-            hub.beat()
+_ATTRIBUTE = "_asyncdag_hub"
 
 
 class Hub:
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    """Only its loop keeps it alive, so that a loop which is dropped takes its links with it."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, name: str, poll_seconds: float) -> None:
         self.loop = loop
-        self.name = f"{service.PROCESS}/{next(_numbers)}"
+        self.name = name
         self.closed = False
-        self.ports = dict(common_ports)
-        self.itself = Link(self, self.name)
+        self.ports: dict[int, Receiver] = {}
+        self.itself = LoopbackLink(self.ports, name)
+        """Its `on_lost` callbacks are called when the hub closes, before the other links do."""
         self.dialled: dict[tuple[str, str | None], SocketLink] = {}
+        """By life and group."""
         self.accepted: dict[str, SocketLink] = {}
-        self.residents: dict[type, Any] = {}
-        """What higher layers keep for each loop."""
-        self.dirty: dict[SocketLink, None] = {}
-        self.clogged: dict[SocketLink, None] = {}
-        self.buffer = memoryview(bytearray(256 * 1024))
-        self.first_body = self.buffer[HEADER.size :]
-        self._context = contextvars.Context()
-        self._connecting: dict[object, list[Reached]] = {}
-        self._flushed_at = 0.0
-        self._scheduled = self._stirred = self._watched = self._checking = False
-        self._poll_seconds = settings.poll_seconds() if current_backend().polls else 0.0
-        self.polling = self._poll_seconds > 0
-        self._poll_until = self._paused_until = self._loss = 0.0
-        self._pause = _SHORTEST_PAUSE
+        """By connection, oldest first."""
+        self._poller = Poller(loop, poll_seconds)
+        self.writer = self._poller.writer
+        self.note_traffic = self._poller.note_traffic
+        self._residents: dict[object, Any] = {}
+        self._connecting: dict[tuple[str, str | None], list[Reached]] = {}
+        self._watches: dict[SocketLink, SilenceWatch] = {}
+        self._checking = False
 
     def links(self) -> list[SocketLink]:
-        return [*self.dialled.values(), *self.accepted.values()]
+        return list(self._watches)
 
-    # Writing
-
-    def flush(self) -> None:
-        dirty, self.dirty = self.dirty, {}
-        for link in dirty:
-            link.flush()
-        self._flushed_at = perf_counter()
-
-    def settle(self, alone: bool = False) -> None:
-        """Write now if the sender is `alone` or enough has gathered, and otherwise at the end of this turn."""
-        if alone or perf_counter() - self._flushed_at > BATCH_SECONDS:
-            self.flush()
-            if not self.polling:
-                return
-        elif not self._watched:
-            self.watch()
-        self.stir()
-
-    def watch(self) -> None:
-        """Have the service thread write for this loop, should a call block it while output is waiting."""
-        if not self._watched:
-            self._watched = True
-            service.post(service.loop(), self._backstop, None)
-
-    def _backstop(self, flushed_at: float | None) -> None:
-        if flushed_at == self._flushed_at:
-            self._watched = False  # before looking, so that output which comes later asks for a new watch
-            for link in [*self.dirty, *self.clogged]:
-                link.push()
-            if not self.clogged or self._watched:
-                return
-            self._watched = True
-        service.loop().call_later(_BACKSTOP_SECONDS, self._backstop, self._flushed_at)
-
-    # Polling
-
-    def stir(self) -> None:
-        """Note traffic, after which more is likely soon."""
-        self._stirred = True
-        if not self._scheduled:
-            self._scheduled = True
-            self.loop.call_soon(self._turn, context=self._context)
-
-    def _turn(self) -> None:
-        if self.dirty:
-            self.flush()
-        now = perf_counter()
-        if self._stirred and self.polling:
-            # Do not yield yet: the tasks that the traffic woke are about to run.
-            self._stirred = False
-            self._loss = self._loss - _GAIN_SECONDS if self._loss > _GAIN_SECONDS else 0.0
-            self._poll_until = now + self._poll_seconds
-        elif now < self._poll_until:
-            # Yield the core: with more loops than cores, a bare spin starves the peer that we are waiting for.
-            _sched_yield()
-            if (away := perf_counter() - now) > _LATE_SECONDS:
-                self._loss += away
-                if self._loss > _MAX_LOSS_SECONDS:
-                    self._back_off()
-        else:
-            self._scheduled = False
-            return
-        self.loop.call_soon(self._turn, context=self._context)
-
-    def _back_off(self) -> None:
-        """Stop polling for a while, as it costs more than it saves: a busy process takes a time slice at each yield."""
-        now = perf_counter()
-        again = now - self._paused_until < 0.05
-        self._pause = min(self._pause * 4, _LONGEST_PAUSE) if again else _SHORTEST_PAUSE
-        self._paused_until = now + self._pause
-        self._poll_until = self._loss = 0.0
-        self.polling = False
-        self.loop.call_later(self._pause, setattr, self, "polling", True, context=self._context)
-
-    # Links
+    def resident(self, kind: Callable[[Hub], T]) -> T:
+        """Return what a higher layer keeps for this loop, making it on first use."""
+        if kind not in self._residents:
+            self._residents[kind] = kind(self)
+        resident: T = self._residents[kind]
+        return resident
 
     def reach(self, address: Address, group: str | None, reached: Reached) -> None:
         """Get the link to a loop at a known address."""
 
-        async def connect() -> tuple[Address, Connection]:
-            return address, await dial(address, group, self.name)
+        async def connect() -> Dialled:
+            try:
+                return address, await dial(address, group, self.name)
+            except (Gone, Unreachable) as error:
+                return Failure.unreachable(repr(address), str(error))
 
         if link := self.dialled.get((address.life, group)):
             reached(link)
@@ -196,51 +80,51 @@ class Hub:
             self.connect(address.life, group, connect, reached)
 
     def connect(
-        self,
-        key: str,
-        group: str | None,
-        connect: Callable[[], Coroutine[Any, Any, tuple[Address, Connection]]],
-        reached: Reached,
+        self, key: str, group: str | None, connect: Callable[[], Coroutine[None, None, Dialled]], reached: Reached
     ) -> None:
         """Run `connect` on the service loop, once for all who ask under the same key, and adopt its connection."""
-        if (key, group) in self._connecting:
-            self._connecting[key, group].append(reached)
+        if (key, group) not in self._connecting:
+            service.spawn(connect()).add_done_callback(
+                functools.partial(service.post, self.loop, self._connected, key, group)
+            )
+        self._connecting.setdefault((key, group), []).append(reached)
+
+    def _connected(self, key: str, group: str | None, future: concurrent.futures.Future[Dialled]) -> None:
+        if self.closed or future.cancelled():
             return
-        self._connecting[key, group] = [reached]
-
-        def done(future: concurrent.futures.Future[tuple[Address, Connection]]) -> None:
-            if not future.cancelled():
-                service.post(self.loop, self._connected, key, group, future)
-
-        service.spawn(connect()).add_done_callback(done)
-
-    def _connected(self, key: str, group: str | None, future: concurrent.futures.Future[Any]) -> None:
-        if self.closed:
-            return
-        outcome: Link | BaseException | None = future.exception()
-        if outcome is None:
-            address, connection = future.result()
-            if (address.life, group) not in self.dialled:
-                self.dialled[address.life, group] = SocketLink(self, connection.claim(), address)
-            outcome = self.dialled[address.life, group]
-        for reached in self._connecting.pop((key, group)):
+        outcome: Link | Failure
+        try:
+            dialled = future.result()
+            outcome = dialled if isinstance(dialled, Failure) else self._adopt(*dialled, group)
+        except Exception as error:
+            outcome = Failure.raised(error, "asyncdag, while it made a link")
+        for reached in self._connecting.pop((key, group), ()):
             reached(outcome)
 
+    def _adopt(self, address: Address, connection: Connection, group: str | None) -> Link:
+        key = address.life, group
+        if key not in self.dialled:
+            self._add(self.dialled, key, connection, address).start_reading()
+        return self.dialled[key]
+
     def accept(self, connection: Connection) -> None:
+        """On the service thread, so that the link has heartbeats even while this hub's loop is blocked."""
         if not self.closed:
-            self.accepted[connection.id] = SocketLink(self, connection.claim(), None)
+            link = self._add(self.accepted, connection.id, connection, None)
+            service.post(self.loop, link.close if self.closed else link.start_reading)
+
+    def _add(self, table: dict[K, SocketLink], key: K, connection: Connection, address: Address | None) -> SocketLink:
+        link = table[key] = SocketLink(self.loop, self.ports, self._poller, connection.claim(), address)
+        self._watches[link] = SilenceWatch(link)
+        link.on_close = lambda: (table.pop(key, None), self._watches.pop(link, None))
+        return link
 
     def supersede(self, link: Link) -> None:
         """Close the links that came earlier from the same loop, which has given up on them."""
-        same = [other for other in self.accepted.values() if other.peer == link.peer]
+        same: list[Link] = [other for other in list(self.accepted.values()) if other.peer == link.peer]
         if link in same:
             for older in same[: same.index(link)]:
                 older.close()
-
-    def remove(self, link: SocketLink) -> None:
-        self.dialled = {key: other for key, other in self.dialled.items() if other is not link}
-        self.accepted = {key: other for key, other in self.accepted.items() if other is not link}
-        self.clogged.pop(link, None)
 
     def beat(self) -> None:
         """On the service thread: send heartbeats, and have the loop look for the peers' when it next turns."""
@@ -253,26 +137,73 @@ class Hub:
 
     def _check(self) -> None:
         self._checking = False
-        for link in self.links():
-            if link.memory:
-                link.memory.shrink()
-            check_silence(link)
-
-    def detach(self) -> None:
-        """From any thread: have the loop close this hub, and meanwhile make a new one if it needs one."""
-        if _hubs.get(self.loop) is self:
-            del _hubs[self.loop]
-        if not service.post(self.loop, self.close):
-            self.close()
+        self._poller.restart()
+        for link, watch in list(self._watches.items()):
+            link.attachments.shrink()
+            watch.check()
 
     def close(self) -> None:
         if self.closed:
             return
         self.closed = True
-        if _hubs.get(self.loop) is self:
-            _hubs.pop(self.loop, None)
+        if vars(self.loop).get(_ATTRIBUTE) is self:
+            del vars(self.loop)[_ATTRIBUTE]
         for link in [self.itself, *self.links()]:
             link.flush()
             link.close()
         self.ports.clear()
-        self.residents.clear()
+        self._residents.clear()
+
+
+class Hubs:
+    """The hubs of one session."""
+
+    def __init__(self, polls: bool, common_ports: Mapping[int, Receiver]) -> None:
+        self._polls = polls
+        self._common_ports = common_ports
+        self._by_loop: WeakTable[int, Hub] = WeakTable()
+        self._ticks = itertools.count()
+        service.tickers().add(self._tick)
+
+    def current(self) -> Hub:
+        loop = asyncio.get_running_loop()
+        hub = self._by_loop.get(id(loop))
+        if hub is None or hub.closed:
+            self._sweep()
+            name = f"{service.PROCESS}/{secrets.token_hex(8)}"
+            hub = Hub(loop, name, settings.poll_seconds() if self._polls else 0.0)
+            hub.ports.update(self._common_ports)
+            self._by_loop[id(loop)] = vars(loop)[_ATTRIBUTE] = hub
+        return hub
+
+    def all(self) -> list[Hub]:
+        return [hub for hub in self._by_loop.snapshot() if not hub.closed]
+
+    def _sweep(self) -> None:
+        for hub in self.all():
+            if hub.loop.is_closed():
+                hub.close()
+
+    def _tick(self) -> None:
+        self._sweep()
+        if next(self._ticks) % BEAT_TICKS == 0:
+            for hub in self.all():
+                hub.beat()
+
+    def close(self) -> None:
+        """From any thread: have each loop close its hub."""
+        service.tickers().discard(self._tick)
+        for hub in self.all():
+            if not service.post(hub.loop, hub.close):
+                hub.close()
+
+    def disown(self) -> None:
+        """In a forked child: let go of every link."""
+        for hub in self.all():
+            hub.closed = True
+            for link in hub.links():
+                link.disown()
+
+
+def current_hub() -> Hub:
+    return parts[Hubs].current()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import concurrent.futures
 import contextlib
 import errno
@@ -15,9 +14,12 @@ from collections.abc import Mapping
 import anyio
 import anyio.abc
 
-from .._interfaces import Address, current_backend
+from .._interfaces import Backend
+from .._parts import parts
+from .._protocol.addresses import Address
+from .._protocol.handshake import TIME_LIMIT
 from . import service, settings
-from .connections import TIME_LIMIT, Connection, admit
+from .connections import Connection, admit
 from .hubs import Hub
 
 _MAX_STRANGERS = 256
@@ -30,10 +32,9 @@ class Listener:
         self._path = ""
         self._serving: concurrent.futures.Future[None] | None = None
         self._strangers: dict[anyio.CancelScope, None] = {}
-        self._in_transit: dict[str, concurrent.futures.Future[None]] = {}
 
     def start(self, life: str, actor: bytes, hubs: Mapping[str | None, Hub]) -> Address:
-        backend = current_backend()
+        backend = parts[Backend]
         folder = backend.socket_folder()
         os.makedirs(folder, mode=0o700, exist_ok=True)
         tcp = _listen_on_tcp(backend.ip)
@@ -44,7 +45,7 @@ class Listener:
         unix.listen(socket.SOMAXCONN)
         secret = secrets.token_bytes(32)
         self.open = True
-        self._serving = service.spawn(self._serve(secret, hubs))
+        self._serving = service.start(self._serve(secret, hubs))
         return Address(life, backend.node, os.getpid(), self._path, backend.ip, tcp.getsockname()[1], secret, actor)
 
     async def _serve(self, secret: bytes, hubs: Mapping[str | None, Hub]) -> None:
@@ -77,28 +78,14 @@ class Listener:
         with anyio.move_on_after(TIME_LIMIT) as scope, contextlib.suppress(OSError):
             self._strangers[scope] = None
             try:
-                await connection.secure(current_backend().tls(server=True), server=True)
+                await connection.secure(parts[Backend].tls(server=True), server=True)
                 hub = hubs[await admit(connection, secret, hubs)]
             finally:
                 self._strangers.pop(scope, None)
-            self._in_transit[connection.id] = concurrent.futures.Future()
-            service.post(hub.loop, self._hand_over, hub, connection)
-            return
+            if self.open:
+                hub.accept(connection)
+                return
         connection.close()
-
-    def _hand_over(self, hub: Hub, connection: Connection) -> None:
-        if self.open:
-            hub.accept(connection)
-        self._in_transit.pop(connection.id).set_result(None)
-
-    async def adopted(self, connection: str) -> None:
-        """Wait until a connection whose dialler has finished the handshake has reached its loop."""
-
-        async def look() -> None:
-            if future := self._in_transit.get(connection):
-                await asyncio.shield(asyncio.wrap_future(future))
-
-        await service.wait(service.spawn(look()))
 
     def close(self) -> None:
         """Refuse new connections, at once and from any thread."""

@@ -2,6 +2,9 @@
 
 The loop's transports would not do: uvloop's hold a write until the end of the turn, behind any slow call, and neither
 kind lets another thread write while the loop is blocked.
+
+A signal that comes during a system call has its handler run as the call returns, and if that raises, the count of bytes
+is lost. So the socket is called through `map`, after which Python runs no handler before the count has been stored.
 """
 
 from __future__ import annotations
@@ -11,10 +14,17 @@ import socket
 import ssl
 import threading
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
-WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+from .._protocol.frames import FrameParser
 
+A = TypeVar("A")
+T = TypeVar("T")
+
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+_READ_SIZE = (96 * 1024,)  # a larger buffer would be mapped and unmapped at each read
 _TLS_SLICE = 256 * 1024
 
 
@@ -23,51 +33,75 @@ class Pipe:
         self.socket = connected
         self.descriptor = connected.fileno()
         self.lock = threading.RLock()
-        self.backlog: deque[Any] = deque()
+        self.backlog: deque[memoryview] = deque()
+        """What is still to be written. A frame is added to it whole, under the lock."""
         self.secure = isinstance(connected, ssl.SSLSocket)
-        self.read_into = self._read_secure if self.secure else connected.recv_into
-
-    def write(self, data: Any) -> None:
-        """Write bytes, keeping a copy of what does not fit yet. The caller holds the lock."""
-        sent = 0 if self.backlog else self._send(data)
-        if sent < len(data):
-            rest = memoryview(data)[sent:]
-            self.backlog.append(rest if type(data) is bytes else memoryview(bytes(rest)))
+        self.ended = False
+        """Whether the end of the stream has been read."""
+        self._send = self._send_secure if self.secure else connected.send
+        self._receive = self._secured(connected.recv) if self.secure else connected.recv
+        self._receive_into = self._secured(connected.recv_into) if self.secure else connected.recv_into
 
     def push(self) -> None:
         """Write as much of the backlog as fits. The caller holds the lock."""
-        while self.backlog:
-            sent = self._send(self.backlog[0])
-            if sent < len(self.backlog[0]):
-                self.backlog[0] = self.backlog[0][sent:]
-                return
-            self.backlog.popleft()
-
-    def _send(self, data: Any) -> int:
-        sent = 0
+        backlog = self.backlog
         try:
-            if not self.secure:
-                return self.socket.send(data)
-            # A TLS write that would block tells no count, and must be repeated with the same bytes.
-            while sent < len(data):
-                sent += self.socket.send(memoryview(data)[sent : sent + _TLS_SLICE])
-        except WOULD_BLOCK:
+            while backlog:
+                head = backlog[0]
+                size = len(head)
+                (sent,) = map(self._send, (head,))
+                if sent == size:
+                    del backlog[0]
+                else:
+                    backlog[0] = head[sent:]
+        except _WOULD_BLOCK:
             pass
-        except OSError:
+        except OSError as error:
+            if error.errno is None:  # a signal handler's, such as TimeoutError
+                raise
             self.cut()  # the reader reports the loss, after what the peer had already sent
-            return len(data)
-        return sent
+            backlog.clear()
 
-    def _read_secure(self, space: Any) -> int:
-        with self.lock:
-            return self.socket.recv_into(space)
+    def read(self, parser: FrameParser) -> bool:
+        """Give a parser what has arrived. Return whether there was anything."""
+        try:
+            if parser.partial is None:
+                parser.chunks += map(self._receive, _READ_SIZE)
+                self.ended = not parser.chunks[-1]
+            elif space := parser.space():
+                parser.counts += map(self._receive_into, (space,))
+                self.ended = not parser.counts[-1]
+        except _WOULD_BLOCK:
+            return False
+        except OSError as error:
+            if error.errno is None:
+                raise
+            self.ended = True
+        return not self.ended
+
+    def _send_secure(self, data: memoryview) -> int:
+        # A TLS write that would block tells no count, and must be repeated with the same bytes.
+        return self._secured(self.socket.send)(data[:_TLS_SLICE])
+
+    def _secured(self, operation: Callable[[A], T]) -> Callable[[A], T]:
+        def run(argument: A) -> T:
+            try:
+                with self.lock:
+                    return operation(argument)
+            except _WOULD_BLOCK:
+                raise
+            except BaseException:
+                self.cut()  # `ssl` has Python code around each call, so an interrupt can lose the count
+                raise
+
+        return run
 
     def has_more(self) -> bool:
-        """Whether TLS holds bytes that the loop will not announce."""
-        return bool(self.socket.pending())  # type: ignore[attr-defined]
+        """Return whether TLS holds bytes that the loop will not announce."""
+        return isinstance(self.socket, ssl.SSLSocket) and self.socket.pending() > 0
 
     def is_unanswered(self) -> bool:
-        """Whether the kernel is repeating itself to a machine that acknowledges nothing."""
+        """Return whether the kernel is repeating itself to a machine that acknowledges nothing."""
         if self.socket.family == socket.AF_UNIX or not hasattr(socket, "TCP_INFO"):
             return False
         _, _, retransmits, probes = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 4)

@@ -7,10 +7,13 @@ import atexit
 import concurrent.futures
 import contextlib
 import contextvars
+import logging
 import secrets
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
+
+from .._parts import ProcessPart, parts
 
 T = TypeVar("T")
 
@@ -19,44 +22,65 @@ PROCESS = secrets.token_hex(8)
 
 TICK_SECONDS = 0.25
 
-tickers: set[Callable[[], None]] = set()
-"""Called on the service loop at every tick."""
-
-_lock = threading.Lock()
-_loop: asyncio.AbstractEventLoop | None = None
-_tasks: set[asyncio.Task[Any]] = set()
+logger = logging.getLogger("asyncdag")
 
 
-def loop() -> asyncio.AbstractEventLoop:
-    global _loop
-    if _loop is None:
+class Service(ProcessPart):
+    def __init__(self) -> None:
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.tickers: set[Callable[[], None]] = set()
+        self.tasks: set[asyncio.Task[object]] = set()
+        self._lock = threading.Lock()
+
+    def start(self) -> asyncio.AbstractEventLoop:
         import uvloop
 
-        with _lock:
-            if _loop is None:
+        with self._lock:
+            if self.loop is None:
                 new = uvloop.new_event_loop()
-                new.call_soon(_tick, context=contextvars.Context())
+                new.call_soon(self._tick, context=contextvars.Context())
                 thread = threading.Thread(target=new.run_forever, name="asyncdag", daemon=True)
                 thread.start()
                 atexit.register(_stop, new, thread)  # before `shutdown` is registered, so that it runs after that
-                _loop = new
-    return _loop
+                self.loop = new
+            return self.loop
+
+    def _tick(self) -> None:
+        running = asyncio.get_running_loop()
+        running.call_later(TICK_SECONDS, self._tick)
+        for ticker in list(self.tickers):
+            running.call_soon(ticker)  # so that one which raises is logged, and stops no other
 
 
 def _stop(running: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
     # A uvloop that wakes once the interpreter has gone crashes the process.
-    post(running, running.stop)
-    thread.join(1.0)
+    if thread.is_alive():
+        post(running, running.stop)
+        thread.join(1.0)
 
 
-def _tick() -> None:
-    asyncio.get_running_loop().call_later(TICK_SECONDS, _tick)
-    for ticker in list(tickers):
-        ticker()
+def loop() -> asyncio.AbstractEventLoop:
+    return parts[Service].loop or parts[Service].start()
 
 
-def post(target: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> bool:
-    """Have a loop call something, from any thread or finaliser. Tell whether the loop was still open."""
+def is_here() -> bool:
+    """Return whether this is the service thread."""
+    running = asyncio._get_running_loop()
+    return running is not None and running is parts[Service].loop
+
+
+def tickers() -> set[Callable[[], None]]:
+    """Return the functions that are called on the service loop at every tick."""
+    return parts[Service].tickers
+
+
+def call_later(delay: float, callback: Callable[..., object], *args: object) -> None:
+    """From any thread or finaliser: have the service loop call something."""
+    post(loop(), loop().call_later, delay, callback, *args)
+
+
+def post(target: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> bool:
+    """Have a loop call something, from any thread or finaliser. Return whether the loop was still open."""
     try:
         # An empty context, so that nothing of the caller's is seen or kept alive.
         target.call_soon_threadsafe(callback, *args, context=contextvars.Context())
@@ -65,29 +89,43 @@ def post(target: asyncio.AbstractEventLoop, callback: Callable[..., object], *ar
     return True
 
 
-def spawn(
-    coroutine: Coroutine[Any, Any, T], context: contextvars.Context | None = None
-) -> concurrent.futures.Future[T]:
+def spawn(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
     """Run a coroutine on the service loop. Cancelling the future cancels it."""
-    context = contextvars.Context() if context is None else context
-    return context.run(asyncio.run_coroutine_threadsafe, _owned(coroutine), loop())
+    return contextvars.Context().run(asyncio.run_coroutine_threadsafe, _owned(coroutine), loop())
+
+
+def start(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+    """The same, for work that is not expected to raise. If it does, that is logged."""
+    future = spawn(coroutine)
+    future.add_done_callback(_log_exception)
+    return future
+
+
+def _log_exception(future: concurrent.futures.Future[T]) -> None:
+    if not future.cancelled() and (error := future.exception()) is not None:
+        logger.error("Background work of asyncdag's failed.", exc_info=error)
 
 
 async def _owned(coroutine: Coroutine[Any, Any, T]) -> T:
-    task = asyncio.current_task()
+    task, tasks = asyncio.current_task(), parts[Service].tasks
     assert task is not None
-    _tasks.add(task)
+    tasks.add(task)
     try:
         return await coroutine
     finally:
-        _tasks.discard(task)
+        tasks.discard(task)
 
 
 async def cancel_all() -> None:
-    others = _tasks - {asyncio.current_task()}
+    others = parts[Service].tasks - {asyncio.current_task()}
     for task in others:
         task.cancel()
     await asyncio.gather(*others, return_exceptions=True)
+
+
+async def turn() -> None:
+    """Wait until the service loop has finished what it is doing now."""
+    await wait(spawn(asyncio.sleep(0)))
 
 
 async def wait(future: concurrent.futures.Future[T]) -> T:
@@ -101,8 +139,13 @@ async def wait(future: concurrent.futures.Future[T]) -> T:
 
 
 def wake(future: asyncio.Future[None]) -> None:
+    """Set a future's result, unless it has one or its loop has closed."""
     if not future.done():
-        future.set_result(None)
+        try:
+            future.set_result(None)
+        except RuntimeError:
+            if not future.get_loop().is_closed():
+                raise
 
 
 def resolve(future: concurrent.futures.Future[T], value: T) -> None:

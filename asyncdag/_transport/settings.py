@@ -6,7 +6,7 @@ _NAMES = ("ASYNCDAG_POLL_US", "ASYNCDAG_PORTS", "ASYNCDAG_SHM_BYTES", "ASYNCDAG_
 
 
 def exported() -> dict[str, str]:
-    """Check the settings, and give those that are set."""
+    """Check the settings, and return those that are set."""
     poll_seconds(), ports(), shared_memory_cap(), silence_seconds()
     return {name: os.environ[name] for name in _NAMES if name in os.environ}
 

@@ -17,9 +17,9 @@ from ray.dag import DAGNode
 from ray.exceptions import AsyncioActorExit, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ..._codec.payloads import Parcel
+from ..._codec.payloads import BufferPayload, Payload, size_of
 from ..._errors import Error
-from ..._interfaces import Backend, Birth, Payload
+from ..._interfaces import ActorConfig, Backend
 from ..._transport import service
 from . import dags, private
 from .embedded import Embedded
@@ -81,18 +81,18 @@ class RayBackend(Backend):
             os.environ.pop("PYTHONBREAKPOINT", None)
             os.environ.update(self._debugger)
 
-    def spawn(self, birth: Birth, options: Mapping[str, Any]) -> RayRef:
-        if CONTROL in birth.spec.limits:
+    def spawn(self, config: ActorConfig, options: Mapping[str, object]) -> RayRef:
+        if CONTROL in config.spec.limits:
             raise ValueError(f"The concurrency group {CONTROL!r} is the library's own. Choose another name.")
         # Once an actor has started, Ray lets go of its large arguments and of their references. A restart needs both.
-        keep = birth.spec.restarts and isinstance(birth.recipe, Parcel)
-        if keep and birth.recipe.size > _INLINE_BYTES:
-            birth = birth._replace(recipe=ray.put(birth.recipe))
-        ref = RayRef(shell_class(birth.spec).options(**options).remote(self._prepare, birth))
+        keep = config.spec.restarts and isinstance(config.recipe, BufferPayload)
+        if keep and size_of(config.recipe) > _INLINE_BYTES:
+            config = config._replace(recipe=ray.put(config.recipe))
+        ref = RayRef(shell_class(config.spec).options(**options).remote(self._prepare, config))
         if keep and not ref.is_weak:
-            ref.recipe = birth.recipe
+            ref.recipe = config.recipe
             if options.get("lifetime") == "detached":
-                self._detached.append(birth.recipe)
+                self._detached.append(config.recipe)
         return ref
 
     def find(self, name: str, namespace: str | None) -> RayRef:
@@ -105,7 +105,7 @@ class RayBackend(Backend):
         # With a socket's name, no longer than Ray's own paths there, which it has checked against the system's limit.
         return os.path.join(private.sockets_folder(), "a")
 
-    def nearby(self) -> dict[str, Any]:
+    def nearby(self) -> dict[str, object]:
         # Ray places an actor that asks for no resource at random, whatever its soft affinity. So ask for a byte.
         return {"memory": 1, "scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=True)}
 
@@ -125,7 +125,7 @@ class RayBackend(Backend):
         return False
 
     def is_exit(self, error: BaseException) -> bool:
-        return isinstance(error, AsyncioActorExit)
+        return issubclass(type(error), AsyncioActorExit)
 
     def is_foreign(self, value: object) -> bool:
         return isinstance(value, DAGNode)

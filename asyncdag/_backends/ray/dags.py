@@ -11,11 +11,10 @@ import ray
 from ray.dag import ClassMethodNode, InputAttributeNode, InputNode, MultiOutputNode
 from ray.exceptions import RayActorError, RayTaskError
 
-from ..._codec import values as codec
 from ..._codec.exceptions import set_attributes
 from ..._errors import CompileError, RemoteTraceback
-from ..._graph.placeholders import Binding, Foreign, Node
-from ..._graph.templates import capture
+from ..._graph.capturing import make_template
+from ..._graph.placeholders import Binding, Foreign, Placeholder
 from ..._interfaces import Gone
 from . import private
 from .references import reason
@@ -42,7 +41,7 @@ class _PlainCall:
         raise cause
 
 
-def adopt(node: Any, inputs: Node[Any] | None, resolve: Callable[[Any], Node[Any]]) -> Any:
+def adopt(node: Any, inputs: Placeholder[Any] | None, resolve: Callable[[Any], Placeholder[Any]]) -> Any:
     if isinstance(node, InputNode | InputAttributeNode):
         if inputs is None:
             raise CompileError("Ray's InputNode cannot be used inside a function. Use the function's parameters.")
@@ -65,6 +64,6 @@ def adopt(node: Any, inputs: Node[Any] | None, resolve: Callable[[Any], Node[Any
     call = _PlainCall(handle, method, options)
     callee = Foreign(private.actor_id(handle), private.actor_class_name(handle), method, call)
     where = f"the arguments of {callee.actor}.{method}"
-    args = tuple(capture(value, codec, where) for value in node.get_args())
-    kwargs = {name: capture(value, codec, where) for name, value in node.get_kwargs().items()}
-    return Node(Binding(callee, args, kwargs, order=private.bind_index(node)))
+    args = tuple(make_template(value, where) for value in node.get_args())
+    kwargs = {name: make_template(value, where) for name, value in node.get_kwargs().items()}
+    return Placeholder(Binding(callee, args, kwargs, order=private.bind_index(node)))

@@ -15,16 +15,22 @@ import ray.cloudpickle
 from ray.actor import ActorHandle
 from ray.dag import DAGNode
 
-from ..._codec.values import ValuePickler, decode
-from ..._interfaces import Payload, SymbolicValue
+from ..._codec.payloads import Payload
+from ..._codec.values import SymbolicValue, ValuePickler, decode
+from ..._parts import ProcessPart, parts
 from . import private
 from .importing import importable
 
-_lock = threading.RLock()
-_definitions: weakref.WeakKeyDictionary[type, tuple[str, Payload]] = weakref.WeakKeyDictionary()
-_by_token: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
-_complete: weakref.WeakSet[type] = weakref.WeakSet()
-_by_name: weakref.WeakSet[Any] = weakref.WeakSet()
+
+class _Classes(ProcessPart):
+    """What this process knows of the classes and functions that it has sent or received."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.definitions: weakref.WeakKeyDictionary[type, tuple[str, Payload]] = weakref.WeakKeyDictionary()
+        self.by_token: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+        self.complete: weakref.WeakSet[type] = weakref.WeakSet()
+        self.by_name: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 @functools.cache
@@ -59,9 +65,9 @@ class _Definer(ValuePickler, ray.cloudpickle.Pickler):  # type: ignore[misc]
             _choose_mode(value.__module__)
         reduction = ray.cloudpickle.Pickler.reducer_override(self, value)
         if reduction is NotImplemented and type(value).__hash__ is not None:
-            _by_name.add(value)
+            parts[_Classes].by_name.add(value)
         elif private.is_class_reduction(reduction):
-            _complete.add(value)
+            parts[_Classes].complete.add(value)
             return self._reduce_class(value, (*reduction[:-1], _fill_once))
         return reduction
 
@@ -71,34 +77,37 @@ class _Definer(ValuePickler, ray.cloudpickle.Pickler):  # type: ignore[misc]
 
 def _is_known(value: Any) -> bool:
     """Whether this went by name before, and its module still holds it by that name."""
-    return value in _by_name and getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
+    return (
+        value in parts[_Classes].by_name
+        and getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
+    )
 
 
 class Pickler(_Definer):
     def _reduce_definition(self, value: Any) -> Any:
-        if isinstance(value, type) and (definition := _definitions.get(value)):
+        if isinstance(value, type) and (definition := parts[_Classes].definitions.get(value)):
             return _define, definition
         return super()._reduce_definition(value)
 
     def _reduce_class(self, cls: type, reduction: Any) -> Any:
         token, payload = secrets.token_hex(8), _Definer().encode(cls, True)
-        _by_token[token] = cls
+        parts[_Classes].by_token[token] = cls
         # An actor's class takes the globals that it uses as they are at each start. References must not be pinned.
         if not hasattr(cls, "__asyncdag_options__") and not getattr(payload, "refs", None):
-            _definitions[cls] = token, payload
+            parts[_Classes].definitions[cls] = token, payload
         return _define, (token, payload)
 
 
 def _define(token: str, payload: Payload) -> type:
-    with _lock:
-        cls = _by_token.get(token)
+    with parts[_Classes].lock:
+        cls = parts[_Classes].by_token.get(token)
         if cls is None:
-            cls = _by_token[token] = decode(payload)
+            cls = parts[_Classes].by_token[token] = decode(payload)
         return cls
 
 
 def _fill_once(cls: type, state: Any) -> None:
     # Cloudpickle would overwrite a class that came back with copies of its methods, cut off from their globals.
-    if cls not in _complete:
-        _complete.add(cls)
+    if cls not in parts[_Classes].complete:
+        parts[_Classes].complete.add(cls)
         private.fill_class(cls, state)

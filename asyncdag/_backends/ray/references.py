@@ -13,7 +13,10 @@ import ray
 import ray.cloudpickle
 from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
 
-from ..._interfaces import ActorRef, Gone, Payload
+from ..._codec.payloads import Payload
+from ..._graph.specs import ActorSpec
+from ..._interfaces import ActorRef, Gone
+from ..._parts import ProcessPart, parts
 from ..._transport import service
 from . import private
 
@@ -41,20 +44,24 @@ def connection() -> tuple[str, str] | None:
     return context.get_node_id(), context.get_worker_id()
 
 
-_submitted: dict[Any, tuple[str, tuple[str, str] | None]] = {}
-"""For each unfinished `.remote()` call of this process's: its actor, and the connection that it was made in."""
+class _Submitted(ProcessPart):
+    """This process's unfinished `.remote()` calls."""
+
+    def __init__(self) -> None:
+        self.calls: dict[ray.ObjectRef, tuple[str, tuple[str, str] | None]] = {}
+        """For each: its actor, and the connection that it was made in."""
+        service.tickers().add(self.prune)
+
+    def prune(self) -> None:
+        now = connection() if self.calls else None
+        known = self.calls.copy()
+        refs = [ref for ref, (_, made_in) in known.items() if made_in == now]
+        unfinished = ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[1] if refs else ()
+        for ref in known.keys() - unfinished:
+            del self.calls[ref]
 
 
-def _prune() -> None:
-    now = connection() if _submitted else None
-    known = _submitted.copy()
-    refs = [ref for ref, (_, made_in) in known.items() if made_in == now]
-    unfinished = ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[1] if refs else ()
-    for ref in known.keys() - unfinished:
-        del _submitted[ref]
-
-
-async def _nothing(runtime: object) -> None:
+async def _nothing(process: object) -> None:
     pass
 
 
@@ -95,10 +102,11 @@ class RayRef(ActorRef):
     def __reduce__(self) -> tuple[Any, ...]:
         return RayRef, (self._handle,)
 
-    def spec(self) -> Any:
+    def spec(self) -> ActorSpec:
         for parameter in private.parameters(self._handle, "describe"):
             if parameter.name == "asyncdag_spec":
-                return pickle.loads(parameter.default)
+                spec: ActorSpec = pickle.loads(parameter.default)
+                return spec
         name = private.actor_class_name(self._handle)
         raise ValueError(f"That is a plain Ray actor, of class {name}. Use ray.get_actor for it.")
 
@@ -115,7 +123,7 @@ class RayRef(ActorRef):
             raise Gone("Ray has been shut down")
         return getattr(self._handle, method).options(concurrency_group=CONTROL, **options).remote(*args)
 
-    async def ask(self, function: Callable[..., Awaitable[T]], *args: Any, patient: bool = False) -> T:
+    async def ask(self, function: Callable[..., Awaitable[T]], *args: object, patient: bool = False) -> T:
         try:
             call = functools.partial(self._call, "ask", function, args)
             answer: T = await (_through_restarts(self._handle, call) if patient else call(max_task_retries=0))
@@ -125,17 +133,17 @@ class RayRef(ActorRef):
             raise Gone(reason(error)) from None
         return answer
 
-    def submit(self, function: Callable[..., Awaitable[Payload]], *args: Any, name: str) -> Any:
+    def submit(self, function: Callable[..., Awaitable[Payload]], *args: object, name: str) -> Any:
         ref = self._call("call", function, args, name=name)
-        _submitted[ref] = self.id, self._connection
-        service.tickers.add(_prune)
+        parts[_Submitted].calls[ref] = self.id, self._connection
         return ref
 
     async def finish_submitted(self) -> None:
-        refs = {ref for ref, (actor, _) in _submitted.copy().items() if actor == self.id}
-        while refs := {ref for ref in refs if ref in _submitted}:
+        submitted = parts[_Submitted]
+        refs = {ref for ref, (actor, _) in submitted.calls.copy().items() if actor == self.id}
+        while refs := {ref for ref in refs if ref in submitted.calls}:
             await asyncio.sleep(_RESTART_POLL_SECONDS)
-            _prune()
+            submitted.prune()
 
     async def has_ended(self) -> bool:
         # Not by a call each time, which could have Ray start a dropped actor again to rebuild its results.

@@ -14,15 +14,16 @@ from typing import Any
 import ray
 from ray.exceptions import AsyncioActorExit
 
-from ..._actor.processes import Runtime
+from ..._actor.processes import ActorProcess
+from ..._codec.payloads import Payload
 from ..._codec.values import restore
 from ..._graph.specs import ActorSpec
-from ..._interfaces import Birth, Payload
+from ..._interfaces import ActorConfig
 from ..._transport import service
 from . import private
 from .references import CONTROL, RayRef
 
-_NO_LIMIT = 2**31 - 1  # the user's limits are enforced by the hosts; Ray's would hold up our own calls
+_NO_LIMIT = 2**31 - 1  # the user's limits are enforced by our loops; Ray's would hold up our own calls
 _STOP_SECONDS = 5.0
 
 
@@ -37,55 +38,55 @@ class _Decoded:
 
 
 class Shell:
-    def __init__(self, prepare: Callable[[], object], birth: Birth) -> None:
-        for name, value in birth.settings.items():
+    def __init__(self, prepare: Callable[[], object], config: ActorConfig) -> None:
+        for name, value in config.settings.items():
             os.environ.setdefault(name, value)
         prepare()
-        if isinstance(birth.recipe, ray.ObjectRef):
-            birth = birth._replace(recipe=birth.recipe.future().result())
+        if isinstance(config.recipe, ray.ObjectRef):
+            config = config._replace(recipe=config.recipe.future().result())
         self._calls: set[asyncio.Task[Any]] = set()
         handle = ray.get_runtime_context().current_actor
-        self._runtime = Runtime(birth, RayRef(handle), _exit)
-        self._runtime.construct()
+        self._process = ActorProcess(config, RayRef(handle), _exit)
+        self._process.construct()
         self._adopt(None)
-        for group in birth.spec.limits:
+        for group in config.spec.limits:
             if group is not None:
                 service.post(private.group_loop(group), self._adopt, group)
-        service.tickers.add(self._check_loops)
+        service.tickers().add(self._check_loops)
 
     def _check_loops(self) -> None:
         """`sys.exit()` in a task ends only its loop's thread, and would leave that loop's callers waiting for ever."""
         if (
-            any(not host.loop.is_running() for host in list(self._runtime.hosts.values()))
-            and not self._runtime.is_stopping
+            any(not loop.resources.loop.is_running() for loop in list(self._process.loops.values()))
+            and not self._process.is_stopping
         ):
             print(
-                f"A loop of {self._runtime.spec.name} has ended, and so must its process.", file=sys.stderr, flush=True
+                f"A loop of {self._process.spec.name} has ended, and so must its process.", file=sys.stderr, flush=True
             )
             os._exit(1)
 
     def _adopt(self, group: str | None) -> None:
-        self._runtime.adopt(group)
+        self._process.adopt(group)
         # When the last handle goes, Ray stops each loop and only then runs its hook. Lifespans need their loops.
         loop = asyncio.get_running_loop()
         stop = loop.stop
 
         def stop_in_order() -> None:
-            self._runtime.begin_stop()
-            self._runtime.stopped.add_done_callback(lambda _: service.post(loop, stop))
+            self._process.begin_stop()
+            self._process.stopped.add_done_callback(lambda _: service.post(loop, stop))
             loop.call_later(_STOP_SECONDS, stop)
 
         loop.stop = stop_in_order  # type: ignore[method-assign]
 
     async def ask(self, function: Callable[..., Awaitable[Any]], args: tuple[Any, ...]) -> Any:
-        return await function(self._runtime, *args)
+        return await function(self._process, *args)
 
     async def call(self, function: Callable[..., Awaitable[Payload]], args: tuple[Any, ...]) -> Any:
         task = asyncio.current_task()
         assert task is not None
         self._calls.add(task)
         task.add_done_callback(self._calls.discard)
-        return _Decoded(await function(self._runtime, *args))
+        return _Decoded(await function(self._process, *args))
 
     async def exit(self) -> None:
         if self._calls:  # Ray would answer them with the actor's death

@@ -1,87 +1,117 @@
-"""One try at an execution, as its caller sees it."""
+"""The tries at executions that one deployment has in flight. No I/O.
+
+An attempt is concluded when its caller can be told the outcome. It is drained when it has heard from all of its edges,
+so that nothing of it is running or on its way. One that fails or is cancelled is concluded first.
+"""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 from ..._actor.streams import Inbox
-from ..._codec.failures import unreadable
-from ..._codec.values import decode, restore
-from ..._graph.templates import fill
-from ..._interfaces import Payload
+from ..._codec.failures import Failure
+from ..._codec.payloads import Payload
+from ..._protocol.messages import SKIP
 from ..._transport import service
-from .problems import Problem
-
-if TYPE_CHECKING:
-    from .deployments import Wiring
+from .installing import Route
 
 PENDING = NotImplemented
 
 
 class Attempt:
-    __slots__ = (
-        "cancelled",
-        "concluded",
-        "execution",
-        "inbox",
-        "missing",
-        "on_drained",
-        "problem",
-        "returned",
-        "run",
-        "skipped",
-        "values",
-        "waiter",
-        "wiring",
-    )
+    # What most attempts never change.
+    cancelled = skipped = False
+    failure: Failure | None = None
+    returned: tuple[Payload] | None = None
+    inbox: Inbox | None = None
+    on_drained: Callable[[], object] | None = None
+    dequeued: asyncio.Event | None = None
+    """If it has had to wait to be sent, this is set when that wait is over."""
 
-    def __init__(self, wiring: Wiring, run: int, execution: int) -> None:
-        self.wiring = wiring
-        self.run = run
+    def __init__(self, id: int, execution: int, route: Route, outputs: int, waiter: asyncio.Future[None]) -> None:
+        self.id = id
         self.execution = execution
-        self.missing = missing = wiring.output_count
-        self.values: list[Payload] = [PENDING] * missing
-        self.waiter: asyncio.Future[None] = asyncio.Future(loop=wiring.loop)
-        """Done when the attempt is concluded, or its stream has begun."""
-        self.concluded = self.cancelled = self.skipped = False
-        self.problem: Problem | None = None
-        self.returned: tuple[Payload] | None = None
-        self.inbox: Inbox | None = None
-        self.on_drained: Callable[[], None] | None = None
+        self.route = route
+        self.missing = outputs
+        self.values: list[Payload] = [PENDING] * outputs
+        self.waiter = waiter
+        """Is done when the attempt is concluded, or its stream has begun."""
+        self.taken = False
+        """Whether anything of it may have run. If not, it can go elsewhere without spending a retry."""
+        self.in_flight = self.concluded = False
 
-    @property
-    def drained(self) -> bool:
-        return self.wiring.attempts.get(self.run) is not self
-
-    def conclude(self, problem: Problem | None = None) -> None:
+    def conclude(self, failure: Failure | None = None) -> None:
         if not self.concluded:
-            self.concluded = True
-            self.problem = problem
-            if not self.waiter.done():
-                self.waiter.set_result(None)
-            if self.inbox is not None:
-                self.inbox.wake()
+            self.concluded, self.failure = True, failure
+        service.wake(self.waiter)
+        if self.inbox is not None:
+            self.inbox.wake()
 
     def open_stream(self, inbox: Inbox) -> None:
         self.inbox = inbox
+        inbox.left = self.concluded
         service.wake(self.waiter)
-        if self.concluded:
-            inbox.left = True
 
 
-def read_result(attempt: Attempt, single: bool) -> Any:
-    """Decode what a successful attempt brought. `single` says that the result is its first output, as it is."""
-    plan, parts = attempt.wiring.plan, []
-    try:
-        if attempt.returned is not None:
-            return decode(attempt.returned[0])
-        if single:
-            return decode(attempt.values[0])
-        for edge, payload in zip(plan.outputs, attempt.values):  # noqa: B905
-            parts.append((decode(payload),) if len(edge.parts) == 1 else decode(payload))
-    except Exception as error:
-        source = "the node that raised Return" if attempt.returned else plan.outputs[len(parts)].source_name
-        raise unreadable(f"The result of {source}", error) from error
-    return fill(plan.result, parts, restore)
+class AttemptEvents(Protocol):
+    def cancelled(self, attempt: Attempt) -> None: ...
+
+    def drained(self, attempt: Attempt) -> None:
+        """Is called only for one that was cancelled."""
+
+
+class AttemptTable:
+    def __init__(self, events: AttemptEvents, *, cancels: bool) -> None:
+        """Without `cancels`, an abandoned attempt runs on."""
+        self.by_id: dict[int, Attempt] = {}
+        self._events = events
+        self._cancels = cancels
+
+    def add(self, attempt: Attempt) -> None:
+        attempt.taken = attempt.in_flight = True
+        self.by_id[attempt.id] = attempt
+        if not attempt.missing:
+            self._drain(attempt)
+
+    def record(self, attempt: Attempt, position: int, payload: Payload) -> None:
+        """Note what one of the caller's edges has brought."""
+        attempt.values[position] = payload
+        attempt.missing -= 1
+        if payload is SKIP:
+            attempt.skipped = True
+        # A skip can overtake the news of its cause, which comes by another link.
+        if not attempt.missing and (attempt.concluded or not attempt.skipped):
+            self._drain(attempt)
+
+    def abandon(self, attempt: Attempt, failure: Failure | None = None) -> None:
+        """Conclude an attempt early, and cancel what is left of it."""
+        attempt.conclude(failure)
+        if not attempt.in_flight:
+            return
+        if not attempt.missing:
+            self._drain(attempt)
+        elif self._cancels and not attempt.cancelled:
+            attempt.cancelled = True
+            self._events.cancelled(attempt)
+
+    def _drain(self, attempt: Attempt) -> None:
+        attempt.conclude()
+        attempt.in_flight = False
+        del self.by_id[attempt.id]
+        if attempt.cancelled:
+            self._events.drained(attempt)
+        if attempt.on_drained is not None:
+            attempt.on_drained()
+
+    def all_concluded(self) -> bool:
+        # The newest first, as the oldest may be many that were abandoned.
+        return all(attempt.concluded for attempt in reversed(self.by_id.values()))
+
+    def end_all(self, failure: Failure) -> None:
+        """Stop waiting for edges, as nothing more will be heard."""
+        for attempt in list(self.by_id.values()):
+            attempt.conclude(failure)
+            attempt.cancelled = False
+            self._drain(attempt)

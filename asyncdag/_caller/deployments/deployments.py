@@ -1,377 +1,364 @@
-"""A wiring: a plan installed, for one of the caller's loops, on one life of each of its actors.
+"""A deployment: a plan installed, for one of the caller's loops, on one life of each actor that it uses.
 
-A wiring is never mended. After a fault it finishes the attempts that it can, and the next execution makes a new one.
+A deployment is never mended. After a fault it finishes the attempts that it can, and the next execution makes another.
 """
 
 from __future__ import annotations
 
-import asyncio
 import concurrent.futures
 import functools
-import weakref
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, TypeAlias
 
-from ..._actor.edges import Inlet, Outlet, site_port
-from ..._actor.loops import Host
+from ..._actor.edges import Edges
+from ..._actor.limits import UNLIMITED
+from ..._actor.loops import ActorLoop
+from ..._actor.resources import ActorIdentity, LoopResources
 from ..._actor.streams import Inbox
-from ..._codec.payloads import Parcel, own
+from ..._codec.failures import SHUT_DOWN, Cause, Failure
+from ..._codec.payloads import Payload
 from ..._graph.plans import CALLER, Carries
-from ..._interfaces import Address, Payload
-from ..._protocol import messages
-from ..._protocol.messages import CALLER_HOST_PORT, HOST_PORT, SKIP
+from ..._protocol.addresses import CALLER_LOOP_PORT, Replicas, SitePorts, new_port
+from ..._protocol.credit import MESSAGE_COST
+from ..._protocol.messages import (
+    SKIP,
+    Ack,
+    Cancel,
+    Drained,
+    Drop,
+    End,
+    Failed,
+    Item,
+    Message,
+    PackedContext,
+    PeerLost,
+    Put,
+    Ready,
+    Returned,
+    SiteFailed,
+    Stopping,
+)
 from ..._transport import service
-from ..._transport.hubs import Hub, new_port
-from ..._transport.links import Link, Message, SocketLink
-from . import problems
-from .attempts import PENDING, Attempt
-from .diagnosis import Findings, examine
-from .endpoints import Endpoint, Unavailable
-from .problems import Problem
+from ..._transport.hubs import Hub
+from ..._transport.links import Link, Receiver
+from .attempts import Attempt, AttemptTable
+from .diagnosis import Receipts, examine, still_needs
+from .endpoints import Endpoint
+from .installing import Installer, Placement, Program, Route
+from .queues import LaunchQueue
 
-if TYPE_CHECKING:
-    from ..executions.executors import Runner
+RETIRED = Failure(Cause.LINK_LOST, "The plan is being installed anew.")
+"""Concludes an attempt that was waiting on a deployment which ended through no fault of that attempt's actors."""
+
+_STREAM = Carries.STREAM  # an enum is slow to look into
+
+AttemptInputs: TypeAlias = tuple[PackedContext | None, Payload, Sequence[Payload]]
+"""An attempt's context, its variables, and a payload for each of the plan's feeds."""
 
 
-class Caller:
-    """What all the wirings of one loop share."""
+class InputSource(Protocol):
+    def inputs(self, attempt_id: int) -> AttemptInputs: ...
+
+
+class CallerLoop:
+    """What all the deployments of one loop share."""
 
     def __init__(self, hub: Hub) -> None:
-        self.waiting: dict[asyncio.Future[None], Wiring] = {}
-        """In one queue, so that calls to different methods start in the order that they were made."""
+        self.queue = LaunchQueue(hub.loop)
         self.retrying: set[int] = set()
         """The executions whose outputs the actors are keeping."""
-        hub.ports[CALLER_HOST_PORT] = Host(hub, "the caller")
-
-    @staticmethod
-    def of(hub: Hub) -> Caller:
-        if Caller not in hub.residents:
-            hub.residents[Caller] = Caller(hub)
-        caller: Caller = hub.residents[Caller]
-        return caller
-
-    def wake(self) -> None:
-        for waiter, wiring in self.waiting.items():
-            if wiring.ready or wiring.retired:
-                service.wake(waiter)
+        hub.ports[CALLER_LOOP_PORT] = ActorLoop(LoopResources(hub, ActorIdentity("the caller"), None, UNLIMITED))
 
 
-class Wiring:
-    def __init__(self, runner: Runner, key: Hashable, hub: Hub, endpoints: Sequence[Endpoint]) -> None:
-        self._runner = runner
-        self._key = key
-        self.plan = plan = runner.plan
+class Deployment(Receiver):
+    def __init__(self, program: Program, hub: Hub) -> None:
+        plan = program.plan
+        self.port = new_port()
         self.hub = hub
         self.loop = hub.loop
-        self.caller = Caller.of(hub)
-        self.ready = self.retired = self._closed = False
-        self.obstacle: Unavailable | None = None
-        """Why it never became ready."""
-        self.attempts: dict[int, Attempt] = {}
-        self.links: dict[int, Link] = {CALLER: hub.itself}
-        self.lives: set[str] = set()
-        self.keepers: dict[tuple[str, str | None] | None, None] = {}
-        """Its links' keys in the hub. `None` is the loop's link to itself."""
-        self.feeds: list[Outlet] = []
-        self.heavy = False
-        """Whether it has ever sent a large input."""
-        self.turns = self.queued = 0
-        self.output_count = len(plan.outputs)
-        self._base = new_port()
-        self._inlets = {edge.id: Inlet(edge, position, self._base) for position, edge in enumerate(plan.outputs)}
-        # Weakly, since a wiring is kept for later calls and must not keep their actors alive.
-        self._endpoints = [None if s.target is None else weakref.ref(endpoints[s.target]) for s in plan.sites]
-        self._installed = False
-        self._unconfirmed = len(plan.sites)
-        self._faulty: set[int] = set()
-        self._examining = 0
+        self.caller = hub.resident(CallerLoop)
+        self.retired = self.closed = False
+        self.damaged = False
+        """Whether some of its attempts may never drain."""
+        self.attempts = AttemptTable(self, cancels=not plan.sequential)
+        self._program = program
+        self._edges = Edges(SitePorts(self.port, plan.pools), [plan.outputs])
+        self._edges.links[self.port] = hub.itself
+        self.installer = Installer(program, hub, self._edges, self.caller.retrying, self)
+        self._ordered, self._turns = plan.sequential, 0
+        self._losses: dict[frozenset[Placement], bool] = {}
+        """The placements on each link that was lost, and whether that is still being examined."""
+        self._failures: list[tuple[frozenset[Placement], Failure]] = []
+        """What the routes through some placements have met."""
+        hub.ports[self.port] = self
+        hub.itself.on_lost[self] = lambda _: self.close(SHUT_DOWN)
 
-    def _endpoint(self, site: int) -> Endpoint | None:
-        reference = self._endpoints[site]
-        return reference() if reference else None
+    # Installing
 
-    # Becoming ready
+    def add_route(self, replicas: Replicas, endpoints: Sequence[Endpoint]) -> Route:
+        self.caller.queue.launch_due()  # or a route that is ready at once would overtake those
+        for endpoint in endpoints:
+            endpoint.dependants[self.port] = self
+        try:
+            return self.installer.add_route(replicas, endpoints)
+        except BaseException:
+            self.retire()
+            raise
 
-    def connect(self) -> None:
-        self.hub.ports[self._base] = self
-        self.hub.itself.on_lost[self] = lambda _: self.close(problems.SHUT_DOWN)
-        for site, place in enumerate(self.plan.sites):
-            if self._closed:
-                return
-            if endpoint := self._endpoint(site):
-                endpoint.wirings[self] = None
-                endpoint.reach(self.hub, place.group, functools.partial(self._reached, site))
-            else:
-                self._reached(site, self.hub.itself)
-        if not self.plan.sites:
-            self._install()
+    def placed(self, placement: Placement, outcome: Link | Failure) -> None:
+        if isinstance(outcome, Failure):
+            self._fail_routes(frozenset([placement]), outcome)
+        elif outcome.address and not self.closed:
+            outcome.on_lost[self, placement] = lambda _: self._lose(placement, placement)
 
-    def _reached(self, site: int, link: Link | BaseException) -> None:
-        if self._closed:
-            return
-        if isinstance(link, BaseException):
-            name = self.plan.sites[site].actor
-            self.obstacle = (
-                link if isinstance(link, Unavailable) else Unavailable(problems.unreachable(name, repr(link)))
-            )
-            self.close(self.obstacle.problem)
-            return
-        self.links[site] = link
-        address = _address(link)
-        self.keepers[address and (address.life, self.plan.sites[site].group)] = None
-        if address:
-            self.lives.add(address.life)
-            link.on_lost[self, site] = lambda _: self._fault(site)
-        if len(self.links) > len(self.plan.sites):
-            self._install()
-
-    def _install(self) -> None:
-        runner, plan = self._runner, self.plan
-        self._installed = True
-        self.feeds = [Outlet(edge, self.links[edge.target_site], self._base) for edge in plan.feeds]
-        live = list(self.caller.retrying) if runner.policy.retries else None
-        for site, (portion, peer_sites) in enumerate(runner.portions):
-            peers = {peer: self._place(peer) for peer in peer_sites} if len(plan.sites) > 1 else None
-            link = self.links[site]
-            port = CALLER_HOST_PORT if link is self.hub.itself else HOST_PORT
-            link.post((messages.INSTALL, port, self._base, site, runner.id, service.PROCESS, peers, live, portion))
-        self.hub.flush()
-        # A direct call can follow its plan down the one link.
-        if runner.direct or not plan.sites:
-            self._become_ready()
-
-    def _place(self, site: int) -> tuple[Any, str | None] | None:
-        address = _address(self.links[site])
-        return address and (tuple(address), self.plan.sites[site].group)
-
-    def _become_ready(self) -> None:
-        self.ready = not self.retired
-        if self.caller.waiting:
-            self.loop.call_soon(self.caller.wake)
-
-    async def wait(self) -> None:
-        """Wait until it is ready or retired."""
-        if self.queued or not (self.ready or self.retired):
-            waiter = self.loop.create_future()
-            self.caller.waiting[waiter] = self
-            self.queued += 1
-            if self.ready or self.retired:  # behind those that were woken a moment ago
-                self.loop.call_soon(service.wake, waiter)
-            try:
-                await waiter
-            finally:
-                self.queued -= 1
-                del self.caller.waiting[waiter]
+    def route_ready(self) -> None:
+        self.caller.queue.wake()
 
     # Attempts
 
-    def launch(self, run: int, execution: int, details: Payload, payloads: list[Payload]) -> Attempt:
-        attempt = self.attempts[run] = Attempt(self, run, execution)
-        for outlet, payload in zip(self.feeds, payloads):  # noqa: B905
-            if outlet.put(run, details, payload):
-                self.heavy = True
-        if not self.output_count:
-            self._complete(attempt)
-        self.hub.settle(len(self.attempts) <= 1)
-        return attempt
-
-    def abandon(self, attempt: Attempt, problem: Problem | None = None) -> None:
-        """Conclude an attempt early, and unless the graph is sequential, cancel what is left of it."""
-        attempt.conclude(problem)
-        if attempt.drained:
+    def submit(self, attempt: Attempt, source: InputSource | None) -> None:
+        """Send an attempt, as soon as its route is open. With no source, only conclude it then."""
+        route = attempt.route
+        if not route.queued and route.is_open():
+            self._launch(attempt, source)
             return
-        if not attempt.missing:
-            self._complete(attempt)
-        elif not attempt.cancelled and not self.plan.sequential:
-            attempt.cancelled = True
-            self._broadcast(messages.CANCEL, attempt.run)
-        if self.retired:
-            self._close_if_idle()
+        self.caller.queue.add(attempt, functools.partial(self._launch, attempt, source))
+        if self.retired:  # a moment ago, and perhaps by this very route
+            self._wind_down()
 
-    def _complete(self, attempt: Attempt) -> None:
-        del self.attempts[attempt.run]
-        attempt.conclude()
-        if attempt.cancelled:
-            self._broadcast(messages.DRAINED, attempt.run)
-        if attempt.on_drained is not None:
-            attempt.on_drained()
-        if self.retired:
-            self._close_if_idle()
+    def _launch(self, attempt: Attempt, source: InputSource | None) -> None:
+        if source is None:
+            attempt.conclude()
+            return
+        if self._ordered:
+            attempt.id = self._turns
+        attempt_id, route = attempt.id, attempt.route
+        context, variables, payloads = source.inputs(attempt_id)
+        try:
+            self._turns += 1
+            self.attempts.add(attempt)
+            for index, outlet in enumerate(route.feeds):
+                outlet.put(attempt_id, route.replicas, context, variables, payloads[index])
+            self.hub.writer.settle(len(self.attempts.by_id) <= 1)
+        except BaseException:
+            # Some of its edges may have had their message, and others not. No other attempt is harmed by that.
+            self.damaged = True
+            self.retire()
+            raise
 
-    def _broadcast(self, kind: int, argument: object) -> None:
-        for site in range(len(self.plan.sites)):
-            self.links[site].post((kind, site_port(self._base, site), argument))
+    def abandon(self, attempt: Attempt, failure: Failure | None = None) -> None:
+        self.attempts.abandon(attempt, failure)
+        self.caller.queue.discard(attempt)
+        if self.retired:
+            self._wind_down()
+
+    def cancelled(self, attempt: Attempt) -> None:
+        attempt.route.abandoned.charge(MESSAGE_COST)
+        self._tell(attempt.route.placements, lambda port: Cancel(port, attempt.id))
+
+    def drained(self, attempt: Attempt) -> None:
+        self._tell(attempt.route.placements, lambda port: Drained(port, attempt.id))
+        if attempt.route.abandoned.ack(MESSAGE_COST):
+            self.caller.queue.wake()
+
+    def _tell(self, placements: Iterable[Placement], message: Callable[[int], Message]) -> None:
+        for placement in placements:
+            if placement.link is not None:
+                placement.link.send(message(placement.port))
         if self.loop.is_closed():
-            self.hub.flush()
+            self.hub.writer.flush()
         else:
-            self.hub.settle(len(self.attempts) <= 1)
+            self.hub.writer.settle(len(self.attempts.by_id) <= 1)
 
-    def _on_put(self, link: Link, message: Message) -> None:
-        _, _, run, edge, _, payload = message
-        attempt, inlet = self.attempts[run], self._inlets[edge]
-        if payload is SKIP:
-            attempt.skipped = True
-        elif type(payload) is Parcel:
-            inlet.link = link
-            inlet.pay(payload)
-        elif inlet.edge.carries is Carries.STREAM:
-            attempt.open_stream(Inbox(link, inlet, run, inlet.edge.source_name))
+    # Messages
+
+    def _on_put(self, link: Link, put: Put) -> None:
+        _, edge_id, cost, attempt_id, replicas, _, _, payload = put
+        inlet = self._edges.inlets.get((link, edge_id)) or self._edges.open_inlet(link, edge_id, replicas)
+        inlet.take(cost)
+        if (attempt := self.attempts.by_id.get(attempt_id)) is None:
             return
-        attempt.values[inlet.position] = payload
-        attempt.missing -= 1
-        # A skip can overtake the news of its cause, which comes by another link.
-        if not attempt.missing and (attempt.concluded or not attempt.skipped):
-            self._complete(attempt)
+        if inlet.edge.carries is _STREAM and payload is not SKIP:
+            attempt.open_stream(Inbox(inlet, attempt_id))
+            return
+        self.attempts.record(attempt, inlet.position, None if attempt.concluded and payload is not SKIP else payload)
+        if self.retired:
+            self._wind_down()
 
-    def _on_item(self, link: Link, message: Message) -> None:
-        inbox = self.attempts[message[2]].inbox
-        assert inbox is not None
-        inbox.add(message[4])
+    def _on_item(self, link: Link, item: Item) -> None:
+        attempt = self.attempts.by_id.get(item.attempt_id)
+        if attempt is not None and attempt.inbox is not None:
+            attempt.inbox.add(item)
 
-    def _on_end(self, link: Link, message: Message) -> None:
-        _, _, run, edge, ending = message
-        attempt = self.attempts[run]
-        if ending is not None and ending is not SKIP:
-            self.abandon(attempt, Problem(None, failure=ending))
-            if self._closed:
-                return
-        attempt.values[self._inlets[edge].position] = None
-        attempt.skipped |= ending is SKIP
-        attempt.missing -= 1
-        if not attempt.missing and (attempt.concluded or not attempt.skipped):
-            self._complete(attempt)
+    def _on_end(self, link: Link, end: End) -> None:
+        inlet = self._edges.inlets[link, end.edge]
+        inlet.take(end.cost)
+        if attempt := self.attempts.by_id.get(end.attempt_id):
+            if end.ending is not None and end.ending is not SKIP:
+                self.attempts.abandon(attempt, Failure.unpack(end.ending))
+            self.attempts.record(attempt, inlet.position, SKIP if end.ending is SKIP else None)
+            if self.retired:
+                self._wind_down()
 
-    def _on_fail(self, link: Link, message: Message) -> None:
-        _, _, run, outcome, site, payload = message
-        attempt, problem = self.attempts.get(run), None
-        if outcome == messages.RAISED:
-            problem = Problem(None, failure=own(payload))
-        elif outcome == messages.FAULTED:
-            problem = problems.died(*payload)
-        elif outcome == messages.STOPPED:
-            problem = problems.died(self.plan.sites[site].actor, payload)
-            if (endpoint := self._endpoint(site)) and (address := _address(link)):
-                endpoint.went_down(address.life)
-        if attempt is not None and not attempt.concluded:
-            attempt.returned = None if problem else (payload,)
-            self.abandon(attempt, problem)
+    def _on_ack(self, link: Link, ack: Ack) -> None:
+        if self._edges.outlets[link, ack.edge].ack(ack.cost):
+            self.caller.queue.wake()
 
-    def _on_paid(self, link: Link, message: Message) -> None:
-        next(outlet for outlet in self.feeds if outlet.id == message[2]).paid(message[3])
+    def _unconcluded(self, attempt_id: int) -> Attempt | None:
+        attempt = self.attempts.by_id.get(attempt_id)
+        return None if attempt is None or attempt.concluded else attempt
 
-    def _on_ready(self, link: Link, message: Message) -> None:
-        self._unconfirmed -= 1
-        if message[2] is not None:
-            self.obstacle = Unavailable(Problem(None, failure=own(message[2])))
-            self.close(self.obstacle.problem)
-        elif not self._unconfirmed and not self.ready:
-            self._become_ready()
+    def _on_failed(self, link: Link, message: Failed) -> None:
+        if attempt := self._unconcluded(message.attempt_id):
+            self.abandon(attempt, Failure.unpack(message.failure))
 
-    def _on_broken(self, link: Link, message: Message) -> None:
-        self._fault(message[2])
+    def _on_returned(self, link: Link, message: Returned) -> None:
+        if attempt := self._unconcluded(message.attempt_id):
+            attempt.returned = (message.payload,)
+            self.abandon(attempt)
+
+    def _on_stopping(self, link: Link, message: Stopping) -> None:
+        plan, placement = self._program.plan, self.installer.placements[message.site_port]
+        if (endpoint := placement.endpoint) and link.address:
+            endpoint.went_down(link.address.life)
+        if attempt := self._unconcluded(message.attempt_id):
+            # Another replica can take over if no other node can have run, or if those that have may run again.
+            repeatable = len(plan.nodes) == 1 or self._program.keeps
+            attempt.taken = message.taken or not (repeatable and placement.site in plan.pools)
+            self.abandon(attempt, Failure.died(plan.sites[placement.site].actor, message.reason))
+
+    def _on_ready(self, link: Link, message: Ready) -> None:
+        self.installer.confirm(message.site_port, message.peer_port)
+
+    def _on_site_failed(self, link: Link, message: SiteFailed) -> None:
+        self._fail_routes(frozenset([self.installer.placements[message.site_port]]), Failure.unpack(message.failure))
+
+    def _on_peer_lost(self, link: Link, message: PeerLost) -> None:
+        self._lose(self.installer.placements[message.peer_port], self.installer.placements[message.site_port])
 
     handlers = {
-        messages.PUT: _on_put,
-        messages.ITEM: _on_item,
-        messages.END: _on_end,
-        messages.FAIL: _on_fail,
-        messages.PAID: _on_paid,
-        messages.READY: _on_ready,
-        messages.BROKEN: _on_broken,
+        Put: _on_put,
+        Item: _on_item,
+        End: _on_end,
+        Ack: _on_ack,
+        Failed: _on_failed,
+        Returned: _on_returned,
+        Stopping: _on_stopping,
+        Ready: _on_ready,
+        SiteFailed: _on_site_failed,
+        PeerLost: _on_peer_lost,
     }
+
+    def on_error(self, link: Link, message: Message, error: BaseException) -> None:
+        failure = Failure.raised(error, "asyncdag, while it received a message")
+        if not isinstance(message, Put | Item | End | Ack | Failed | Returned | Stopping):
+            self.close(failure)
+            return
+        self.damaged = True
+        self.retire()
+        if message.attempt_id is not None and (attempt := self.attempts.by_id.get(message.attempt_id)):
+            self.abandon(attempt, failure)
+
+    # Faults
+
+    def _lose(self, placement: Placement, reporter: Placement) -> None:
+        """A link to a placement has gone: the caller's own, or else that of the `reporter`."""
+        ends = frozenset([placement, reporter])
+        if self.closed or ends in self._losses or frozenset([placement]) in self._losses:
+            return
+        plan, endpoint, address = self._program.plan, placement.endpoint, placement.address
+        if endpoint is None or address is None:
+            self.close(Failure.link_lost(plan.sites[placement.site].actor))
+            return
+        self._losses[ends] = self.damaged = endpoint.suspect = True
+        self.retire()
+        routes = {attempt.route for attempt in self.attempts.by_id.values()}
+        readers = {edge.target_site for edge in plan.exits(placement.site)} - {CALLER} if routes else set()
+        witnesses = [route.placements[site] for route in routes if ends.issubset(route.placements) for site in readers]
+        examined = functools.partial(service.post, self.loop, self._examined, placement, ends)
+        work = examine(endpoint, address, {witness.port: witness.endpoint for witness in witnesses})
+        service.start(work).add_done_callback(examined)
+
+    def _examined(
+        self,
+        placement: Placement,
+        ends: frozenset[Placement],
+        future: concurrent.futures.Future[tuple[Failure, Receipts]],
+    ) -> None:
+        plan = self._program.plan
+        actor, exits = plan.sites[placement.site].actor, plan.exits(placement.site)
+        receipts: Receipts = set()
+        if future.cancelled():
+            failure = Failure.died(actor, "asyncdag was shut down")
+        elif future.exception():
+            failure = Failure.link_lost(actor)
+        else:
+            failure, receipts = future.result()
+        self._losses[ends] = False
+        self._fail_routes(ends, failure, lambda attempt: still_needs(attempt, exits, plan.outputs, receipts))
+
+    def _fail_routes(
+        self, through: frozenset[Placement], failure: Failure, chosen: Callable[[Attempt], bool] = lambda _: True
+    ) -> None:
+        """Fail the attempts that use all of these placements."""
+        self.damaged = True
+        self._failures.append((through, failure))
+        self.retire()
+        for attempt in list(self.attempts.by_id.values()):
+            if through.issubset(attempt.route.placements) and chosen(attempt):
+                self.attempts.abandon(attempt, failure)
+        self._wind_down()
 
     # Ending
 
-    @property
-    def is_faulty(self) -> bool:
-        return bool(self._faulty)
-
-    def _fault(self, site: int) -> None:
-        if site in self._faulty or self._closed:
-            return
-        self._faulty.add(site)
-        endpoint, address = self._endpoint(site), _address(self.links[site])
-        if endpoint is None or address is None or self.hub.closed:
-            death = endpoint and endpoint.death
-            self.close(death or problems.lost(self.plan.sites[site].actor))
-            return
-        endpoint.suspect = True
-        self._examining += 1
-        exits = self.plan.exits(site) if self.attempts else []
-        witnesses = {
-            site_port(self._base, other): self._endpoint(other)
-            for other in {edge.target_site for edge in exits} - {CALLER}
-        }
-        self.retire()
-        examined = functools.partial(service.post, self.loop, self._examined, site)
-        service.spawn(examine(endpoint, address, witnesses)).add_done_callback(examined)
-
-    def _examined(self, site: int, future: concurrent.futures.Future[Findings]) -> None:
-        self._examining -= 1
-        receipts: set[tuple[int, int]]
-        if future.cancelled() or future.exception():  # by a shutdown
-            problem, receipts = problems.died(self.plan.sites[site].actor, "asyncdag was shut down"), set()
-        else:
-            problem, receipts = future.result()
-        self.obstacle = self.obstacle or Unavailable(problem, passing=True)
-        exits = self.plan.exits(site)
-        for attempt in list(self.attempts.values()):
-            needed = attempt.skipped or any(
-                attempt.values[self._inlets[edge.id].position] is PENDING
-                if edge.target_site == CALLER
-                else edge.carries is Carries.STREAM or (attempt.run, edge.id) not in receipts
-                for edge in exits
-            )
-            if needed:
-                self.abandon(attempt, problem)
-        self._close_if_idle()
+    def life_ended(self, life: str | None) -> None:
+        """One life of an actor is over, or with `None` all of them. Any thread may call this."""
+        addresses = [placement.address for placement in list(self.installer.placements.values())]
+        if life is None or any(address and address.life == life for address in addresses):
+            self.retire()
 
     def retire(self) -> None:
         """Take no more attempts. Any thread may call this."""
-        self.ready, self.retired = False, True
-        if self._runner.wirings.get(self._key) is self:
-            self._runner.wirings.pop(self._key, None)
-        service.post(self.loop, self._close_if_idle)
+        self.retired = True
+        self.installer.stop()
+        service.post(self.loop, self._wind_down)
 
-    def _close_if_idle(self) -> None:
-        for outlet in self.feeds:
-            outlet.paid(outlet.owed)  # those that it held back go to the next wiring
-        if self._examining:
-            return
-        if self._faulty or not self.plan.sequential:
-            idle = all(attempt.concluded for attempt in self.attempts.values())
-        else:
-            idle = not self.attempts
-        if idle:
-            self.close(problems.SHUT_DOWN)
+    def _wind_down(self) -> None:
+        """Send those that wait elsewhere, and close once nothing more is expected."""
+        examining = [ends for ends, unknown in self._losses.items() if unknown]
 
-    def close(self, problem: Problem) -> None:
-        """Fail what is in flight, and have the actors free their shares."""
-        if self._closed:
+        def verdict(route: Route) -> Failure | None:
+            met = [failure for through, failure in self._failures if through.issubset(route.placements)]
+            return met[0] if met else None if any(ends.issubset(route.placements) for ends in examining) else RETIRED
+
+        self._evict(verdict)
+        ordered = self._ordered and not self.damaged
+        if not examining and (not self.attempts.by_id if ordered else self.attempts.all_concluded()):
+            self.close(SHUT_DOWN)
+
+    def _evict(self, verdict: Callable[[Route], Failure | None]) -> None:
+        self.caller.queue.evict(lambda route: verdict(route) if self.owns(route) else None)
+
+    def owns(self, route: Route) -> bool:
+        """Return whether a route that has attempts waiting is this deployment's."""
+        return self.installer.routes.get(route.replicas) is route
+
+    def close(self, failure: Failure) -> None:
+        """Fail what is in flight, and have the actors free their sites."""
+        if self.closed:
             return
-        self._closed = self.retired = True
-        self.ready = False
-        self._runner.forget(self._key, self)
-        self.hub.ports.pop(self._base, None)
+        self.retired = True
+        self.installer.stop()
+        self.attempts.end_all(failure)
+        self._evict(lambda _: failure)
+        self.closed = True
+        self.hub.ports.pop(self.port, None)
         self.hub.itself.on_lost.pop(self, None)
-        for site, link in self.links.items():
-            link.on_lost.pop((self, site), None)
-        for site in range(len(self.plan.sites)):
-            if endpoint := self._endpoint(site):
-                endpoint.wirings.pop(self, None)
-        attempts, self.attempts = self.attempts, {}
-        if self._installed:
-            self._broadcast(messages.DROP, self._runner.closed or self._runner.direct)
-        for attempt in attempts.values():
-            if attempt.on_drained is not None:
-                attempt.on_drained()
-        if not self.loop.is_closed():
-            for attempt in attempts.values():
-                attempt.conclude(problem)
-            for outlet in self.feeds:
-                outlet.paid(outlet.owed)
-            self.caller.wake()
-
-
-def _address(link: Link) -> Address | None:
-    return link.address if isinstance(link, SocketLink) else None
+        placements = list(self.installer.placements.values())
+        for placement in placements:
+            if placement.link is not None:
+                placement.link.on_lost.pop((self, placement), None)
+            if endpoint := placement.endpoint:
+                endpoint.dependants.pop(self.port, None)
+        for_good = self._program.closed or self._program.direct
+        self._tell(placements, lambda port: Drop(port, for_good))

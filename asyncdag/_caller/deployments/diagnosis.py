@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import anyio
 
-from ..._actor.processes import Runtime
-from ..._interfaces import Address, Gone
+from ..._actor.processes import ActorProcess
+from ..._codec.failures import Failure
+from ..._graph.plans import Edge
+from ..._interfaces import Gone
+from ..._protocol.addresses import Address
+from .attempts import PENDING, Attempt
 from .endpoints import Endpoint
-from .problems import Problem
 
-Findings: TypeAlias = tuple[Problem, set[tuple[int, int]]]
-"""The problem, and the runs and edges that the actor's readers have received."""
+Receipts: TypeAlias = set[tuple[int, int]]
+"""The attempts and edges whose values have reached other actors."""
 
 _WITNESS_SECONDS = 0.25
 
 
-async def examine(endpoint: Endpoint, address: Address, witnesses: Mapping[int, Endpoint | None]) -> Findings:
-    """`witnesses` are the actors that read from it, by their shares' ports. A silent one vouches for nothing."""
-    receipts: set[tuple[int, int]] = set()
+async def examine(
+    endpoint: Endpoint, address: Address, witnesses: Mapping[int, Endpoint | None]
+) -> tuple[Failure, Receipts]:
+    """`witnesses` are the actors that read from it, by their sites' ports. A silent one vouches for nothing."""
+    receipts: Receipts = set()
 
     async def hear(witness: Endpoint, port: int) -> None:
         with anyio.move_on_after(_WITNESS_SECONDS), contextlib.suppress(Gone):
@@ -31,12 +36,20 @@ async def examine(endpoint: Endpoint, address: Address, witnesses: Mapping[int, 
         for port, witness in witnesses.items():
             if witness is not None and witness is not endpoint and witness.address is not None:
                 tasks.start_soon(hear, witness, port)
-        problem = await endpoint.diagnose(address)
-    return problem, receipts
+        failure = await endpoint.diagnose(address)
+    return failure, receipts
 
 
-async def _receipts(runtime: Runtime, port: int) -> list[tuple[int, int]]:
-    for host in list(runtime.hosts.values()):
-        if share := host.shares.get(port):
-            return list(share.receipts or ())
+async def _receipts(process: ActorProcess, port: int) -> list[tuple[int, int]]:
+    for loop in list(process.loops.values()):
+        if runner := loop.sites.get(port):
+            return list(runner.receipts)
     return []
+
+
+def still_needs(attempt: Attempt, exits: Iterable[Edge], outputs: Sequence[Edge], receipts: Receipts) -> bool:
+    """Return whether an attempt has yet to get something from the site that these edges leave."""
+    if attempt.skipped:  # the news of why may have been lost with the link
+        return True
+    arrived = {edge.id for edge, value in zip(outputs, attempt.values, strict=True) if value is not PENDING}
+    return any(edge.id not in arrived and (attempt.id, edge.id) not in receipts for edge in exits)

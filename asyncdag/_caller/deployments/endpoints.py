@@ -2,106 +2,118 @@
 
 from __future__ import annotations
 
+import abc
 import concurrent.futures
 import threading
 import weakref
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Sequence
+from typing import ClassVar, Protocol, TypeAlias
 
 import anyio
 
 from ..._actor.processes import locate
+from ..._codec.failures import Failure
 from ..._graph.specs import ActorSpec
-from ..._interfaces import ActorRef, Address, Gone
+from ..._interfaces import ActorRef, Gone
+from ..._protocol.addresses import Address
 from ..._transport import service
-from ..._transport.connections import Connection
 from ..._transport.dialling import Health, Unreachable, dial, dial_once, probe
-from ..._transport.hubs import Hub, Reached
-from . import problems
-from .problems import Problem
-
-if TYPE_CHECKING:
-    from ..executions.executors import Runner
-    from .deployments import Wiring
+from ..._transport.hubs import Dialled, Hub, Reached
+from ..._weak import WeakTable
 
 _REDIAL_SECONDS = 1.0
 # How long to wait for Ray's reason. It has one in some 12 ms if the death is final, and never if it restarts the actor.
 _REASON_SECONDS = {False: 2.0, True: 0.04}
 
-_lock = threading.RLock()
-_endpoints: weakref.WeakValueDictionary[tuple[str, bool], Endpoint] = weakref.WeakValueDictionary()
+
+class Closable(Protocol):
+    def close(self) -> None: ...
 
 
-class Unavailable(Exception):
-    """No link could be made, for this reason."""
-
-    def __init__(self, problem: Problem, *, passing: bool = False) -> None:
-        super().__init__(problem.message)
-        self.problem = problem
-        self.passing = passing
-        """Whether to try again, since the actor may be restarted."""
+class Dependant(Protocol):
+    def life_ended(self, life: str | None) -> None: ...
 
 
-def endpoint_for(ref: ActorRef) -> Endpoint:
-    # A weak reference has an endpoint of its own, so that holding it does not keep the actor alive.
-    with _lock:
-        endpoint = _endpoints.get((ref.id, ref.is_weak))
-        if endpoint is None:
-            endpoint = _endpoints[ref.id, ref.is_weak] = Endpoint(ref)
-        return endpoint
+class Callee(abc.ABC):
+    """An actor or a pool."""
+
+    pooled: ClassVar[bool]
+
+    def __init__(self, key: Hashable, spec: ActorSpec) -> None:
+        self.key = key
+        self.spec = spec
+        self.executors: dict[Hashable, Closable] = {}
+        """Those of direct calls."""
+        weakref.finalize(self, _close_all, self.executors).atexit = False
+
+    @property
+    @abc.abstractmethod
+    def replicas(self) -> Sequence[Endpoint]: ...
+
+    @abc.abstractmethod
+    def pick(self, previous: int | None) -> int:
+        """Return which replica an attempt is to use, given that of the attempt before."""
 
 
-def known_endpoints(actor: str | None = None) -> list[Endpoint]:
-    with _lock:
-        if actor is None:
-            return list(_endpoints.values())
-        return [endpoint for weak in (False, True) if (endpoint := _endpoints.get((actor, weak)))]
+Targets: TypeAlias = Sequence[Callee]
 
 
-def forget_endpoints() -> None:
-    """A later session may find an actor that outlived this one."""
-    with _lock:
-        _endpoints.clear()
+def _close_all(executors: dict[Hashable, Closable]) -> None:
+    for executor in list(executors.values()):
+        executor.close()
 
 
-def close_runners(runners: dict[Any, Runner]) -> None:
-    for runner in list(runners.values()):
-        runner.close()
+class Endpoints:
+    """One session's. A weak reference has an endpoint of its own, so that holding it does not keep the actor alive."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._table: WeakTable[tuple[str, bool], Endpoint] = WeakTable()
+
+    def of(self, ref: ActorRef) -> Endpoint:
+        with self._lock:
+            endpoint = self._table.get((ref.id, ref.is_weak))
+            if endpoint is None:
+                endpoint = self._table[ref.id, ref.is_weak] = Endpoint(ref)
+            return endpoint
+
+    def known(self, actor: str) -> list[Endpoint]:
+        return [endpoint for weak in (False, True) if (endpoint := self._table.get((actor, weak)))]
+
+    def all(self) -> list[Endpoint]:
+        return self._table.snapshot()
 
 
-class Endpoint:
+class Endpoint(Callee):
     pooled = False
 
     def __init__(self, ref: ActorRef) -> None:
+        super().__init__(ref.id, ref.spec())
         self.ref = ref
-        self.key: Hashable = ref.id
-        self.spec: ActorSpec = ref.spec()
         self.address: Address | None = None
-        self.death: Problem | None = None
+        self.death: Failure | None = None
         self.suspect = False
         """Whether a link to it has been lost, for a reason that is not known yet."""
         self.busy = 0
         """How many attempts of this process a pool has given it."""
-        self.wirings: dict[Wiring, None] = {}
-        self.runners: dict[Any, Runner] = {}
-        """Those of direct calls."""
+        self.dependants: WeakTable[int, Dependant] = WeakTable()
+        self._lock = threading.RLock()
         self._killed = ""
         self._locating: concurrent.futures.Future[None] | None = None
-        weakref.finalize(self, close_runners, self.runners).atexit = False
 
     @property
-    def replicas(self) -> list[Endpoint]:
+    def replicas(self) -> Sequence[Endpoint]:
         return [self]
 
-    def pick(self, previous: Endpoint | None) -> Endpoint:
-        return self
+    def pick(self, previous: int | None) -> int:
+        return 0
 
     def locating(self) -> concurrent.futures.Future[None]:
-        """Give a future for when the actor has an address or a death."""
-        with _lock:
+        """Return a future for when the actor has an address or a death."""
+        with self._lock:
             unknown = self.address is None and self.death is None
             if self._locating is None or (self._locating.done() and unknown):
-                self._locating = service.spawn(self._locate())
+                self._locating = service.start(self._locate())
             return self._locating
 
     async def _locate(self) -> None:
@@ -109,18 +121,18 @@ class Endpoint:
             try:
                 address, final, failure = await self.ref.ask(locate, patient=True)
             except Gone as gone:
-                self.bury(problems.died(self.spec.name, gone.reason))
+                self.mark_dead(Failure.died(self.spec.name, gone.reason))
                 return
             if failure is not None:
-                self.bury(problems.failed(self.spec.name, failure))
+                self.mark_dead(Failure.died_of(self.spec.name, failure))
             elif final:
-                self.bury(problems.died(self.spec.name, "it was stopped"))
+                self.mark_dead(Failure.died(self.spec.name, "it was stopped"))
             elif address is not None and address.life != self._killed:
                 self.address, self.suspect = address, False
             else:
                 await anyio.sleep(0.01)  # the old life answered, in its last moments
 
-    def bury(self, death: Problem) -> None:
+    def mark_dead(self, death: Failure) -> None:
         self.death = self.death or death
         self._retire(None)
 
@@ -139,17 +151,16 @@ class Endpoint:
             self.went_down(address.life)
 
     def _retire(self, life: str | None) -> None:
-        with _lock:
+        with self._lock:
             if self.address is not None and life in (None, self.address.life):
                 self.address = None
-        for wiring in list(self.wirings):
-            if life is None or life in wiring.lives:
-                wiring.retire()
+        for dependant in self.dependants.snapshot():
+            dependant.life_ended(life)
 
     def reach(self, hub: Hub, group: str | None, reached: Reached) -> None:
         """Get a loop's link to one of the actor's loops, waiting for the actor to start or restart."""
 
-        async def connect() -> tuple[Address, Connection]:
+        async def connect() -> Dialled:
             return await self._connect(group, hub.name)
 
         address = self.address
@@ -158,26 +169,26 @@ class Endpoint:
         else:
             hub.connect(self.ref.id, group, connect, reached)
 
-    async def _connect(self, group: str | None, name: str) -> tuple[Address, Connection]:
+    async def _connect(self, group: str | None, name: str) -> Dialled:
         while (address := self.address) is None or self.death is not None:
             if self.death is not None:
-                raise Unavailable(self.death)
+                return self.death
             await service.wait(self.locating())
         try:
             connection = await dial(address, group, name)
         except Gone:
             self.went_down(address.life)
-            raise Unavailable(problems.died(self.spec.name, ""), passing=True) from None
+            return Failure.died(self.spec.name)
         except Unreachable as error:
-            raise Unavailable(problems.unreachable(self.spec.name, str(error))) from None
+            return Failure.unreachable(self.spec.name, str(error))
         self.suspect = False
         return address, connection
 
-    async def diagnose(self, address: Address) -> Problem:
+    async def diagnose(self, address: Address) -> Failure:
         """Find out why a link to this address was lost. It runs on the service loop."""
         name = self.spec.name
         if self.death is None and address.life != self._killed and await self._lives(address):
-            return problems.lost(name)
+            return Failure.link_lost(name)
         self.went_down(address.life)
         self.suspect = False  # the news may be of a life that has been replaced already
         with anyio.move_on_after(_REASON_SECONDS[self.spec.restarts]):
@@ -185,8 +196,8 @@ class Endpoint:
         if self.death is not None:
             return self.death
         if self.address is not None and self.address.life == address.life:
-            return problems.lost(name)
-        return problems.died(name, "its process has ended, and may be restarted" if self.spec.restarts else "")
+            return Failure.link_lost(name)
+        return Failure.died(name, "its process has ended, and may be restarted" if self.spec.restarts else "")
 
     async def _lives(self, address: Address) -> bool:
         try:
@@ -195,7 +206,7 @@ class Endpoint:
         except TimeoutError:
             if await probe(address, thorough=False) is Health.DEAD:
                 return False
-            service.spawn(self._acquit(address))
+            service.start(self._acquit(address))
             return True
         except OSError:
             return False

@@ -3,280 +3,323 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+import functools
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
 
-from ..._actor.context import CURRENT, OPEN_SCOPE, Request, ScopeName, aside, gather_request, propagated, request_names
-from ..._actor.edges import full_outlet, pack
-from ..._codec.failures import unsendable
-from ..._codec.payloads import own
+from ..._actor.context import CURRENT, OPEN_SCOPE, ScopeName, aside
+from ..._actor.edges import pack
+from ..._actor.propagation import Propagated
+from ..._codec.failures import unreadable, unsendable
+from ..._codec.payloads import Payload, own
 from ..._codec.values import decode, encode
-from ..._graph.retries import Setback, Verdict
-from ..._interfaces import Payload
-from ..._protocol.messages import CALLER_HOST_PORT, FORGET, HOST_PORT
+from ..._graph.retries import Verdict
+from ..._graph.templates import fill
+from ..._observe.observers import Observer
+from ..._protocol.addresses import CALLER_LOOP_PORT, LOOP_PORT, Replicas
+from ..._protocol.messages import Forget
 from ..._transport import service
-from ..._transport.links import SocketLink
-from ..deployments.attempts import Attempt, read_result
-from ..deployments.deployments import Wiring
-from ..deployments.endpoints import Endpoint, Unavailable
-from ..handles.pools import Pool
-from . import scopes
-from .scopes import live, new_number
+from ..deployments.attempts import Attempt
+from ..deployments.deployments import RETIRED, AttemptInputs, InputSource
+from ..deployments.endpoints import Callee, Endpoint, Targets
+from ..deployments.installing import Route
+from .executors import Executor
 
-if TYPE_CHECKING:
-    from .executors import Runner
-
-Targets: TypeAlias = Sequence[Endpoint | Pool]
-
-_MAX_WIRING_TRIES = 10
-"""A wiring that breaks before it has carried anything costs no retry, but that cannot go on for ever."""
-
-
-class Observer(Protocol):
-    """Watches one execution."""
-
-    around: Any
-    """See `Details.around`."""
-
-    def end(self, error: BaseException | None) -> None: ...
-
-
-class Observers:
-    start: Callable[[str, str], Observer] | None = None
-    """Is given the name of the graph or method, and the execution's id."""
-    relay: Callable[[], Callable[[], AbstractContextManager[object]]] | None = None
-    """Gives what the actor is to start a `.remote()` call's execution in."""
+_MAX_NOT_TAKEN = 10
+"""An attempt that was not taken costs no retry, but that cannot go on for ever."""
 
 
 class Execution:
     # What most executions never change.
     admitted = delivered = False
+    number = scope = 0
     attempt: Attempt | None = None
-    tries = 0
-    chosen: Sequence[Endpoint] = ()
-    """The replicas that it is keeping busy."""
+    attempt_number = retries_spent = times_not_taken = 0
+    replicas: Replicas = ()
+    busy: Sequence[Endpoint] = ()
+    """The replicas that it is counted on."""
     inherited: ScopeName | None = None
     """Its scope, if that is not its own."""
     covered = True
     """Whether its failure breaks its scope's barriers, and its calls to remote objects are remembered."""
-    request: Request = ()
-    feeds: list[Payload] | None = None
+    propagated: Propagated = ()
+    variables: Payload = None
+    feeds: Sequence[Payload] | None = None
+    """Its inputs, once they have been captured for attempts that start later."""
     observer: Observer | None = None
-    keepers: dict[tuple[str, str | None] | None, None] | None = None
-    """The links to the loops that keep its outputs."""
+    cached_on: tuple[Route, ...] = ()
+    """The routes whose loops keep its outputs."""
 
-    def __init__(self, runner: Runner, targets: Targets, args: tuple[Any, ...]) -> None:
-        self.runner = runner
+    def __init__(self, executor: Executor, targets: Targets, args: tuple[Any, ...]) -> None:
+        self.executor = executor
+        self.plan = executor.program.plan  # closing the graph replaces the executor's
         self.targets = targets
         self.args = args
-        self.number = self.scope = number = new_number()
-        live[number] = False
-        activity, opened = CURRENT.get(), OPEN_SCOPE.get()
-        self.detailed = runner.trace != 0 or runner.plan.sequential
-        if activity is not None or opened is not None or propagated or Observers.start is not None:
-            self.inherit(scopes.ambient(), gather_request(activity), covered=bool(opened))
 
-    def inherit(self, scope: ScopeName | None, request: Request, *, covered: bool) -> None:
-        self.inherited, self.request = scope, request
-        self.covered = covered or scope is None
-        if Observers.start is not None and self.observer is None:
-            self.observer = Observers.start(self.runner.plan.name, f"{service.PROCESS}-{self.number}")
-        self.detailed = self.detailed or bool(scope or request or self.observer)
+    # The three ways to use one
 
-    # Starting an attempt
-
-    def start_at_once(self) -> Attempt | None:
-        """Start the first attempt, unless that takes any waiting."""
-        runner = self.runner
-        wiring = runner.wirings.get(asyncio.get_running_loop())
-        gate = runner.gate
-        if wiring is None or not wiring.ready or self.admitted or (wiring.heavy and full_outlet(wiring.feeds)):
-            return None
-        if gate.free <= 0 or wiring.queued:
-            return None
-        gate.free -= 1
-        self.admitted = True
-        return self._launch(wiring)
-
-    async def admit(self) -> None:
-        if not self.admitted:
-            runner = self.runner
-            runner.waiting[self.number] = "admission, as max_in_flight are in flight"
-            try:
-                await runner.gate.acquire()
-            finally:
-                del runner.waiting[self.number]
-            self.admitted = True
-
-    async def start(self) -> Attempt:
-        runner = self.runner
-        await self.admit()
-        runner.waiting[self.number] = "its actors to start, or to take earlier inputs"
+    async def run(self) -> Any:
         try:
-            if not runner.plan.sequential:
-                return self._launch(await self.wire())
-            await runner.turnstile.acquire()
-            try:
-                return self._launch(await self.wire())
-            finally:
-                runner.turnstile.release()
+            self.begin()
+            if not self.admitted:
+                await self.wait_for_admission()
+            while True:
+                attempt = self.start_attempt(self)
+                await attempt.waiter
+                if attempt.failure is None:
+                    break
+                if not await self.recover(attempt):
+                    raise attempt.failure.error()
+            result = self.result(attempt)
+            self.end()
+        except BaseException as error:
+            self.fail(error)
+            raise
+        return result
+
+    async def stream(self, holder: object) -> AsyncGenerator[Any, None]:
+        """Yield once when started, and then the items. `holder` is kept alive meanwhile."""
+        program = self.executor.program
+        try:
+            self.begin()
+            if not self.admitted:
+                await self.wait_for_admission()
+            attempt = await self.send(self)
+            if attempt.failure is not None and not attempt.taken:
+                raise attempt.failure.error()
+            yield None
+            while True:
+                if not attempt.waiter.done():
+                    await aside(attempt.waiter, "a stream to begin")
+                inbox = attempt.inbox
+                while inbox is not None and (inbox.items or not attempt.concluded) and not program.closed:
+                    if inbox.items:
+                        self.delivered = True
+                        yield inbox.take()
+                    else:
+                        await inbox.wait()
+                self.executor.check_open()
+                if attempt.failure is None:
+                    break
+                if not await self.recover(attempt):
+                    raise attempt.failure.error()
+                attempt = await self.send(self)
+            last = [self.result(attempt)] if attempt.returned else []
+            self.end()
+        except BaseException as error:
+            self.fail(error)
+            raise
+        for value in last:
+            yield value
+
+    async def prepare(self) -> None:
+        """Run nothing, but wait until the plan is installed for the running loop."""
+        try:
+            if failure := (await self.send(None)).failure:
+                raise failure.error()
         finally:
-            del runner.waiting[self.number]
+            self.abandon()
+            self.end()
 
-    async def wire(self) -> Wiring:
-        """Wait for a wiring that can take an attempt now."""
-        tries = 0
-        while True:
-            try:
-                wiring = self.runner.wiring_for(self._choose())
-                await wiring.wait()
-                while wiring.ready and (slow := full_outlet(wiring.feeds)):
-                    await slow.wait(self.number)
-                if wiring.ready:
-                    return wiring
-                obstacle = wiring.obstacle
-            except Unavailable as unavailable:
-                obstacle = unavailable.with_traceback(None)
-            if obstacle is not None:
-                tries += obstacle.passing
-                if tries >= _MAX_WIRING_TRIES or not (obstacle.passing or self._has_other_replicas()):
-                    raise obstacle.problem.error()
+    # Starting
 
-    def _choose(self) -> Sequence[Endpoint]:
-        if not self.runner.pooled:
-            return self.targets  # type: ignore[return-value]
-        previous: Sequence[Endpoint | None] = self.chosen or [None] * len(self.targets)
-        self._release_replicas()
-        self.chosen = [target.pick(before) for target, before in zip(self.targets, previous, strict=True)]
-        for replica in self.chosen:
-            replica.busy += 1
-        return self.chosen
+    def begin(self) -> None:
+        executor = self.executor
+        self.number = self.scope = executor.scopes.open()
+        activity = CURRENT.get()
+        if activity is not None or OPEN_SCOPE.get() is not None:
+            self.inherited = scope = executor.scopes.inheritable()
+            self.covered = scope is None or scope is OPEN_SCOPE.get()
+        if executor.propagation.variables or (activity is not None and activity.propagated):
+            self.propagated = executor.propagation.gather(activity.propagated if activity else ())
+        if executor.observers.start is not None:
+            self.observer = executor.observers.start(self.plan.name, f"{service.PROCESS}-{self.number}")
+        self.admitted = self.try_admission()
 
-    def _release_replicas(self) -> None:
-        for replica in self.chosen:
-            replica.busy -= 1
-        self.chosen = ()
+    def try_admission(self) -> bool:
+        return self.executor.admission.try_acquire()
 
-    def _has_other_replicas(self) -> bool:
-        """Whether the obstacle is dead replicas alone, and each of their pools has a live one."""
-        dead = [target for target, replica in zip(self.targets, self.chosen, strict=False) if replica.death]
-        alive = all(any(replica.death is None for replica in target.replicas) for target in dead)
-        return bool(dead) and alive and not self.runner.closed
+    async def wait_for_admission(self) -> None:
+        executor = self.executor
+        executor.unadmitted[self.number] = "admission, as max_in_flight are in flight"
+        try:
+            await executor.admission.acquire()
+            self.admitted = True
+        finally:
+            del executor.unadmitted[self.number]
 
-    def capture(self) -> None:
-        """Capture the inputs and the request layer now, for attempts that start later."""
-        runner = self.runner
-        if self.feeds is None:
-            self.feeds = [own(payload) for payload in pack(runner.plan.feeds, self.args, runner.inputs_name)]
-            if self.request:
-                self.request = decode(self._encode(self.request))
-
-    def _launch(self, wiring: Wiring) -> Attempt:
-        runner, run = self.runner, self.number
-        if runner.policy.retries:
-            self.capture()
-            if self.tries:
-                run = new_number()
-        payloads = self.feeds
-        if payloads is None:
-            payloads = pack(wiring.plan.feeds, self.args, runner.inputs_name)
-        details = self._details() if self.detailed else None
-        if wiring.plan.sequential:
-            run, wiring.turns = wiring.turns, wiring.turns + 1
-        if runner.policy.retries:
-            self._note_keepers(wiring)
-        self.attempt = attempt = wiring.launch(run, self.number, details, payloads)
+    def start_attempt(self, source: InputSource | None) -> Attempt:
+        executor = self.executor
+        if executor.pool_targets:
+            self._choose_replicas()
+        deployment, route = executor.route(self.targets, self.replicas)
+        attempt_id = self.number if self.attempt is None else executor.scopes.new_number()
+        waiter: asyncio.Future[None] = asyncio.Future(loop=deployment.loop)
+        self.deployment = deployment
+        self.attempt = attempt = Attempt(attempt_id, self.number, route, len(self.plan.outputs), waiter)
+        deployment.submit(attempt, source)
         return attempt
 
-    def _details(self) -> Payload:
-        scope = tuple(self.inherited) if self.inherited else (service.PROCESS, self.scope, b"")
-        ledger = -self.number if self.covered and self.runner.policy.retries else 0
+    async def send(self, source: InputSource | None) -> Attempt:
+        """Return an attempt once it has been sent, or once it has failed for good before that."""
+        while True:
+            attempt = self.start_attempt(source)
+            if attempt.dequeued is not None:
+                await attempt.dequeued.wait()
+            if attempt.waiter.done():
+                attempt.waiter.result()  # what capturing the inputs raised
+            if attempt.taken or attempt.failure is None or not await self.recover(attempt):
+                return attempt
+
+    def _choose_replicas(self) -> None:
+        self._release_replicas()
+        pools = [self.targets[index] for index in self.executor.pool_targets]
+        previous: Sequence[int | None] = self.replicas or [None] * len(pools)
+        self.replicas = tuple(map(_pick, pools, previous))
+        self.busy = [pool.replicas[choice] for pool, choice in zip(pools, self.replicas, strict=True)]
+        for replica in self.busy:
+            replica.busy += 1
+
+    def _release_replicas(self) -> None:
+        busy, self.busy = self.busy, ()
+        for replica in busy:
+            replica.busy -= 1
+
+    def inputs(self, attempt_id: int) -> AttemptInputs:
+        """Capture what an attempt sends. It is called at the moment of sending."""
+        executor = self.executor
+        if executor.program.keeps:
+            self.capture()
+            self._expect_caching()
+        feeds = pack(self.plan.feeds, self.args, executor.inputs_name) if self.feeds is None else self.feeds
+        if self.variables is None and (self.propagated or self.observer):
+            self._capture_variables()
+        if attempt_id == self.scope and self.inherited is None and not executor.trace:
+            return None, self.variables, feeds
+        owner, scope, via = self.inherited or (service.PROCESS, self.scope, b"")
+        ledger = -self.number if self.covered and executor.program.keeps else 0
+        return (self.number, self.attempt_number, owner, scope, via, ledger, executor.trace), self.variables, feeds
+
+    def capture(self) -> None:
+        """Capture the inputs now, for attempts that start later."""
+        if self.feeds is None:
+            self.feeds = [*map(own, pack(self.plan.feeds, self.args, self.executor.inputs_name))]
+            if self.propagated or self.observer:
+                self._capture_variables()
+
+    def _capture_variables(self) -> None:
         around = self.observer and self.observer.around
-        return self._encode((self.number, self.tries, scope, ledger, self.request, self.runner.trace, around))
-
-    def _encode(self, with_request: object) -> Payload:
         try:
-            return encode(with_request, True)
+            self.variables = encode((self.propagated, around), True)
         except Exception as error:
-            raise unsendable(f"One of the propagated variables {request_names(self.request)}", error) from error
+            names = self.executor.propagation.names(self.propagated)
+            raise unsendable(f"One of the propagated variables {names}", error) from error
 
-    def _note_keepers(self, wiring: Wiring) -> None:
-        live[-self.number] = False  # its ledger
-        wiring.caller.retrying.add(self.number)
-        self.keepers = {**self.keepers, **wiring.keepers} if self.keepers else wiring.keepers
+    def _expect_caching(self) -> None:
+        assert self.attempt is not None
+        self.cached_on += (self.attempt.route,)
+        self.executor.scopes.broken[-self.number] = False  # its ledger
+        self.deployment.caller.retrying.add(self.number)
 
     # After an attempt
 
-    async def wait_for_stream(self, attempt: Attempt) -> None:
-        if not attempt.waiter.done():
-            await aside(attempt.waiter, "a stream to begin")
-
     def result(self, attempt: Attempt) -> Any:
-        return read_result(attempt, self.runner.single)
+        """Decode what a successful attempt brought."""
+        plan = self.plan
+        inlets: list[Sequence[Any]] = []
+        try:
+            if attempt.returned is not None:
+                return decode(attempt.returned[0])
+            for edge in plan.outputs:
+                value = decode(attempt.values[len(inlets)])
+                inlets.append((value,) if len(edge.parts) == 1 else value)
+        except Exception as error:
+            source = "the node that raised Return" if attempt.returned else plan.outputs[len(inlets)].source_name
+            raise unreadable(f"The result of {source}", error) from error
+        return fill(plan.result, inlets)
 
-    async def recover(self, attempt: Attempt) -> None:
-        """Prepare the next attempt, or raise what ended this one."""
-        problem = attempt.problem
-        assert problem is not None
-        verdict = Verdict.GIVE_UP
-        if self.runner.policy.retries:
-            setback = Setback(problem.error(), self.tries, problem.is_fault, self.inherited is None, self.delivered)
-            verdict = self.runner.policy.decide(setback)
-        if verdict is Verdict.GIVE_UP:
-            raise problem.error()
-        self.tries += 1
-        self.detailed = True
-        if verdict is Verdict.RECOMPUTE:
-            scopes.close(self.scope)
-            self.scope = new_number()
-            live[self.scope] = False
-        if problem.is_fault and self.chosen and not attempt.drained and not attempt.wiring.is_faulty:
+    async def recover(self, attempt: Attempt) -> bool:
+        """Return whether a failed attempt is to be followed by another, and prepare for that."""
+        failure, executor = attempt.failure, self.executor
+        assert failure is not None
+        if not attempt.taken and not self.delivered:
+            self.times_not_taken += failure is not RETIRED
+            chances = _MAX_NOT_TAKEN + sum(len(self.targets[index].replicas) - 1 for index in executor.pool_targets)
+            if not failure.is_fault or self.times_not_taken >= chances:
+                return False
+        else:
+            own_scope = self.inherited is None
+            verdict = executor.policy.decide(failure, self.retries_spent, own_scope=own_scope, delivered=self.delivered)
+            if verdict is Verdict.GIVE_UP:
+                return False
+            self.retries_spent += 1
+            if verdict is Verdict.RECOMPUTE:
+                executor.scopes.close(self.scope)
+                self.scope = executor.scopes.open()
+        self.attempt_number = len(self.cached_on)  # one for each attempt that a loop may have seen
+        if failure.is_fault and self.replicas and attempt.in_flight and not self.deployment.damaged:
             # A replica is stopping. The one that takes over cannot see when the old attempt's calls have ended.
-            drained = attempt.wiring.loop.create_future()
-            attempt.on_drained = lambda: None if drained.get_loop().is_closed() else service.wake(drained)
+            drained = self.deployment.loop.create_future()
+            attempt.on_drained = functools.partial(service.wake, drained)
             await drained
+        return True
+
+    # Ending. Each of these may be repeated, as an interrupt can come in the middle of one.
 
     def fail(self, error: BaseException) -> None:
+        try:
+            self.abandon()
+            self.break_barriers()
+            self.report(error)
+        finally:
+            self.end()
+
+    def abandon(self) -> None:
         attempt = self.attempt
-        if self.observer is not None:
-            self.observer.end(error)
-            self.observer = None
-        if self.inherited is not None and self.covered:
-            scopes.break_barriers(self.inherited.number)
-        if attempt is not None and not attempt.wiring.loop.is_closed():
+        if attempt is not None and not self.deployment.loop.is_closed():
             if attempt.inbox is not None:
                 attempt.inbox.left = True
                 attempt.inbox.items.clear()
-            attempt.wiring.abandon(attempt)
+            self.deployment.abandon(attempt)
+
+    def break_barriers(self) -> None:
+        if self.inherited is not None and self.covered:
+            self.executor.scopes.break_barriers(self.inherited.number)
+
+    def report(self, error: BaseException | None) -> None:
+        observer, self.observer = self.observer, None
+        if observer is not None:
+            observer.end(error)
 
     def end(self) -> None:
-        attempt = self.attempt
-        if self.detailed:
-            if self.observer is not None:
-                self.observer.end(None)
-            if attempt is not None and attempt.wiring.plan.sequential and not attempt.drained:
-                self.attempt = self.observer = None
-                attempt.on_drained = self.end  # its other nodes run on, and need its scope
-                return
-        scopes.close(self.scope)
+        executor = self.executor
+        executor.scopes.close(self.scope)
         if self.admitted:
-            self.runner.gate.release()
-        if self.chosen:
+            executor.admission.release()
+            self.admitted = False
+        if self.busy:
             self._release_replicas()
-        if self.keepers is not None and attempt is not None:
-            self._forget(attempt.wiring)
+        if self.cached_on:
+            self._forget()
+        if self.observer is not None:
+            self.report(None)
 
-    def _forget(self, wiring: Wiring) -> None:
-        hub = wiring.hub
-        scopes.close(-self.number)
-        wiring.caller.retrying.discard(self.number)
+    def _forget(self) -> None:
+        """Tell the loops that keep its outputs, by the links that lead to them now."""
+        hub = self.deployment.hub
+        self.executor.scopes.close(-self.number)
+        self.deployment.caller.retrying.discard(self.number)
         if hub.closed or hub.loop.is_closed():
             return
-        for key in self.keepers or ():
-            link: SocketLink | None = hub.dialled.get(key) if key else None
-            if link is not None:
-                link.post((FORGET, HOST_PORT, self.number))
-            elif key is None:
-                hub.itself.post((FORGET, CALLER_HOST_PORT, self.number))
-        hub.stir()
+        for route in self.cached_on:
+            for placement in route.placements:
+                if (address := placement.address) is None:
+                    hub.itself.send(Forget(CALLER_LOOP_PORT, self.number))
+                elif link := hub.dialled.get((address.life, self.plan.sites[placement.site].group)):
+                    link.send(Forget(LOOP_PORT, self.number))
+        self.cached_on = ()
+        hub.note_traffic()
+
+
+def _pick(pool: Callee, previous: int | None) -> int:
+    return pool.pick(previous)

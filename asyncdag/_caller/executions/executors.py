@@ -1,220 +1,101 @@
-"""A runner is a plan that this process can execute: a graph's, or a direct call's."""
+"""An executor is a plan that this process can execute: a graph's, or a direct call's."""
 
 from __future__ import annotations
 
 import asyncio
-import dataclasses
-import secrets
+import weakref
 from asyncio import get_running_loop
-from collections.abc import AsyncGenerator, Hashable, Sequence
-from typing import Any
 
-from ..._actor.context import CURRENT, OPEN_SCOPE, propagated
-from ..._actor.edges import full_outlet, pack
 from ..._actor.limits import UNLIMITED, Limiter
-from ..._codec.failures import unsendable
-from ..._codec.payloads import Parcel
-from ..._codec.values import encode
-from ..._graph.plans import CALLER, Plan, Portion
+from ..._actor.propagation import Propagation
+from ..._codec.failures import Failure
+from ..._graph.plans import Plan
 from ..._graph.retries import Policy
-from ..._graph.templates import Constant, Slot
-from ..._protocol.messages import PUT
+from ..._observe.observers import Observers
+from ..._parts import parts
+from ..._protocol.addresses import Replicas
 from ..._transport import service
 from ..._transport.hubs import current_hub
-from ..deployments import problems
-from ..deployments.attempts import Attempt, read_result
-from ..deployments.deployments import Wiring
-from ..deployments.endpoints import Endpoint, Unavailable
-from . import scopes
-from .executions import Execution, Observers, Targets
-from .scopes import live, new_number
-
-_MAX_WIRINGS = 256
-"""With pools there is one for each combination of replicas that has been used."""
+from ..._weak import WeakTable
+from ..deployments.deployments import Deployment
+from ..deployments.endpoints import Targets
+from ..deployments.installing import Program, Route
+from .scopes import Scopes
 
 
-class Runner:
-    """It holds no actor, so that a direct call's runner can be kept. Each execution is given its targets."""
+class Executor:
+    """It holds no actor, so that a direct call's executor can be kept. Each execution is given its targets."""
 
-    def __init__(
-        self, plan: Plan, *, direct: bool = False, pooled: bool, max_in_flight: int = UNLIMITED, policy: Policy
-    ) -> None:
-        self.id = secrets.randbits(62)
-        self.plan = plan
-        self.direct = direct
-        self.pooled = pooled
+    def __init__(self, plan: Plan, policy: Policy, *, direct: bool = False, max_in_flight: int = UNLIMITED) -> None:
+        self.program = Program(plan, direct=direct, keeps=policy.retries > 0)
         self.policy = policy
         self.max_in_flight = max_in_flight
-        self.gate = Limiter(max_in_flight)
-        self.door = Limiter(1)
-        """Keeps a newcomer behind an execution that has been given its place, but has yet to wake."""
-        self.turnstile = Limiter(1)
-        """Keeps a sequential graph's executions in order while they wait for a wiring."""
-        self.portions = [(encode(p, True), _peer_sites(p)) for p in plan.portions(keeps=policy.retries > 0)]
-        self.wirings: dict[Hashable, Wiring] = {}
-        """Those that take new attempts."""
-        self.all_wirings: dict[Wiring, None] = {}
-        self.waiting: dict[int, str] = {}
-        """What each execution is waiting for, if it has no attempt in flight."""
+        self.admission = Limiter(max_in_flight)
+        self.unadmitted: dict[int, str] = {}
+        """What each execution is waiting for, if it has yet to make an attempt."""
         self.trace = 0
-        self.closed = False
-        self.single = isinstance(plan.result, Slot) and len(plan.outputs[0].parts) == 1
         self.inputs_name = f"An argument of {plan.name}"
-        self._simple = not (pooled or policy.retries or plan.sequential)
-        self._sole_input = plan.sole_input()
+        pools = {site.pool: site.target for site in plan.sites if site.pool is not None and site.target is not None}
+        self.pool_targets = [pools[pool] for pool in sorted(pools)]
+        """Which of the targets are pools."""
+        self.scopes, self.propagation, self.observers = parts[Scopes], parts[Propagation], parts[Observers]
+        # Weakly, so that a loop which is dropped can take its deployments with it.
+        self._current: dict[int, weakref.ref[Deployment]] = {}
+        """By the id of the loop."""
+        self._deployments: WeakTable[int, Deployment] = WeakTable()
 
-    async def execute(self, targets: Targets, args: tuple[Any, ...]) -> Any:
-        """Run an execution. One that has nothing to wait for, inherit or retry needs no more than its one attempt."""
-        wiring, gate = self.wirings.get(get_running_loop()), self.gate
-        simple = (
-            self._simple
-            and wiring
-            and wiring.ready
-            and not (wiring.queued or self.trace or (wiring.heavy and full_outlet(wiring.feeds)))
-        )
-        if not simple or CURRENT.get() or OPEN_SCOPE.get() or propagated or Observers.start or gate.free <= 0:
-            execution = Execution(self, targets, args)
-            return await (self.run_in_order(execution) if self.plan.sequential else self.run(execution))
-        gate.free -= 1
-        assert wiring is not None
-        run, attempt = new_number(), None
-        live[run] = False
-        try:
-            attempt = self._launch(wiring, run, args)
-            await attempt.waiter
-            if attempt.problem is not None:
-                raise attempt.problem.error()
-            return read_result(attempt, self.single)
-        except BaseException:
-            if attempt is not None and not wiring.loop.is_closed():
-                wiring.abandon(attempt)
-            raise
-        finally:
-            scopes.close(run)
-            gate.release()
+    @property
+    def plan(self) -> Plan:
+        return self.program.plan
 
-    def _launch(self, wiring: Wiring, run: int, args: tuple[Any, ...]) -> Attempt:
-        if self._sole_input is None:
-            return wiring.launch(run, run, None, pack(wiring.plan.feeds, args, self.inputs_name))
-        try:
-            payload = encode(args[self._sole_input])
-        except Exception as error:
-            raise unsendable(self.inputs_name, error) from error
-        if type(payload) is Parcel:
-            return wiring.launch(run, run, None, [payload] * len(wiring.feeds))
-        alone = not wiring.attempts
-        for outlet in wiring.feeds:
-            outlet.link.emit((PUT, outlet.port, run, outlet.id, None, payload), alone)
-        attempt = wiring.attempts[run] = Attempt(wiring, run, run)
-        return attempt
+    @property
+    def closed(self) -> bool:
+        return self.program.closed
 
-    async def run(self, execution: Execution) -> Any:
-        try:
-            while True:
-                attempt = execution.start_at_once() or await execution.start()
-                await attempt.waiter
-                if attempt.problem is None:
-                    return execution.result(attempt)
-                await execution.recover(attempt)
-        except BaseException as error:
-            execution.fail(error)
-            raise
-        finally:
-            execution.end()
+    def check_open(self) -> None:
+        if self.closed:
+            raise Failure.closed(self.plan.name).error()
 
-    async def run_in_order(self, execution: Execution) -> Any:
-        """Run on the service loop: one order for all of this process's loops, which outlasts each of them."""
-        try:
-            await self.door.acquire()
-            try:
-                await execution.admit()
-                execution.capture()
-                running = service.spawn(self.run(execution))
-            finally:
-                self.door.release()
-        except BaseException as error:
-            execution.fail(error)
-            execution.end()
-            raise
-        return await service.wait(running)
+    def deployments(self) -> list[Deployment]:
+        return self._deployments.snapshot()
 
-    async def stream(self, targets: Targets, args: tuple[Any, ...], holder: object) -> AsyncGenerator[Any, None]:
-        """Yield once when started, and then the items. `holder` is kept alive meanwhile."""
-        execution = Execution(self, targets, args)
-        try:
-            attempt = await execution.start()
-            yield None
-            while True:
-                await execution.wait_for_stream(attempt)
-                inbox = attempt.inbox
-                while inbox is not None and (inbox.items or not attempt.concluded) and not self.closed:
-                    if inbox.items:
-                        execution.delivered = True
-                        yield inbox.take()
-                    else:
-                        await inbox.wait()
-                if self.closed:
-                    raise problems.closed(self.plan.name).error()
-                if attempt.problem is None:
-                    break
-                await execution.recover(attempt)
-                attempt = await execution.start()
-            last = [execution.result(attempt)] if attempt.returned else []
-        except BaseException as error:
-            execution.fail(error)
-            raise
-        finally:
-            execution.end()
-        for value in last:
-            yield value
-
-    def wiring_for(self, endpoints: Sequence[Endpoint]) -> Wiring:
-        """Give the running loop's wiring to these actors, which may not be ready yet."""
-        self._check_open()
+    def route(self, targets: Targets, replicas: Replicas) -> tuple[Deployment, Route]:
+        """Return the running loop's deployment, and its route to these replicas, which may not be ready yet."""
+        reference = self._current.get(id(get_running_loop()))
+        deployment = reference() if reference else None
+        if deployment is not None and deployment.retired:
+            deployment = None
+        if deployment is not None and (route := deployment.installer.routes.get(replicas)):
+            return deployment, route
+        self.check_open()
+        choices = dict(zip(self.pool_targets, replicas, strict=True))
+        endpoints = [target.replicas[choices.get(index, 0)] for index, target in enumerate(targets)]
         for endpoint in endpoints:
             if endpoint.death is not None:
-                raise Unavailable(endpoint.death)
-        loop = get_running_loop()
-        key = (loop, *[endpoint.key for endpoint in endpoints]) if self.pooled else loop
-        wiring = self.wirings.get(key)
-        if wiring is None:
-            if len(self.wirings) >= _MAX_WIRINGS:
-                next(iter(list(self.wirings.values()))).retire()
-            wiring = self.wirings[key] = Wiring(self, key, current_hub(), endpoints)
-            self.all_wirings[wiring] = None
-            if self.closed:  # by another thread, which may have missed this one
-                wiring.close(problems.closed(self.plan.name))
-            else:
-                wiring.connect()
-        return wiring
+                raise endpoint.death.error()
+        deployment = deployment or self._deploy()
+        return deployment, deployment.add_route(replicas, endpoints)
 
-    def _check_open(self) -> None:
-        if self.closed:
-            raise Unavailable(problems.closed(self.plan.name))
-
-    def forget(self, key: Hashable, wiring: Wiring) -> None:
-        self.all_wirings.pop(wiring, None)
-        if self.wirings.get(key) is wiring:
-            self.wirings.pop(key, None)
+    def _deploy(self) -> Deployment:
+        deployment = Deployment(self.program, current_hub())
+        current, key = self._current, id(deployment.loop)
+        self._deployments[deployment.port] = deployment
+        current[key] = weakref.ref(deployment, lambda dead: current.get(key) is dead and current.pop(key, None))
+        if self.closed:  # by another thread, which may have missed this one
+            deployment.close(Failure.closed(self.plan.name))
+            self.check_open()
+        return deployment
 
     def close(self, here: asyncio.AbstractEventLoop | None = None) -> None:
-        """From any thread or finaliser. The wirings of the loop `here`, which must be running this, close at once."""
-        self.closed = True
-        problem = problems.closed(self.plan.name)
-        for wiring in list(self.all_wirings):
-            wiring.ready = False
-            if wiring.loop is here:
-                wiring.close(problem)
+        """From any thread or finaliser. The deployments of the loop `here`, which must be running, close at once."""
+        self.program.close()
+        failure = Failure.closed(self.plan.name)
+        for deployment in self.deployments():
+            deployment.retired = True
+            if deployment.loop is here:
+                deployment.close(failure)
             else:
-                service.post(wiring.loop, wiring.close, problem)
+                service.post(deployment.loop, deployment.close, failure)
         # A paused stream keeps its place, so those that wait for one are let in, to find the graph closed.
-        if self.gate.free <= 0:
-            service.post(service.loop(), self.gate.open)
-        # Let go of the constants, which may be large or hold references.
-        steps = tuple(step._replace(method=step.name, args=(), kwargs={}) for step in self.plan.steps)
-        self.plan = dataclasses.replace(self.plan, steps=steps, result=Constant(None))
-        self.portions = []
-
-
-def _peer_sites(portion: Portion) -> set[int]:
-    return {edge.target_site for step in portion.steps for edge in step.outlets} - {CALLER, portion.site}
+        if self.admission.free <= 0:
+            service.post(service.loop(), self.admission.lift)

@@ -11,8 +11,9 @@ from typing import Any
 from ..._actor.context import OPEN_SCOPE, ScopeName
 from ..._actor.limits import Limiter
 from ..._errors import BrokenStateError
+from ..._parts import parts
 from ..._transport import service
-from . import scopes
+from .scopes import Scopes
 
 
 class _Job:
@@ -23,7 +24,7 @@ class _Job:
         self.outcome: Any = None
 
 
-class Mapping:
+class Mapper:
     def __init__(
         self, execute: Callable[[Any], Awaitable[Any]], concurrency: int, ordered: bool, return_exceptions: bool
     ) -> None:
@@ -44,9 +45,9 @@ class Mapping:
     async def results(self, inputs: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Any, None]:
         """Yield once when started, and then the results."""
         context = contextvars.copy_context()
-        if scopes.ambient() is None:
-            self._scope = scopes.new_number()
-            scopes.live[self._scope] = False
+        scopes = parts[Scopes]
+        if scopes.inheritable() is None:
+            self._scope = scopes.open()
             context.run(OPEN_SCOPE.set, ScopeName(service.PROCESS, self._scope))
         feeder = asyncio.create_task(self._feed(inputs), name="asyncdag map", context=context)
         try:
@@ -98,9 +99,9 @@ class Mapping:
 
     def _break_barriers(self) -> None:
         """What they wait for will never come. A node's other calls break none, as the node may deal with a failure."""
-        if not self._broke and (scope := scopes.ambient()) is not None:
+        if not self._broke and (scope := parts[Scopes].inheritable()) is not None:
             self._broke = True
-            scopes.break_scope(scope)
+            parts[Scopes].break_scope(scope)
 
     def _start(self, value: Any) -> None:
         job = _Job()

@@ -3,68 +3,78 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from collections.abc import Awaitable
+from typing import Any, cast
 
-from ..._actor.context import CURRENT, ScopeName, gather_request
-from ..._actor.processes import Runtime
-from ..._codec import values as codec
-from ..._codec.failures import unsendable
-from ..._codec.payloads import own
+from ..._actor.context import CURRENT
+from ..._actor.processes import ActorProcess
+from ..._actor.propagation import Propagation
+from ..._codec.failures import Failure, unsendable
+from ..._codec.payloads import Payload, own
+from ..._codec.values import capture, restore
 from ..._graph.plans import call_plan
 from ..._graph.retries import Policy
 from ..._graph.specs import MethodSpec
-from ..._interfaces import Gone, Payload
+from ..._interfaces import Gone
+from ..._observe.observers import Observers
+from ..._parts import parts
 from ..._transport import service
-from ..deployments import problems
 from ..deployments.attempts import Attempt
-from ..deployments.endpoints import Endpoint, endpoint_for
-from ..handles.pools import Pool
-from . import scopes
-from .executions import Execution, Observers
-from .executors import Runner
+from ..deployments.endpoints import Callee, Endpoint, Endpoints
+from .executions import Execution
+from .executors import Executor
+from .scopes import Scopes, SharedState
 
 
-def call_runner(target: Endpoint | Pool, method: MethodSpec, group: str | None, spread: bool) -> Runner:
+def call_executor(target: Callee, method: MethodSpec, group: str | None, spread: bool) -> Executor:
+    """Return the executor for direct calls of a method, which all handles to the target share."""
     key = method.name, group, spread
-    if key not in target.runners:
-        plan = call_plan(target.spec.name, method, group, spread=spread)
-        target.runners.setdefault(key, Runner(plan, direct=True, pooled=target.pooled, policy=Policy()))
-    return target.runners[key]
+    if key not in target.executors:
+        plan = call_plan(target.spec.name, method, group, pooled=target.pooled, spread=spread)
+        target.executors.setdefault(key, Executor(plan, Policy(), direct=True))
+    return cast(Executor, target.executors[key])
 
 
-def submit(target: Endpoint | Pool, method: MethodSpec, group: str | None, arguments: Any) -> Any:
+def submit(target: Callee, method: MethodSpec, group: str | None, arguments: object) -> Awaitable[Any]:
     name = f"{target.spec.name}.{method.name}"
-    scope = scopes.ambient()
+    scope, activity, relay = parts[Scopes].inheritable(), CURRENT.get(), parts[Observers].relay
     if scope is not None and not scope.via:
-        scopes.Hooks.start_state_actor()  # the actor will have no link by which to ask for it
+        parts[SharedState].start_state_actor()  # the actor will have no link by which to ask for it
     try:
-        payload = codec.capture(arguments)
-        context = codec.capture((scope, gather_request(CURRENT.get()), Observers.relay and Observers.relay()))
+        payload = capture(arguments)
+        propagated = parts[Propagation].gather(activity.propagated if activity else ())
+        context = capture((scope, propagated, relay and relay()))
     except Exception as error:
         raise unsendable(f"An argument of {name}, or a propagated variable,", error) from error
-    replica = target.pick(None)
+    replica = target.replicas[target.pick(None)]
     if target.pooled:  # there may be no link to it, whose loss would tell of its death
-        service.spawn(replica.check_alive())
+        service.start(replica.check_alive())
     try:
         return replica.ref.submit(_serve, method.name, group, payload, context, name=name)
     except Gone as gone:
-        raise problems.died(target.spec.name, gone.reason).error() from None
+        raise Failure.died(target.spec.name, gone.reason).error() from None
 
 
 class _Relayed(Execution):
     """It passes its input and its result on as they are."""
 
-    def result(self, attempt: Attempt) -> Any:
+    def __init__(self, executor: Executor, endpoint: Endpoint, payload: Payload, context: Payload) -> None:
+        super().__init__(executor, (endpoint,), ())
+        self.feeds = [payload]
+        self._context = context
+
+    def begin(self) -> None:
+        scope, propagated, observed = restore(self._context)
+        with observed() if observed else contextlib.nullcontext():
+            super().begin()
+        self.inherited, self.covered, self.propagated = scope, scope is None, propagated
+
+    def result(self, attempt: Attempt) -> Payload:
         return own(attempt.returned[0] if attempt.returned else attempt.values[0])
 
 
-async def _serve(runtime: Runtime, method: str, group: str | None, payload: Payload, context: Payload) -> Payload:
-    endpoint = runtime.itself = endpoint_for(runtime.ref)
-    runner = call_runner(endpoint, runtime.spec.methods[method], group, spread=True)
-    scope: ScopeName | None
-    scope, request, observed = codec.restore(context)
-    with observed() if observed else contextlib.nullcontext():
-        execution = _Relayed(runner, (endpoint,), ())
-    execution.feeds = [payload]
-    execution.inherit(scope, request, covered=False)
-    return await runner.run(execution)
+async def _serve(process: ActorProcess, method: str, group: str | None, payload: Payload, context: Payload) -> Payload:
+    endpoint = process.itself = parts[Endpoints].of(process.ref)
+    executor = call_executor(endpoint, process.spec.methods[method], group, spread=True)
+    result: Payload = await _Relayed(executor, endpoint, payload, context).run()
+    return result

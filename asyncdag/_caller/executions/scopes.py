@@ -1,4 +1,4 @@
-"""Which of this process's scopes and ledgers are open. The journal asks; nothing is sent for those it never used."""
+"""Which of this process's scopes and ledgers are open. Nothing is sent for those that no remote object has used."""
 
 from __future__ import annotations
 
@@ -7,56 +7,71 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ..._actor.context import CURRENT, OPEN_SCOPE, ScopeName
+from ..._parts import ProcessPart, parts
 from ..._transport import service
 
-new_number = itertools.count(1).__next__
-"""Numbers executions, attempts and scopes alike. The ledger of a retrying execution has its number, negated."""
 
-live: dict[int, bool] = {}
-"""Whether each is broken."""
+class SharedState(Protocol):
+    """What the layer that has the remote objects does for scopes."""
 
+    def report(self, number: int) -> None:
+        """Tell the state actor that a watched scope or ledger has closed or broken."""
 
-class Watcher(Protocol):
-    used: set[int]
-    """It adds a number here before it reads `live`, so that one of the two threads is sure to see the other."""
+    def start_state_actor(self) -> object:
+        """Start this process's state actor, unless it has one."""
 
-    def notify(self, number: int) -> None: ...
-
-
-class Hooks:
-    """Filled in by the state layer."""
-
-    watcher: Watcher | None = None
-    start_state_actor: Callable[[], object]
-    tell_broken: Callable[[ScopeName], object]
+    def break_remote(self, scope: ScopeName) -> None:
+        """Break the barriers of another process's scope."""
 
 
-def close(number: int) -> None:
-    del live[number]
-    watcher = Hooks.watcher
-    if watcher is not None and number in watcher.used:
-        watcher.notify(number)
+class Scopes(ProcessPart):
+    def __init__(self) -> None:
+        self.new_number: Callable[[], int] = itertools.count(1).__next__
+        """Numbers executions, attempts and scopes alike. A retrying execution's ledger has its number, negated."""
+        self.broken: dict[int, bool] = {}
+        """For each one that is open: whether its barriers are broken."""
+        self.watched: set[int] = set()
+        """The state layer adds a number before it reads `broken`, so one of two threads is sure to see the other."""
+
+    def open(self) -> int:
+        number = self.new_number()
+        self.broken[number] = False
+        return number
+
+    def close(self, number: int) -> None:
+        self.broken.pop(number, None)
+        if number in self.watched:
+            self._report(number)
+
+    def _report(self, number: int) -> None:
+        if state := parts.get(SharedState):
+            state.report(number)
+
+    def break_barriers(self, number: int) -> None:
+        if self.broken.get(number) is False:
+            self.broken[number] = True
+            if number in self.watched:
+                self._report(number)
+
+    def break_scope(self, scope: ScopeName) -> None:
+        """Break the barriers of a scope that may be another process's."""
+        if scope.owner == service.PROCESS:
+            self.break_barriers(scope.number)
+        elif scope.via:
+            parts[SharedState].break_remote(scope)
+
+    def inheritable(self) -> ScopeName | None:
+        """Return the scope for a new execution to share. A task that outlives its block or its call has none."""
+        scope = OPEN_SCOPE.get()
+        if scope is not None and scope.number in self.broken:
+            return scope
+        activity = CURRENT.get()
+        return None if activity is None or activity.task is None else activity.scope()
 
 
-def break_barriers(number: int) -> None:
-    if live.get(number) is False:
-        live[number] = True
-        watcher = Hooks.watcher
-        if watcher is not None and number in watcher.used:
-            watcher.notify(number)
-
-
-def break_scope(scope: ScopeName) -> None:
-    """Break the barriers of a scope that may be another process's."""
-    if scope.owner == service.PROCESS:
-        break_barriers(scope.number)
-    elif scope.via:
-        Hooks.tell_broken(scope)
-
-
-def ambient() -> ScopeName | None:
-    """The scope of the enclosing `open_state`, or else of the running node."""
-    scope: ScopeName | None = OPEN_SCOPE.get()
+def current_scope() -> ScopeName | None:
+    """Return the scope of the enclosing `open_state`, or else of the running node."""
+    scope = OPEN_SCOPE.get()
     if scope is None and (activity := CURRENT.get()) is not None:
         return activity.scope()
     return scope

@@ -3,31 +3,33 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Generator, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, Protocol, Self, TypeVar, overload
 
-from ..._codec import values as codec
+from ..._codec.payloads import Payload
+from ..._codec.values import capture, restore
 from ..._errors import CompileError
 from ..._graph.planning import make_plan
 from ..._graph.plans import Plan
 from ..._graph.retries import Policy
 from ..._graph.specs import positional_counts
 from ..._graph.tracing import trace
-from ..._interfaces import Payload
 from ..._observe import diagrams, pictures, sketches
 from ..._observe.reports import Pending, Statistics
-from ..._session import current_session
 from ..._transport import service
-from ..deployments import problems
-from ..executions.executions import Execution, Targets
-from ..executions.executors import Runner
+from ..deployments.endpoints import Targets
+from ..executions.executions import Execution
+from ..executions.executors import Executor
 from ..executions.iterators import Stream
-from ..executions.mapping import Mapping
+from ..executions.mapping import Mapper
+from ..executions.sequential import Sequencer, SequentialExecution
 from ..handles.actors import check_count
 from ..handles.handles import Handle, target_of
+from ..handles.stopping import current_inventory
 from . import inspecting
 
 if TYPE_CHECKING:  # with defaults, so that a bare `Graph` is a complete annotation
@@ -67,20 +69,21 @@ class Graph(Generic[P, R_co]):
     """
 
     def __init__(self, plan: Plan, targets: Targets, max_in_flight: int, policy: Policy) -> None:
-        pooled = any(target.pooled for target in targets)
-        self._session = current_session()
-        self._runner = Runner(plan, pooled=pooled, max_in_flight=max_in_flight, policy=policy)
+        self._inventory = current_inventory()
+        self._executor = Executor(plan, policy, max_in_flight=max_in_flight)
+        self._execution: Callable[[Executor, Targets, tuple[Any, ...]], Execution]
+        self._execution = functools.partial(SequentialExecution, Sequencer()) if plan.sequential else Execution
         self._targets = targets
         self._pools = {index: len(target.replicas) for index, target in enumerate(targets) if target.pooled}
         self._streams = plan.streams
         # With exactly this many positional arguments, binding them changes nothing.
         count = 1 if plan.signature is None else len(plan.signature.parameters)
         self._count = count if plan.signature is None or count in positional_counts(plan.signature) else -1
-        self._session.graphs[self._runner] = None
-        weakref.finalize(self, self._session.close_graph, self._runner).atexit = False
+        self._inventory.graphs[self._executor] = None
+        weakref.finalize(self, self._inventory.close_graph, self._executor).atexit = False
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        plan = self._runner.plan
+        plan = self._executor.plan
         if plan.signature is None:
             return args if len(args) == 1 and not kwargs else (_Arguments(args, kwargs),)
         try:
@@ -91,7 +94,7 @@ class Graph(Generic[P, R_co]):
         return tuple(bound.arguments.values())
 
     async def execute(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
-        """Run the graph once, and give its result. The arguments are those of the compiled function.
+        """Run the graph once, and return its result. The arguments are those of the compiled function.
 
         Cancelling it returns at once, cancels its running nodes and starts no more. In a sequential graph it only
         abandons the result.
@@ -99,17 +102,17 @@ class Graph(Generic[P, R_co]):
         if self._streams:
             raise self._not_a_value()
         inputs = self._bind(args, kwargs) if kwargs or len(args) != self._count else args
-        return await self._runner.execute(self._targets, inputs)  # type: ignore[no-any-return]
+        return await self._execution(self._executor, self._targets, inputs).run()  # type: ignore[no-any-return]
 
     def _not_a_value(self) -> TypeError:
-        return TypeError(f"The result of {self._runner.plan.name} is a stream. Iterate over graph.stream(...).")
+        return TypeError(f"The result of {self._executor.plan.name} is a stream. Iterate over graph.stream(...).")
 
     def stream(self: Graph[P, AsyncIterator[T]], /, *args: P.args, **kwargs: P.kwargs) -> Stream[T]:
         """Run a graph whose result is a stream, and iterate over its items."""
-        name = self._runner.plan.name
+        name = self._executor.plan.name
         if not self._streams:
             raise TypeError(f"The result of {name} is not a stream. Use await graph.execute(...).")
-        return Stream(self._runner.stream(self._targets, self._bind(args, kwargs), self), name)
+        return Stream(self._execution(self._executor, self._targets, self._bind(args, kwargs)).stream(self), name)
 
     @overload
     def map(
@@ -145,23 +148,23 @@ class Graph(Generic[P, R_co]):
             raise self._not_a_value()
         if not isinstance(inputs, AsyncIterable):
             inputs = iter(inputs)
-        mapping = Mapping(self.execute, check_count("concurrency", concurrency), ordered, return_exceptions)
-        return Stream(mapping.results(inputs), f"{self._runner.plan.name}.map")
+        mapper = Mapper(self.execute, check_count("concurrency", concurrency), ordered, return_exceptions)
+        return Stream(mapper.results(inputs), f"{self._executor.plan.name}.map")
 
     async def statistics(self) -> Statistics:
-        """Give each node's calls, errors, and time queued and running. Cancelling it changes nothing."""
-        return await inspecting.statistics(self._runner, self._targets)
+        """Return each node's calls, errors, and time queued and running. Cancelling it changes nothing."""
+        return await inspecting.statistics(self._executor, self._targets)
 
     async def pending(self) -> Pending:
         """Tell where each execution in flight is waiting, even on a blocked loop. Cancelling it changes nothing."""
-        return await inspecting.pending(self._runner, self._targets)
+        return await inspecting.pending(self._executor, self._targets)
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractAsyncContextManager[None]:
         """Record the executions that start in this block. Leaving it, in any way, writes a timeline for Perfetto."""
-        return inspecting.trace(self._runner, self._targets, path)
+        return inspecting.trace(self._executor, self._targets, path)
 
     def to_mermaid(self) -> str:
-        """Give a Mermaid flowchart of the nodes, grouped by actor and loop."""
+        """Return a Mermaid flowchart of the nodes, grouped by actor and loop."""
         return pictures.to_mermaid(self._diagram())
 
     def draw(self, path: str | os.PathLike[str]) -> None:
@@ -169,7 +172,7 @@ class Graph(Generic[P, R_co]):
         pictures.draw(self._diagram(), path)
 
     def _diagram(self) -> diagrams.Diagram:
-        return diagrams.make_diagram(self._runner.plan, self._pools)
+        return diagrams.make_diagram(self._executor.plan, self._pools)
 
     def _repr_svg_(self) -> str | None:
         diagram = self._diagram()
@@ -179,13 +182,13 @@ class Graph(Generic[P, R_co]):
         return diagrams.to_text(self._diagram())
 
     def __repr__(self) -> str:
-        plan = self._runner.plan
-        count = f"{len(plan.steps):,} node{'' if len(plan.steps) == 1 else 's'}"
-        return f"<{'closed ' if self._runner.closed else ''}Graph {plan.name}, of {count}>"
+        plan = self._executor.plan
+        count = f"{len(plan.nodes):,} node{'' if len(plan.nodes) == 1 else 's'}"
+        return f"<{'closed ' if self._executor.closed else ''}Graph {plan.name}, of {count}>"
 
     async def aclose(self) -> None:
         """Fail what is in flight with `GraphClosedError`, and free what the graph holds. It does not wait."""
-        self._session.close_graph(self._runner, asyncio.get_running_loop())
+        self._inventory.close_graph(self._executor, asyncio.get_running_loop())
         self._targets = ()
 
     async def __aenter__(self) -> Self:
@@ -194,24 +197,15 @@ class Graph(Generic[P, R_co]):
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        runner = self._runner
-        if runner.closed:
-            raise problems.closed(runner.plan.name).error()
+    def __reduce__(self) -> tuple[object, ...]:
+        executor = self._executor
+        executor.check_open()
         handles = [Handle(target) for target in self._targets]
-        return _copy, (codec.capture((runner.plan, runner.max_in_flight, runner.policy)), handles)
+        return _copy, (capture((executor.plan, executor.max_in_flight, executor.policy)), handles)
 
     async def _start(self) -> None:
-        """Wait until every actor has started, and wire the graph for the loop that will run it."""
-        execution = Execution(self._runner, self._targets, ())
-        execution.observer = None  # it never runs
-        try:
-            if self._runner.plan.sequential:
-                await service.wait(service.spawn(execution.wire()))
-            else:
-                await execution.wire()
-        finally:
-            execution.end()
+        """Wait until every actor has started, and install the graph for the loop that will run it."""
+        await self._execution(self._executor, self._targets, ()).prepare()
         for target in self._targets:
             for replica in target.replicas:
                 if replica.address is None:
@@ -219,8 +213,8 @@ class Graph(Generic[P, R_co]):
 
 
 def _copy(payload: Payload, handles: list[Handle]) -> Graph:
-    current_session()
-    plan, max_in_flight, policy = codec.restore(payload)
+    current_inventory()
+    plan, max_in_flight, policy = restore(payload)
     return Graph(plan, [target_of(handle, "a graph") for handle in handles], max_in_flight, policy)
 
 
@@ -301,6 +295,6 @@ def compile(
     check_count("max_in_flight", max_in_flight)
     if sequential and retries:
         raise CompileError("A sequential graph cannot have retries, as they would break its order. Leave one out.")
-    current_session()
-    plan, targets = make_plan(trace(fn, codec), concurrency_group, sequential)
+    current_inventory()
+    plan, targets = make_plan(trace(fn), concurrency_group, sequential)
     return Compiling(Graph(plan, targets, max_in_flight, policy))  # type: ignore[arg-type]

@@ -8,14 +8,15 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, Self, TypeVar
 
-from ..._codec import values as codec
 from ..._codec.failures import unsendable
+from ..._codec.values import capture
 from ..._graph.specs import describe_class
-from ..._interfaces import Birth
-from ..._session import current_session
+from ..._interfaces import ActorConfig
+from ..._parts import parts
 from ..._transport import settings
-from ..deployments.endpoints import endpoint_for
+from ..deployments.endpoints import Endpoints
 from .handles import Handle, handle_for
+from .stopping import current_inventory
 
 A = TypeVar("A")
 P = ParamSpec("P")
@@ -57,11 +58,11 @@ class Launcher(Generic[P, A]):
         self._limits = _limits(options)
 
     def options(self, **options: Any) -> Launcher[P, A]:
-        """Give the class with these options on top of its own."""
+        """Return the class with these options on top of its own."""
         return Launcher(self._cls, {**self._options, **options})
 
     def remote(self, /, *args: P.args, **kwargs: P.kwargs) -> A:
-        """Start an actor, and give its handle without waiting for it."""
+        """Start an actor, and return its handle without waiting for it."""
         cls = self._cls
         try:
             inspect.signature(cls).bind(*args, **kwargs)
@@ -69,15 +70,15 @@ class Launcher(Generic[P, A]):
             raise TypeError(f"{cls.__name__}.__init__: {error}") from None
         options = {k: v for k, v in self._options.items() if k not in ("concurrency_groups", "max_concurrency")}
         spec = describe_class(cls, self._limits, restarts=bool(options.get("max_restarts")))
-        session = current_session()
+        inventory = current_inventory()
         try:
-            recipe = codec.capture((cls, args, kwargs))
+            recipe = capture((cls, args, kwargs))
         except Exception as error:
             raise unsendable(f"The class {cls.__name__}, or an argument of its __init__,", error) from error
-        ref = session.backend.spawn(Birth(spec, recipe, settings.exported(), handle_for), options)
-        endpoint = endpoint_for(ref)
+        ref = inventory.backend.spawn(ActorConfig(spec, recipe, settings.exported(), handle_for), options)
+        endpoint = parts[Endpoints].of(ref)
         if not ref.is_weak and options.get("lifetime") != "detached":
-            session.adopt(endpoint)
+            inventory.adopt(endpoint)
         handle: Any = Handle(endpoint, made=() if ref.is_weak else (endpoint,))
         return handle  # type: ignore[no-any-return]
 
@@ -99,12 +100,12 @@ class Actor:
     # Typing `cls` as a callable is what tells type checkers the parameters of `__init__`.
     @classmethod
     def remote(cls: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs) -> A:
-        """Start an actor, and give its handle without waiting for it."""
+        """Start an actor, and return its handle without waiting for it."""
         return _launcher(cls).remote(*args, **kwargs)
 
     @classmethod
     def options(cls: Callable[P, A], /, **options: Any) -> Launcher[P, A]:
-        """Give the class with these options on top of its own."""
+        """Return the class with these options on top of its own."""
         return _launcher(cls).options(**options)
 
     def __init_subclass__(cls, **options: Any) -> None:

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import asyncio
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar, cast
 
-from ... import _session as sessions
 from ..._actor.context import CURRENT
-from ..._codec import values as codec
-from ..._codec.failures import unpack_failure
 from ..._errors import BindError, CompileError
-from ..._graph.placeholders import TRACE, Binding, Node, record
+from ..._graph.capturing import make_template
+from ..._graph.foreign import ForeignGraphs
+from ..._graph.placeholders import TRACE, Binding, Placeholder, record
 from ..._graph.specs import MethodSpec
-from ..._graph.templates import Hole, capture
-from ..._interfaces import ActorRef, current_backend
+from ..._graph.templates import Hole
+from ..._interfaces import ActorRef
+from ..._parts import parts
 from ..._transport import service
-from ..deployments.endpoints import Endpoint, endpoint_for, known_endpoints
-from ..executions import relaying
-from ..executions.executors import Runner
+from ..deployments.endpoints import Callee, Endpoint, Endpoints
+from ..executions.executions import Execution
+from ..executions.executors import Executor
 from ..executions.iterators import Stream
+from ..executions.relaying import call_executor, submit
 from .pools import Pool
+from .stopping import current_inventory, mark_dead, send_earlier_calls, stop_actor, stop_or_kill
 
 A = TypeVar("A")
 
@@ -31,17 +32,17 @@ _OPTIONS = ("concurrency_group", "after", "copy")
 
 @dataclass(slots=True, repr=False, eq=False)
 class BoundMethod:
-    _target: Endpoint | Pool
+    _target: Callee
     _spec: MethodSpec
     _group: str | None = None
-    _after: tuple[Any, ...] = ()
+    _after: tuple[object, ...] = ()
     _copy: bool = True
-    _runners: dict[bool, Runner] = field(default_factory=dict)
+    _executors: dict[bool, Executor] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<method {self._name}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _bound_method, (Handle(self._target), self._spec.name, self._group)
 
     @property
@@ -56,15 +57,15 @@ class BoundMethod:
         if TRACE.get() is not None:
             raise CompileError(f"{self._name} was called while a graph was being built. Use .bind(...) for a node.")
         spread = bool(kwargs) or len(args) != 1
-        runner = self._runners.get(spread) or self._runner(spread)
+        executor = self._executors.get(spread) or self._executor(spread)
         inputs = ((args, kwargs),) if spread else args
         if spec.streams:
-            return Stream(runner.stream((self._target,), inputs, self), self._name)
-        return runner.execute((self._target,), inputs)
+            return Stream(Execution(executor, (self._target,), inputs).stream(self), self._name)
+        return Execution(executor, (self._target,), inputs).run()
 
-    def _runner(self, spread: bool) -> Runner:
-        runner = self._runners[spread] = relaying.call_runner(self._target, self._spec, self._call_group(), spread)
-        return runner
+    def _executor(self, spread: bool) -> Executor:
+        executor = self._executors[spread] = call_executor(self._target, self._spec, self._call_group(), spread)
+        return executor
 
     def _call_group(self) -> str | None:
         if self._after:
@@ -72,26 +73,26 @@ class BoundMethod:
         return self._spec.group if self._group is None else self._group
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Call through Ray, and give an `ObjectRef` for the result."""
+        """Call through Ray, and return an `ObjectRef` for the result."""
         self._spec.check(self._target.spec.name, args, kwargs)
         if self._spec.streams:
             raise TypeError(f"{self._name} is a stream, which has no ObjectRef. Iterate over a direct call instead.")
-        return relaying.submit(self._target, self._spec, self._call_group(), (args, kwargs))
+        return submit(self._target, self._spec, self._call_group(), (args, kwargs))
 
-    def bind(self, /, *args: Any, **kwargs: Any) -> Node[Any]:
+    def bind(self, /, *args: Any, **kwargs: Any) -> Placeholder[Any]:
         """Make a node of a graph. Arguments that are not placeholders are captured now."""
         try:
             self._spec.check(self._target.spec.name, args, kwargs)
         except TypeError as error:
             raise BindError(str(error)) from None
         where = f"the arguments of {self._name}"
-        templates = tuple([capture(value, codec, where) for value in args])
-        named = {name: capture(value, codec, where) for name, value in kwargs.items()}
+        templates = tuple([make_template(value, where) for value in args])
+        named = {name: make_template(value, where) for name, value in kwargs.items()}
         after = tuple(map(Hole, self._after))
         return record(Binding((self._target, self._spec), templates, named, after, self._group, self._copy))
 
     def options(self, **options: Any) -> BoundMethod:
-        """Give this method with `concurrency_group`, `after` or `copy` set."""
+        """Return this method with `concurrency_group`, `after` or `copy` set."""
         if unknown := [name for name in options if name not in _OPTIONS]:
             raise TypeError(f"{unknown[0]!r} is not an option of {self._name}. They are: {', '.join(_OPTIONS)}.")
         group = options.get("concurrency_group", self._group)
@@ -99,10 +100,10 @@ class BoundMethod:
         after = options.get("after")
         nodes = () if after is None else tuple(after) if isinstance(after, list | tuple) else (after,)
         for node in nodes:
-            if not isinstance(node, Node) and not current_backend().is_foreign(node):
+            if not isinstance(node, Placeholder) and not parts[ForeignGraphs].is_foreign(node):
                 raise BindError(f"after= takes a node or a list of nodes, not {type(node).__name__}.")
         copy = bool(options.get("copy", self._copy))
-        return dataclasses.replace(self, _group=group, _after=(*self._after, *nodes), _copy=copy, _runners={})
+        return dataclasses.replace(self, _group=group, _after=(*self._after, *nodes), _copy=copy, _executors={})
 
 
 def _bound_method(handle: Handle, name: str, group: str | None) -> BoundMethod:
@@ -113,7 +114,7 @@ def _bound_method(handle: Handle, name: str, group: str | None) -> BoundMethod:
 class Handle:
     """Stands for an actor or a pool. Its public attributes are the actor's methods, and no others."""
 
-    def __init__(self, target: Endpoint | Pool, made: tuple[Endpoint, ...] = ()) -> None:
+    def __init__(self, target: Callee, made: tuple[Endpoint, ...] = ()) -> None:
         self._target = target
         self._made = made
 
@@ -133,7 +134,7 @@ class Handle:
         target = self._target
         if isinstance(target, Pool):
             return f"<pool of {len(target.replicas)} {target.spec.name}>"
-        return f"<{target.spec.name} actor {target.ref.id[:8]}>"
+        return f"<{target.spec.name} actor {target.replicas[0].ref.id[:8]}>"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Handle) and self._target.key == other._target.key
@@ -141,7 +142,7 @@ class Handle:
     def __hash__(self) -> int:
         return hash(self._target.key)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _revive, ([replica.ref for replica in self._target.replicas], self._target.pooled)
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -153,21 +154,21 @@ class Handle:
     async def __aexit__(self, *exc_info: object) -> None:
         starting = [endpoint.ref for endpoint in self._made if endpoint.address is None and endpoint.death is None]
         if exc_info[0] is not None and starting:  # perhaps a timeout, on an actor that will never start
-            await service.wait(service.spawn(sessions.stop_or_kill(starting)))
+            await service.wait(service.spawn(stop_or_kill(starting)))
         await _stop(self._made)
 
 
 def _revive(refs: list[ActorRef], pooled: bool) -> Handle:
-    sessions.current_session()
-    replicas = [endpoint_for(ref) for ref in refs]
+    current_inventory()
+    replicas = [parts[Endpoints].of(ref) for ref in refs]
     return Handle(Pool(replicas) if pooled else replicas[0])
 
 
 def handle_for(ref: ActorRef) -> Handle:
-    return Handle(endpoint_for(ref))
+    return Handle(parts[Endpoints].of(ref))
 
 
-def target_of(handle: object, asker: str) -> Endpoint | Pool:
+def target_of(handle: object, asker: str) -> Callee:
     if not isinstance(handle, Handle):
         raise TypeError(f"{asker} takes handles of asyncdag actors, from .remote(), not {type(handle).__name__}.")
     return handle._target
@@ -175,11 +176,11 @@ def target_of(handle: object, asker: str) -> Endpoint | Pool:
 
 def get_actor(name: str, namespace: str | None = None) -> Any:
     """Find a named actor, or raise `ValueError`. The handle does not keep the actor alive."""
-    return handle_for(sessions.current_session().backend.find(name, namespace))
+    return handle_for(current_inventory().backend.find(name, namespace))
 
 
 def pool(handles: Iterable[A]) -> A:
-    """Give a handle over replicas. Each attempt uses the least busy live one for all of its nodes on the pool."""
+    """Return a handle over replicas. Each attempt uses the least busy live one for all of its nodes on the pool."""
     given = list(handles)
     replicas = {replica.key: replica for handle in given for replica in target_of(handle, "pool").replicas}
     if not replicas:
@@ -189,9 +190,10 @@ def pool(handles: Iterable[A]) -> A:
 
 
 async def stop(handle: object) -> None:
-    """Let an actor's running calls and its lifespan finish, and wait for it to end. A pool's replicas all stop.
+    """Let an actor finish the calls that were made before this and its lifespan, and wait for it to end.
 
-    What leaving the lifespan raises is raised here. If this is cancelled, the actor goes on stopping.
+    A pool's replicas all stop. What leaving the lifespan raises is raised here. If this is cancelled, the
+    actor goes on stopping.
     """
     await _stop(target_of(handle, "stop").replicas)
 
@@ -200,25 +202,24 @@ async def _stop(endpoints: Iterable[Endpoint]) -> None:
     activity = CURRENT.get()
     alive = [endpoint for endpoint in endpoints if endpoint.death is None]
     try:
-        for wiring in [wiring for endpoint in alive for wiring in list(endpoint.wirings)]:
-            if wiring.queued and wiring.loop is asyncio.get_running_loop():
-                await wiring.wait()  # calls that are waiting for the actor to start were made first
+        if alive:
+            await send_earlier_calls({endpoint.ref.id for endpoint in alive})
     finally:
-        stopping = {endpoint: service.spawn(sessions.stop_actor(endpoint.ref)) for endpoint in alive}
+        stopping = {endpoint: service.spawn(stop_actor(endpoint.ref)) for endpoint in alive}
     # A call that stops its own actor cannot wait, as the actor waits for that call.
-    itself = activity and activity.host.handle()
+    itself = activity and activity.resources.actor.handle()
     failures = [await service.wait(future) for endpoint, future in stopping.items() if Handle(endpoint) != itself]
     for failure in failures:
         if failure is not None:
-            raise unpack_failure(failure)
+            raise failure.error()
 
 
 def kill(handle: object, restart: bool = False) -> None:
     """Kill an actor, or a pool's replicas, without waiting. With `restart`, `max_restarts` applies."""
     for endpoint in target_of(handle, "kill").replicas:
-        if restart and endpoint.spec.restarts:
-            for twin in known_endpoints(endpoint.ref.id):
+        if restart and endpoint.spec.restarts and endpoint.death is None:
+            for twin in parts[Endpoints].known(endpoint.ref.id):
                 twin.killed_for_restart()
         else:
-            sessions.bury(endpoint.ref.id, "it was killed with asyncdag.kill")
+            mark_dead(endpoint.ref.id, "it was killed with asyncdag.kill")
         endpoint.ref.kill(restart)

@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import weakref
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
-from ..deployments.endpoints import Endpoint, close_runners
-
-if TYPE_CHECKING:
-    from ..executions.executors import Runner
+from ..._actor.limits import UNLIMITED
+from ..deployments.endpoints import Callee, Endpoint
 
 
-class Pool:
+class Pool(Callee):
     pooled = True
 
     def __init__(self, replicas: list[Endpoint]) -> None:
-        self.replicas = replicas
-        self.spec = replicas[0].spec
-        self.key: Hashable = tuple(replica.key for replica in replicas)
-        self.runners: dict[Any, Runner] = {}
+        super().__init__(tuple(replica.key for replica in replicas), replicas[0].spec)
+        self._replicas = replicas
         self._turns = itertools.count()
-        weakref.finalize(self, close_runners, self.runners).atexit = False
         for replica in replicas:
             same_loops = replica.spec.limits.keys() == self.spec.limits.keys()
             if replica.spec.methods != self.spec.methods or not same_loops:
@@ -31,15 +24,26 @@ class Pool:
                     f"but one {self.spec.name} and one {replica.spec.name} differ."
                 )
 
-    def pick(self, previous: Endpoint | None) -> Endpoint:
+    @property
+    def replicas(self) -> Sequence[Endpoint]:
+        return self._replicas
+
+    def pick(self, previous: int | None) -> int:
         """Choose the least busy live replica. A later attempt stays where its finished nodes' outputs are."""
-        if previous is not None and previous.address is not None and not previous.suspect:
+        replicas = self._replicas
+        if previous is not None and replicas[previous].address is not None and not replicas[previous].suspect:
             return previous
-        first = next(self._turns) % len(self.replicas)  # so that ties go round
-        return min(self.replicas[first:] + self.replicas[:first], key=_unfitness)
+        loads = [
+            replica.busy if replica.address and not replica.suspect else _handicap(replica) for replica in replicas
+        ]
+        first = next(self._turns) % len(loads)  # so that ties go round
+        return (first + (loads[first:] + loads[:first]).index(min(loads))) % len(loads)
 
 
-def _unfitness(replica: Endpoint) -> tuple[bool, bool, int]:
-    if replica.address is None and replica.death is None:
+def _handicap(replica: Endpoint) -> int:
+    """Return a load that puts a replica behind all that are serving, and a dead one last."""
+    if replica.death is not None:
+        return 2 * UNLIMITED + replica.busy
+    if replica.address is None:
         replica.locating()
-    return replica.death is not None, replica.address is None or replica.suspect, replica.busy
+    return UNLIMITED + replica.busy

@@ -1,0 +1,93 @@
+"""A site's nodes, bound to their actor's methods and to the site's links: all that a call needs of its plan."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._codec.failures import Failure, unreadable
+from .._codec.payloads import Payload
+from .._graph.plans import Node, SitePlan
+from .._graph.templates import Slot, fill
+from .._protocol.addresses import SitePorts
+from .._protocol.messages import Failed, Install, SiteFailed
+from .._transport.links import Link
+from .batches import Batchers
+from .caching import ResultCache
+from .edges import Edges, RoutedOutlets, pack
+from .records import Record
+from .resources import LoopResources
+
+logger = logging.getLogger("asyncdag")
+
+
+class SiteContext:
+    """What the nodes of one site share."""
+
+    def __init__(
+        self, resources: LoopResources, link: Link, install: Install, plan: SitePlan, record: Record, cache: ResultCache
+    ) -> None:
+        self.resources = resources
+        self.link = link
+        """To the caller."""
+        self.port = install.site_port
+        self.caller_port = install.base
+        self.owner = install.owner
+        self.record = record
+        self.cache = cache if plan.keeps else None
+        self.edges = Edges(SitePorts(install.base, plan.pools), [node.inlets for node in plan.nodes])
+        self.edges.links.update({self.caller_port: link, self.port: resources.hub.itself})
+        self.dropped = False
+
+    def fail(self, attempt_id: int, failure: Failure) -> None:
+        self.link.send(Failed(self.caller_port, attempt_id, failure.pack()))
+
+    def abort(self, error: BaseException) -> None:
+        """Tell the caller that this site has lost track of its attempts. The caller fails them, and installs anew."""
+        try:
+            failure = Failure.raised(error, f"asyncdag, on actor {self.resources.actor.name}")
+            self.link.send_now(SiteFailed(self.caller_port, self.port, failure.pack()))
+        except BaseException:
+            logger.exception("A caller could not be told of a failure, so its link is closed.")
+            self.link.close()
+
+
+class BoundNode:
+    def __init__(self, site: SiteContext, plan: Node, batchers: Batchers) -> None:
+        self.site = site
+        self.plan = plan
+        self.name = plan.name
+        self.result_name = f"The result of {plan.name}"
+        self.tally = site.record.tallies[plan.id]
+        self.method: Callable[..., Any]
+        self.method = (
+            getattr(site.resources.actor.instance, plan.method) if isinstance(plan.method, str) else plan.method
+        )
+        self.batcher = batchers.of(plan) if plan.batching else None
+        self.limiter = self.batcher.places if self.batcher else site.resources.limiter
+        self.outlets = RoutedOutlets(site.edges, plan.outlets)
+        self.by_reference_in = None if plan.copy else plan.site
+        self.quick = False
+        """Whether its last call was so short that other calls' results can wait for the next one."""
+        self.value_count = sum(bool(edge.parts) for edge in plan.inlets)
+        """How many of its inputs bring data."""
+        self._needs_filling = bool(plan.kwargs) or plan.args != tuple(Slot(at, 0) for at in range(self.value_count))
+
+    def arguments(self, values: list[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Return the method's arguments, given the values that its inlets brought."""
+        if not self._needs_filling:
+            return values, {}
+        plan = self.plan
+        if plan.args is None:
+            args, kwargs = values[0]
+            return args, kwargs
+        inlets = [(value,) if len(edge.parts) == 1 else value for edge, value in zip(plan.inlets, values, strict=False)]
+        try:
+            args = [fill(template, inlets) for template in plan.args]
+            return args, {name: fill(template, inlets) for name, template in plan.kwargs.items()}
+        except Exception as error:
+            raise unreadable(f"A constant of {plan.name}", error) from error
+
+    def pack(self, result: Any) -> list[Payload]:
+        return pack(self.plan.outlets, result, self.result_name, self.by_reference_in)

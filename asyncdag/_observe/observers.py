@@ -1,0 +1,28 @@
+"""How executions are watched, without the caller knowing by what."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from .._actor.context import Around
+from .._parts import ProcessPart
+
+
+class Observer(Protocol):
+    """Watches one execution."""
+
+    @property
+    def around(self) -> Around:
+        """Travels to each of its nodes."""
+
+    def end(self, error: BaseException | None) -> None: ...
+
+
+class Observers(ProcessPart):
+    def __init__(self) -> None:
+        self.start: Callable[[str, str], Observer] | None = None
+        """Is given the name of the graph or method, and the execution's id."""
+        self.relay: Callable[[], Callable[[], AbstractContextManager[object]]] | None = None
+        """Returns what the actor is to start a `.remote()` call's execution in."""

@@ -1,0 +1,58 @@
+"""The first bytes of a connection, in which each end proves that it knows the actor's secret.
+
+    listener: challenge
+    dialler:  challenge, proof, greeting (the loop that it wants, and its own name)
+    listener: proof
+
+Each proof is an HMAC of both challenges and the greeting, so none is of any use on another connection. Every part has
+a fixed size, and nothing is parsed before its proof has been checked.
+"""
+
+from __future__ import annotations
+
+import hmac
+import json
+import secrets
+
+TIME_LIMIT = 5.0
+CHALLENGE_SIZE = PROOF_SIZE = 32
+OPENING_SIZE = 1024
+"""All that is read from a dialler that has not proved itself."""
+_GREETING_SIZE = OPENING_SIZE - CHALLENGE_SIZE - PROOF_SIZE
+
+
+class HandshakeError(ConnectionError):
+    """The peer hung up, or does not know the secret."""
+
+
+def new_challenge() -> bytes:
+    return secrets.token_bytes(CHALLENGE_SIZE)
+
+
+def _proof(secret: bytes, role: bytes, transcript: bytes) -> bytes:
+    return hmac.digest(secret, role + transcript, "sha256")
+
+
+def make_opening(secret: bytes, challenge: bytes, group: str | None, name: str) -> tuple[bytes, bytes]:
+    """Return the dialler's answer to a challenge, and the proof that the listener must give for it."""
+    ours, greeting = new_challenge(), json.dumps([group, name]).encode().ljust(_GREETING_SIZE)
+    transcript = challenge + ours + greeting
+    return ours + _proof(secret, b"dialler", transcript) + greeting, _proof(secret, b"listener", transcript)
+
+
+def check_proof(given: bytes, expected: bytes, prover: str) -> None:
+    if not hmac.compare_digest(given, expected):
+        raise HandshakeError(f"the {prover} does not know the actor's secret")
+
+
+def check_opening(secret: bytes, challenge: bytes, opening: bytes) -> tuple[str | None, str, bytes]:
+    """Return the group that a dialler wants, its name, and the listener's proof."""
+    theirs, proof, greeting = (
+        opening[:CHALLENGE_SIZE],
+        opening[CHALLENGE_SIZE:-_GREETING_SIZE],
+        opening[-_GREETING_SIZE:],
+    )
+    transcript = challenge + theirs + greeting
+    check_proof(proof, _proof(secret, b"dialler", transcript), "dialler")
+    group, name = json.loads(greeting)
+    return group, name, _proof(secret, b"listener", transcript)

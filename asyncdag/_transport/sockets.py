@@ -1,0 +1,239 @@
+"""A link over a socket.
+
+A signal handler may raise at any call here. So work is prepared first, and then committed by statements that have no
+call between them; what was interrupted is taken up again at the next turn.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+import logging
+import marshal
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+from .._codec.payloads import BufferPayload
+from .._protocol.addresses import Address
+from .._protocol.frames import ATTACHED, BATCH, HEARTBEAT, Frame, FrameError, FrameParser, header
+from .._protocol.messages import KINDS, TYPES, Message, PackedMessage
+from . import service
+from .attachments import Attachments, Manifest
+from .connections import Connection
+from .links import Link, Receiver
+from .pipes import Pipe
+from .polling import Poller
+from .references import RefChannel
+
+_MARSHAL_VERSION = 2  # later ones track repeated objects, which costs more than it saves here
+_MAX_OUTBOX = 256
+_new_message = tuple.__new__
+
+logger = logging.getLogger("asyncdag")
+
+
+class SocketLink(Link):
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        ports: Mapping[int, Receiver],
+        poller: Poller,
+        connection: Connection,
+        address: Address | None,
+    ) -> None:
+        """Any thread may make one, and write to it. It reads once its loop has called `start_reading`."""
+        super().__init__(ports, connection.peer, address)
+        self.id = connection.id
+        self.loop = loop
+        self.pipe = pipe = Pipe(connection.socket)
+        self.on_close: Callable[[], object] = lambda: None
+        """Is called before the `on_lost` callbacks, which may dial again."""
+        self.heard = True
+        self.read_at = 0.0
+        self._poller = poller
+        self._dirty = poller.writer.dirty
+        refs = RefChannel(connection.id, address, functools.partial(service.post, loop, self._read), pipe.cut)
+        self.attachments = Attachments(connection.side, refs, self._write)
+        self._outbox: list[PackedMessage] = []
+        self._parser = FrameParser()
+        self._inbox: deque[PackedMessage | Manifest] = deque()
+        self._writing = self._reading = self._clogged = False
+        # For a loop that is dropped without being closed.
+        self._release = weakref.finalize(self, connection.close)
+        self._release.atexit = False
+
+    # Writing
+
+    def send(self, message: Message) -> None:
+        if not self.open:
+            return
+        if type(message[-1]) is BufferPayload or type(message[-2]) is BufferPayload:
+            self._write(self.attachments.detach(message))
+            return
+        outbox = self._outbox
+        self._dirty[self] = None
+        outbox.append((KINDS[type(message)], message[:]))
+        if len(outbox) >= _MAX_OUTBOX:
+            self.flush()
+
+    def flush(self) -> None:
+        self._write(())
+
+    def beat(self) -> None:
+        """Show the peer that the link works. Any thread may."""
+        self._write(() if self.pipe.backlog else [header(HEARTBEAT, 0, 0)])
+
+    def _write(self, frames: Sequence[bytes]) -> None:
+        """Write the queued messages, and then these frames."""
+        pipe, outbox = self.pipe, self._outbox
+        with pipe.lock:
+            if self._writing and not frames:  # a finaliser, in the middle of this very method
+                return
+            self._writing = True
+            try:
+                while count := len(outbox):  # the loop may be adding more, if this is another thread
+                    body = marshal.dumps(outbox[:count], _MARSHAL_VERSION)
+                    pipe.backlog += (memoryview(header(BATCH, 0, len(body)) + body),)
+                    del outbox[:count]
+                if frames:
+                    pipe.backlog += [memoryview(frame) for frame in frames]
+                pipe.push()
+            finally:
+                self._writing = False
+                if pipe.backlog and not self._clogged:
+                    self._clogged = service.post(self.loop, self._wait_for_room)
+
+    def _wait_for_room(self) -> None:
+        if self.open:
+            self.loop.add_writer(self.pipe.descriptor, self._on_room)
+            self._poller.writer.clogged[self] = None
+            self._poller.writer.watch()
+
+    def _on_room(self) -> None:
+        with self.pipe.lock:
+            self.flush()
+            if not self.pipe.backlog:
+                self._clogged = False
+                self.loop.remove_writer(self.pipe.descriptor)
+                self._poller.writer.clogged.pop(self, None)
+
+    def is_idle(self) -> bool:
+        return not (self._outbox or self.pipe.backlog or self.attachments.refs.parked)
+
+    # Reading
+
+    def start_reading(self) -> None:
+        if self.open:
+            # When the peer resets the connection, uvloop calls the reader once more and drops it, whatever is left.
+            reader = self._read
+            self._reader = weakref.ref(reader, lambda _: self.open and service.post(self.loop, self._read_to_end))
+            self.loop.add_reader(self.pipe.descriptor, reader)
+
+    def catch_up(self) -> None:
+        while contextvars.Context().run(self._read):
+            pass
+
+    def _read_to_end(self) -> None:
+        self.catch_up()
+        self.close()
+
+    def _read(self) -> bool:
+        """Read once, and deliver what is complete. Return whether there may be more."""
+        if self._reading or not self.open:
+            return False
+        pipe, parser = self.pipe, self._parser
+        self._reading = True
+        try:
+            self.read_at = perf_counter()
+            if more := pipe.read(parser):
+                self.heard = True
+            parser.parse()
+            self._unframe(parser.frames)
+            self._deliver_all()
+            if pipe.ended:
+                self.close()
+            elif pipe.secure and self.open and pipe.has_more():
+                service.post(self.loop, self._read)
+            if more:
+                self._poller.note_traffic()
+        except (FrameError, MemoryError):
+            logger.exception("A link carried something that could not be read, and was closed.")
+            self.close()
+            return False
+        except BaseException:
+            service.post(self.loop, self._read)
+            raise
+        finally:
+            self._reading = False
+        return more
+
+    def _unframe(self, frames: deque[Frame]) -> None:
+        while frames:
+            kind, name, body = frames[0]
+            if kind == BATCH:
+                self._inbox += _load(body)
+            elif kind == ATTACHED:
+                manifest = _load(body)
+                self.attachments.announce(manifest)
+                self._inbox += (manifest,)
+            elif kind != HEARTBEAT:
+                self.attachments.on_frame(kind, name, body)
+            del frames[0]
+
+    def _deliver_all(self) -> None:
+        """A message waits for its attachments, and those behind it wait too, so that the link keeps its order."""
+        inbox = self._inbox
+        while inbox:
+            entry = inbox[0]
+            message = _new_message(TYPES[entry[0]], entry[1])
+            attached = len(entry) > 2
+            if attached and not self.attachments.is_complete(entry):  # type: ignore[arg-type]
+                return
+            del inbox[0]
+            try:
+                if attached:
+                    message = _new_message(type(message), self.attachments.attach(entry))  # type: ignore[arg-type]
+                self.deliver(message)
+            except BaseException as error:
+                self.report(message, error)
+                if not isinstance(error, Exception):
+                    raise
+        if self._dirty:
+            self._poller.note_traffic()
+
+    # Ending
+
+    def close(self) -> None:
+        if not self.open:
+            return
+        self.open = False
+        try:
+            self.on_close()
+            if not self.loop.is_closed():
+                self.loop.remove_reader(self.pipe.descriptor)
+                self.loop.remove_writer(self.pipe.descriptor)
+            self._poller.writer.clogged.pop(self, None)
+            self.pipe.close()
+            self.attachments.close()
+            self._release.detach()
+            self._inbox.clear()
+        finally:
+            super().close()
+
+    def disown(self) -> None:
+        """In a forked child: let go of the socket, and leave the connection and the loop's selector to the parent."""
+        self.open = False
+        self.pipe.lock = threading.RLock()
+        self._release()
+
+
+def _load(body: bytes | bytearray) -> Any:
+    try:
+        return marshal.loads(body)
+    except (EOFError, ValueError, TypeError) as error:
+        raise FrameError(f"a frame holds no messages: {error}") from error

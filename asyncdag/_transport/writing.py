@@ -1,0 +1,76 @@
+"""When a loop's links are written: at once if it has one thing to say, and in batches if it is busy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Protocol
+
+BATCH_SECONDS = 100e-6
+"""How long output may gather, on a busy loop, before it is worth a write of its own."""
+BACKSTOP_SECONDS = 0.005
+
+
+class Writable(Protocol):
+    def flush(self) -> None:
+        """Write what is queued, as far as the socket takes it. Any thread may."""
+
+
+class WriteScheduler:
+    def __init__(
+        self,
+        note_traffic: Callable[[], None],
+        call_elsewhere: Callable[[float, Callable[[], None]], object],
+        clock: Callable[[], float] = perf_counter,
+    ) -> None:
+        """`note_traffic` has the loop flush when it next turns. `call_elsewhere` has another thread call, later."""
+        self.dirty: dict[Writable, None] = {}
+        """The links that have messages queued."""
+        self.clogged: dict[Writable, None] = {}
+        """Those whose sockets are full."""
+        self._note_traffic = note_traffic
+        self._call_elsewhere = call_elsewhere
+        self._clock = clock
+        self._flushed_at = self._seen_at = 0.0
+        self._watched = False
+
+    def flush(self) -> None:
+        dirty = self.dirty
+        while dirty:
+            link = next(iter(dirty))
+            del dirty[link]
+            try:
+                link.flush()
+            except BaseException:
+                dirty[link] = None
+                self.watch()
+                raise
+        self._flushed_at = self._clock()
+
+    def settle(self, alone: bool = False) -> None:
+        """Write now if the sender is `alone` or enough has gathered, and otherwise at the end of this turn."""
+        if alone or self._clock() - self._flushed_at > BATCH_SECONDS:
+            self.flush()
+        elif not self._watched:
+            self.watch()
+        self._note_traffic()
+
+    def watch(self) -> None:
+        """Have another thread write for this loop, should a call block it while output is waiting."""
+        if not self._watched:
+            self._watched = True
+            self._look_later()
+
+    def _look_later(self) -> None:
+        self._seen_at = self._flushed_at
+        self._call_elsewhere(BACKSTOP_SECONDS, self._backstop)
+
+    def _backstop(self) -> None:
+        if self._flushed_at != self._seen_at:
+            self._look_later()
+            return
+        self._watched = False  # before looking, so that output which comes later asks for a new watch
+        for link in [*self.dirty, *self.clogged]:
+            link.flush()
+        if self.clogged:
+            self.watch()

@@ -1,0 +1,15 @@
+"""A weak table that several threads use."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class WeakTable(weakref.WeakValueDictionary[K, V]):
+    def snapshot(self) -> list[V]:
+        """Return the values. Unlike `values()`, this is safe while another thread changes the table."""
+        return [value for reference in self.valuerefs() if (value := reference()) is not None]
