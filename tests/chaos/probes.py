@@ -8,16 +8,31 @@ import os
 import psutil
 
 import asyncdag
-from asyncdag._actor.loops import Host
-from asyncdag._actor.sites import Share
+from asyncdag._actor.loops import ActorLoop
+from asyncdag._actor.sites import SiteRunner
 from asyncdag._caller.deployments.attempts import PENDING
-from asyncdag._caller.deployments.deployments import Wiring
-from asyncdag._caller.executions import scopes
+from asyncdag._caller.deployments.deployments import Deployment
+from asyncdag._caller.executions.scopes import Scopes
 from asyncdag._codec import values as codec
+from asyncdag._parts import parts
 from asyncdag._state.clients import Client
+from asyncdag._state.finding import StateService
 from asyncdag._state.servers import Server
 from asyncdag._transport import service
-from asyncdag._transport.hubs import all_hubs
+from asyncdag._transport.hubs import Hubs
+
+
+def all_hubs():
+    return parts[Hubs].all()
+
+
+def all_ports():
+    return [port for hub in all_hubs() for port in list(hub.ports.values())]
+
+
+def journal_owner():
+    """Return what keeps the journal of this process's state actor, or `None` if it has not started one."""
+    return parts[StateService].owner
 
 
 def state_actor(owner=service.PROCESS):
@@ -29,7 +44,7 @@ async def inside(actor, function, *args):
     if actor is None:
         return await function(*args)
 
-    async def call(runtime, payload):
+    async def call(process, payload):
         function, args = codec.restore(payload)
         return await function(*args)
 
@@ -73,44 +88,48 @@ async def cut_links(choice=None):
 
 async def holdings():
     """Count what this process holds for executions, graphs and scopes. What it has none of is left out."""
-    held = collections.Counter({"open scopes": len(scopes.live)})
-    if owner := scopes.Hooks.watcher:
+    held = collections.Counter({"open scopes": len(parts[Scopes].broken), "watched scopes": len(parts[Scopes].watched)})
+    if owner := journal_owner():
         held["journals"] = len(owner.journal.scopes)
-        held["watched scopes"] = len(owner.used)
-    for hub in all_hubs():
-        for port in list(hub.ports.values()):
-            if isinstance(port, Host):
-                held["calls"] += port.active
-                held["graphs"] += len(port.shares)
-                held["kept outputs"] += sum(len(a.executions) for a in list(port.keeper._accounts.values()))
-            elif isinstance(port, Client):
-                held["state calls"] += len(port._pending)
-            elif isinstance(port, Server):
-                held["scopes"] += len({*port._scopes, *port._open, *port._ledgers, *port._inquiries})
-                held["state calls"] += sum(map(len, list(port._unanswered.values()))) + len(port._unstored)
+    for port in all_ports():
+        if isinstance(port, ActorLoop):
+            held["calls"] += port.resources.active
+            held["graphs"] += len(port.sites)
+            held["kept outputs"] += len(port.cache)
+        elif isinstance(port, Client):
+            held["state calls"] += len(port._pending)
+        elif isinstance(port, Server):
+            held["scopes"] += len({*port._scopes, *port._open, *port._ledgers, *port._inquiries})
+            held["state calls"] += sum(map(len, list(port._unanswered.values()))) + len(port._unstored)
     return dict(+held)
 
 
 async def whereabouts():
     """Say what this process is waiting for, to explain a hang."""
     lines = []
-    for hub in all_hubs():
-        for port in list(hub.ports.values()):
-            if isinstance(port, Wiring):
-                lines += [
-                    f"{port.plan.name}, run {a.run}: has {[v is not PENDING for v in a.values]}"
-                    f", skipped={a.skipped}, concluded={a.concluded}, faulty={port.is_faulty}"
-                    for a in list(port.attempts.values())
-                ]
-            elif isinstance(port, Share):
-                for stage in port.stages:
-                    lines += [f"{stage.name}, run {run}: {c.waiting!r}" for run, c in list(stage.calls.items())]
-                    lines += [f"{stage.name}, run {run}: its inputs" for run in list(stage.joins)]
-            elif isinstance(port, Client):
-                lines += [f"state call {pending.fields[:3]}" for pending in list(port._pending.values())]
-            elif isinstance(port, Server):
-                requests = [request for some in list(port._unanswered.values()) for request in list(some.values())]
-                lines += [f"{request.what} {request.key}, over={request.over}" for request in requests]
+    for port in all_ports():
+        if isinstance(port, Deployment):
+            name = f"{port._program.plan.name} (retired={port.retired}, damaged={port.damaged})"
+            lines += [
+                f"{name}, attempt {a.id}: has {[v is not PENDING for v in a.values]}"
+                f", skipped={a.skipped}, concluded={a.concluded}"
+                for a in list(port.attempts.by_id.values())
+            ]
+            lines += [
+                f"{name}, attempt {a.id}: its route, ready={a.route.ready}, unconfirmed={len(a.route.unconfirmed)}"
+                for a in port.caller.queue.attempts()
+                if port.owns(a.route)
+            ]
+        elif isinstance(port, SiteRunner):
+            for runner in list(port.runners.values()):
+                lines += [f"{runner.node.name}, attempt {id}: {c.waiting!r}" for id, c in list(runner.calls.items())]
+                lines += [f"{runner.node.name}, attempt {id}: its inputs" for id in list(runner.joins)]
+        elif isinstance(port, Client):
+            calls = [pending.message for pending in list(port._pending.values())]
+            lines += [f"state call {call.name}.{call.method}, in scope {call.scope}" for call in calls]
+        elif isinstance(port, Server):
+            requests = [request for some in list(port._unanswered.values()) for request in list(some.values())]
+            lines += [f"{request.what} {request.key}, over={request.over}" for request in requests]
     return lines
 
 
