@@ -2,19 +2,21 @@
 
 import asyncio
 import collections
+import concurrent.futures
 import gc
 import os
+import time
 
 import psutil
 
 import asyncdag
+from asyncdag import _parts
 from asyncdag._actor.loops import ActorLoop
 from asyncdag._actor.sites import SiteRunner
 from asyncdag._caller.deployments.attempts import PENDING
 from asyncdag._caller.deployments.deployments import Deployment
 from asyncdag._caller.executions.scopes import Scopes
 from asyncdag._codec import values as codec
-from asyncdag._parts import parts
 from asyncdag._state.clients import Client
 from asyncdag._state.finding import StateService
 from asyncdag._state.servers import Server
@@ -22,8 +24,13 @@ from asyncdag._transport import service
 from asyncdag._transport.hubs import Hubs
 
 
+def part(kind):
+    # Through its module: these functions may reach an actor by value, with a copy of each global that they name.
+    return _parts.parts[kind]
+
+
 def all_hubs():
-    return parts[Hubs].all()
+    return part(Hubs).all()
 
 
 def all_ports():
@@ -32,7 +39,7 @@ def all_ports():
 
 def journal_owner():
     """Return what keeps the journal of this process's state actor, or `None` if it has not started one."""
-    return parts[StateService].owner
+    return part(StateService).owner
 
 
 def state_actor(owner=service.PROCESS):
@@ -86,9 +93,22 @@ async def cut_links(choice=None):
     return len(links)
 
 
+async def block_loop(choice, seconds):
+    """Block the one of this process's loops that `choice` picks, and return once that has begun."""
+
+    def block():
+        began.set_result(None)
+        time.sleep(seconds)
+
+    loops = [hub.loop for hub in all_hubs() if hub.loop is not service.loop()]
+    began = concurrent.futures.Future()
+    service.post(loops[choice % len(loops)], block)
+    await service.wait(began)
+
+
 async def holdings():
     """Count what this process holds for executions, graphs and scopes. What it has none of is left out."""
-    held = collections.Counter({"open scopes": len(parts[Scopes].broken), "watched scopes": len(parts[Scopes].watched)})
+    held = collections.Counter({"open scopes": len(part(Scopes).broken), "watched scopes": len(part(Scopes).watched)})
     if owner := journal_owner():
         held["journals"] = len(owner.journal.scopes)
     for port in all_ports():
