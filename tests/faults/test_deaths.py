@@ -60,7 +60,7 @@ async def test_exit_actor_lets_running_calls_finish_and_is_not_restarted(key):
 
     async def outlast(self):
         self.board.note(key, "start")
-        await eventually(lambda: CURRENT.get().host.stopping)
+        await eventually(lambda: CURRENT.get().resources.stopping)
         return "finished"
 
     running = start(victim.run(outlast))

@@ -1,14 +1,13 @@
 import asyncio
 
 import pytest
-from chaos.probes import cut_links, inside, state_actor
+from chaos.probes import all_hubs, cut_links, inside, state_actor
 from support import Boom, Counter, settle, start
 
 import asyncdag
-from asyncdag._caller.deployments.deployments import Wiring
+from asyncdag._caller.deployments.deployments import Deployment
 from asyncdag._protocol import messages
 from asyncdag._transport import service
-from asyncdag._transport.hubs import all_hubs
 
 
 async def cut_links_from(process):
@@ -62,7 +61,7 @@ async def test_a_retry_after_a_cut_link_spares_finished_nodes(a, b, key, place):
 
 async def test_an_execution_ends_when_the_news_of_its_failure_was_lost_with_a_link(a, b, key, monkeypatch):
     lost = asyncio.Event()
-    monkeypatch.setitem(Wiring.handlers, messages.FAIL, lambda *_: lost.set())
+    monkeypatch.setitem(Deployment.handlers, messages.Failed, lambda *_: lost.set())
     async with asyncdag.compile(lambda: b.add.bind(a.throw.bind(Boom()), b.hold.bind(key))) as graph:
         execution = start(graph.execute())
         await lost.wait()

@@ -7,18 +7,20 @@ import threading
 import numpy as np
 import pytest
 import ray
-from chaos.probes import eventually, holdings, inside, kill_9, state_actor
-from support import Counter, Flaky, settle, start
+from chaos.probes import all_ports, eventually, holdings, inside, journal_owner, kill_9, state_actor
+from support import Boom, Counter, Flaky, settle, start
 
 import asyncdag
-from asyncdag._caller.executions import scopes
+from asyncdag._caller.handles.handles import Handle
 from asyncdag._codec.payloads import size_of
 from asyncdag._codec.values import encode
 from asyncdag._protocol import messages
-from asyncdag._state import clients
+from asyncdag._state import clients, owners
 from asyncdag._state.journal import CALLED, CREATED
 from asyncdag._state.owners import Owner
+from asyncdag._state.servers import Server
 from asyncdag._transport import service
+from asyncdag._transport.hubs import current_hub
 
 
 class Box:
@@ -61,7 +63,7 @@ class Unreadable(Counter):
 
 
 def journal_of(state):
-    return list(scopes.Hooks.watcher.journal.scopes.get(state._scope.number, ()))
+    return list(journal_owner().journal.scopes.get(state._scope.number, ()))
 
 
 async def test_work_succeeds_when_the_state_actor_dies_and_spends_no_retry(a, b, key):
@@ -122,10 +124,10 @@ async def test_a_retried_node_gets_its_recorded_answers_from_a_restarted_state_a
 @pytest.mark.parametrize("journalled", [False, True])
 async def test_a_call_in_flight_at_the_death_takes_effect_once(monkeypatch, journalled):
     arrived = threading.Event()
-    on_append = Owner.handlers[messages.APPEND]
+    on_append = Owner.handlers[messages.Append]
 
     class Mute:
-        def send(self, message):
+        def send_now(self, message):
             pass
 
     def intercept(owner, link, message):
@@ -136,7 +138,7 @@ async def test_a_call_in_flight_at_the_death_takes_effect_once(monkeypatch, jour
     async with asyncdag.open_state() as state:
         counter = await state.create("counter", Counter)
         with monkeypatch.context() as patch:
-            patch.setitem(Owner.handlers, messages.APPEND, intercept)
+            patch.setitem(Owner.handlers, messages.Append, intercept)
             call = start(counter.add())
             await asyncio.to_thread(arrived.wait, 30)
             # It has run, but until the journal says that it has it, this life of the actor can give no answer.
@@ -154,7 +156,7 @@ async def test_a_life_that_the_journal_has_left_is_fenced_off(monkeypatch):
     async with asyncdag.open_state() as state:
         counter = await state.create("counter", Counter)
         await counter.add()
-        owner, old = scopes.Hooks.watcher, state_actor()
+        owner, old = journal_owner(), state_actor()
         service.post(service.loop(), leave, owner)
         await eventually(lambda: not owner._link.open)
         calls = [start(counter.add()), start(counter.read())]
@@ -167,6 +169,62 @@ async def test_a_life_that_the_journal_has_left_is_fenced_off(monkeypatch):
         await kill_9(old)
         service.post(service.loop(), owner._connect)
         assert await asyncio.gather(*calls) == [2, 2]
+
+
+async def counters_here():
+    """In a state actor: the value of each counter that this life has."""
+    (server,) = [port for port in all_ports() if isinstance(port, Server)]
+    objects = [remote for scope in list(server._scopes.values()) for remote in scope.store.objects.values()]
+    return [remote.instance.value for remote in objects if remote.name == "fenced"]
+
+
+@pytest.fixture
+def move_journal(monkeypatch):
+    """Start a second life of the state actor and give it the journal, as if the first were presumed dead."""
+    lives = []
+
+    async def move(owner):
+        monkeypatch.setattr(owners, "state_actor_name", lambda process: f"asyncdag-state-second-{process}")
+        lives.extend([owner.endpoint, owner._spawn()])
+        monkeypatch.undo()
+        owner.endpoint = lives[-1]
+        owner._link.close()
+
+    yield lambda: service.wait(service.spawn(move(journal_owner())))
+    for life in lives:  # the owner then starts one that others can find by its name
+        asyncdag.kill(Handle(life))
+
+
+async def test_of_two_lives_at_once_only_the_one_with_the_journal_answers(move_journal):
+    async with asyncdag.open_state() as state:
+        counter = await state.create("fenced", Counter)
+        assert await counter.add() == 1
+        old, old_life = state_actor(), journal_owner()._life
+        link = current_hub().dialled[old_life, None]
+        await move_journal()
+        new = state_actor(f"second-{service.PROCESS}")
+
+        # This loop still has its link to the old life, which runs these calls.
+        stale = [start(call) for call in (counter.add(10), counter.read(), state.get("fenced"), counter.reach(1))]
+        failing = start(counter.fail())
+
+        async def has_run_them():
+            return await inside(old, counters_here) == [11] and "state calls" in await inside(old, holdings)
+
+        await eventually(has_run_them)
+        # Another loop finds the new life, which knows nothing of them.
+        assert await asyncio.to_thread(asyncio.run, counter.add(100)) == 101
+        assert (await inside(old, counters_here), await inside(new, counters_here)) == ([11], [101])
+        link.catch_up()
+        assert link.open and not any(call.done() for call in (*stale, failing))
+
+        link.pipe.cut()
+        added, read, proxy, reached = await asyncio.gather(*stale)
+        assert (added, read, reached, await proxy.read()) == (111, 111, 111, 111)
+        with pytest.raises(Boom):
+            await failing
+        assert (await inside(old, counters_here), await inside(new, counters_here)) == ([11], [111])
+        assert [record[2] for record in journal_of(state) if record[0] == CALLED].count("add") == 3
 
 
 async def test_what_cannot_be_rebuilt_raises_recovery_failed_for_that_object_alone():
