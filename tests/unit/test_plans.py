@@ -8,12 +8,13 @@ import pytest
 
 from asyncdag import CompileError
 from asyncdag._caller.handles.handles import BoundMethod
-from asyncdag._codec import values as codec
+from asyncdag._codec.values import Picklers, ValuePickler
+from asyncdag._graph.foreign import ForeignGraphs
 from asyncdag._graph.planning import make_plan
 from asyncdag._graph.plans import CALLER, Carries, Site
 from asyncdag._graph.specs import describe_class
 from asyncdag._graph.tracing import trace
-from asyncdag._interfaces import Active
+from asyncdag._parts import parts
 
 
 class Stage:
@@ -36,13 +37,12 @@ a, b = stage("a"), stage("b")
 
 @pytest.fixture(autouse=True)
 def _backend_that_only_pickles(monkeypatch):
-    backend = types.SimpleNamespace(pickler=codec.ValuePickler, is_foreign=lambda value: False)
-    monkeypatch.setattr(Active, "backend", backend)
-    monkeypatch.setattr(codec, "_idle", [])
+    monkeypatch.setitem(parts, Picklers, Picklers(ValuePickler))
+    monkeypatch.setitem(parts, ForeignGraphs, types.SimpleNamespace(is_foreign=lambda value: False))
 
 
 def plan_of(function, group=None, sequential=False):
-    return make_plan(trace(function, codec), group, sequential)[0]
+    return make_plan(trace(function), group, sequential)[0]
 
 
 def chain(length):
@@ -55,7 +55,7 @@ def chain(length):
 
 
 def edges(plan):
-    return [*plan.feeds, *(edge for step in plan.steps for edge in step.outlets)]
+    return [*plan.feeds, *(edge for node in plan.nodes for edge in node.outlets)]
 
 
 def ends(plan):
@@ -65,8 +65,8 @@ def ends(plan):
 def test_a_chain_of_10_000_nodes_is_planned_and_pickled_without_recursion():
     plan = plan_of(chain(10_000))
     assert list(ends(plan)) == list(zip([CALLER, *range(10_000)], [*range(10_000), CALLER], strict=True))
-    portions = pickle.loads(pickle.dumps(plan.portions(keeps=False)))
-    assert [len(portion.steps) for portion in portions] == [5000, 5000]
+    site_plans = pickle.loads(pickle.dumps(plan.site_plans(keeps=False)))
+    assert [len(site_plan.nodes) for site_plan in site_plans] == [5000, 5000]
 
 
 def test_the_100_001st_node_is_refused_as_it_is_bound():
@@ -89,7 +89,7 @@ def test_each_loop_of_each_actor_is_one_site():
 
     plan = plan_of(function)
     assert plan.sites == (Site(0, "Stage", None), Site(0, "Stage", "compute"), Site(1, "Stage#2", None))
-    assert [step.site for step in plan.steps] == [0, 0, 1, 2]
+    assert [node.site for node in plan.nodes] == [0, 0, 1, 2]
     assert [(edge.source, edge.target) for edge in plan.exits(0)] == [(1, 2)]
     assert [site.group for site in plan_of(function, "compute").sites] == ["compute", "compute"]
 
@@ -99,7 +99,7 @@ def test_the_parts_that_a_node_takes_from_one_source_share_an_edge():
         source = a.step.bind()
         return b.step.bind(source["key"], [source.name[0]])
 
-    (edge,) = plan_of(function).steps[1].inlets
+    (edge,) = plan_of(function).nodes[1].inlets
     assert edge.parts == (((False, "key"),), ((True, "name"), (False, 0)))
 
 
@@ -139,11 +139,11 @@ def test_in_a_random_plan_every_node_is_started_by_the_caller_and_reports_back(s
         return choose.choices(nodes, k=2)
 
     plan = plan_of(function)
-    assert len(plan.steps) == 30
-    for step in plan.steps:
-        # Edges that only point forward, with one into and one out of each step, lead from the caller and back.
-        assert step.inlets and all(edge.source < step.id == edge.target for edge in step.inlets)
-        assert step.outlets and all(edge.target > step.id or edge.target == CALLER for edge in step.outlets)
-    taken = [*plan.outputs, *(edge for step in plan.steps for edge in step.inlets)]
+    assert len(plan.nodes) == 30
+    for node in plan.nodes:
+        # Edges that only point forward, with one into and one out of each node, lead from the caller and back.
+        assert node.inlets and all(edge.source < node.id == edge.target for edge in node.inlets)
+        assert node.outlets and all(edge.target > node.id or edge.target == CALLER for edge in node.outlets)
+    taken = [*plan.outputs, *(edge for node in plan.nodes for edge in node.inlets)]
     assert sorted(taken) == sorted(edges(plan))
     assert len({edge.id for edge in taken}) == len(taken)

@@ -8,8 +8,9 @@ import pytest
 from support import Boom
 
 import asyncdag
-from asyncdag._protocol.messages import HOST_PORT
-from asyncdag._transport.hubs import all_hubs
+from asyncdag._parts import parts
+from asyncdag._protocol.addresses import LOOP_PORT
+from asyncdag._transport.hubs import Hubs
 
 RETURNED = "returned"
 LIMITS = {None: 1000, "one": 1}
@@ -104,10 +105,10 @@ def bind(steps, actors, trouble):
     return nodes
 
 
-def is_idle(host):
-    stages = [stage for share in list(host.shares.values()) for stage in share.stages]
-    busy = host.active or any(stage.joins or stage.calls for stage in stages)
-    return not busy and host.limiter.free == LIMITS[host.group]
+def is_idle(loop):
+    runners = [runner for site in list(loop.sites.values()) for runner in list(site.runners.values())]
+    busy = loop.resources.active or any(runner.joins or runner.calls for runner in runners)
+    return not busy and loop.resources.limiter.free == LIMITS[loop.resources.group]
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +148,7 @@ async def test_a_random_service_gives_the_plain_result_and_leaves_nothing_runnin
                 # A stream's readers may all leave before its trouble.
                 assert outcome in ([tripped] if method in ("value", "reduce") else [tripped, expected])
 
-        hosts = [hub.ports[HOST_PORT] for hub in all_hubs() if HOST_PORT in hub.ports]
-        while not all(map(is_idle, hosts)):
+        loops = [hub.ports[LOOP_PORT] for hub in parts[Hubs].all() if LOOP_PORT in hub.ports]
+        assert loops
+        while not all(map(is_idle, loops)):
             await actors[0].batched([])

@@ -1,11 +1,21 @@
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from support import Boom, Flaky
 
 import asyncdag
-from asyncdag._caller.deployments import problems
-from asyncdag._graph.retries import Policy, Setback, Verdict
+from asyncdag._codec.failures import Failure
+from asyncdag._codec.values import Picklers, ValuePickler
+from asyncdag._graph.retries import Policy, Verdict
+from asyncdag._parts import parts
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _pickler():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(parts, Picklers, Picklers(ValuePickler))
+        yield
 
 
 class VeryFlaky(Flaky):
@@ -35,23 +45,24 @@ class Executions(RuleBasedStateMachine):
     def deliver_an_item(self):
         self.delivered_by.add(len(self.scopes))
 
-    @rule(problem=st.sampled_from([problems.died("A", ""), problems.lost("A"), problems.unreachable("A", "no route")]))
-    def meet_a_fault(self, problem):
-        self.set_back(problem.error(), problem.is_fault, curable=True)
+    @rule(failure=st.sampled_from([Failure.died("A"), Failure.link_lost("A"), Failure.unreachable("A", "no route")]))
+    def meet_a_fault(self, failure):
+        self.set_back(failure, curable=True)
 
     @rule(kind=st.sampled_from([Flaky, VeryFlaky, Boom, asyncdag.ActorDiedError, asyncdag.BrokenStateError]))
     def raise_in_a_node(self, kind):
-        self.set_back(kind(), False, curable=any(base in self.policy.retry_on for base in kind.__mro__))
+        self.set_back(
+            Failure.raised(kind(), "a node"), curable=any(base in self.policy.retry_on for base in kind.__mro__)
+        )
 
     @rule()
     def lose_a_remote_object(self):
         self.spoilt.add(self.scopes[-1])
-        self.set_back(asyncdag.RecoveryFailed(), False, curable=self.own_scope)
+        self.set_back(Failure.raised(asyncdag.RecoveryFailed(), "a node"), curable=self.own_scope)
 
-    def set_back(self, error, fault, curable):
-        verdict = self.policy.decide(
-            Setback(error, len(self.scopes) - 1, fault, self.own_scope, bool(self.delivered_by))
-        )
+    def set_back(self, failure, curable):
+        spent = len(self.scopes) - 1
+        verdict = self.policy.decide(failure, spent, own_scope=self.own_scope, delivered=bool(self.delivered_by))
         hopeful = curable and not self.delivered_by and len(self.scopes) <= self.policy.retries
         assert (verdict is not Verdict.GIVE_UP) == hopeful
         if verdict is Verdict.GIVE_UP:
@@ -81,5 +92,4 @@ TestExecutions.settings = settings(max_examples=100, stateful_step_count=30, der
 
 
 def test_the_closing_of_a_graph_is_not_retried():
-    problem = problems.closed("pipeline")
-    assert Policy(1).decide(Setback(problem.error(), 0, problem.is_fault, True, False)) is Verdict.GIVE_UP
+    assert Policy(1).decide(Failure.closed("pipeline"), 0, own_scope=True, delivered=False) is Verdict.GIVE_UP

@@ -9,13 +9,13 @@ import pytest
 from support import Boom, Counter
 
 import asyncdag
-from asyncdag._codec.failures import unpack_failure
+from asyncdag._codec.failures import Failure
 from asyncdag._codec.payloads import size_of
 from asyncdag._codec.values import decode, encode
 from asyncdag._state.equality import same
 from asyncdag._state.guards import guard_of, guarded
 from asyncdag._state.journal import Journal
-from asyncdag._state.serving import Request, Scope
+from asyncdag._state.serving import Invocation, Request, Scope
 from asyncdag._state.stores import Store
 
 WAITING = object()
@@ -39,7 +39,7 @@ class Bench:
         self._ids = itertools.count()
 
     def send(self, method, *args, key=None, ledger=0, attempt=0):
-        call = self.number, "it", method, attempt, encode((args, {}), True)
+        call = Invocation(self.number, "it", method, attempt, encode((args, {}), True))
         request = Request(None, 0, next(self._ids), 1, ledger, key, call)
         self.scope.serve(request)
         return request
@@ -50,7 +50,7 @@ class Bench:
     def result(self, request):
         answer = self.answers.get(request)
         if answer is not None and not answer.succeeded:
-            raise unpack_failure(answer.payload)
+            raise Failure.unpack(answer.payload).error()
         return WAITING if answer is None else decode(answer.payload)
 
     def answer(self, request, answer):
