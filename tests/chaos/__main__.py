@@ -1,4 +1,4 @@
-"""Run executions with shared state under random kills, cut links and cancellations, and check each of them."""
+"""Check executions with shared state under kills, cut links, interrupted sends, blocked loops and cancellations."""
 
 import argparse
 import asyncio
@@ -6,6 +6,7 @@ import contextlib
 import logging
 import logging.handlers
 import pathlib
+import re
 import sys
 import tempfile
 import time
@@ -14,6 +15,7 @@ import psutil
 
 import asyncdag
 
+from .interrupts import number_in
 from .probes import eventually, has_ended
 from .run import Chaos
 
@@ -24,7 +26,7 @@ def run(options, folder):
     logging.getLogger().addHandler(logged)
     asyncdag.init(num_cpus=4, log_to_driver=False, _temp_dir=str(folder))
     try:
-        chaos = Chaos(options.seed, options.executions, options.kills, options.cuts)
+        chaos = Chaos(**vars(options))
         asyncdag.run(chaos.run())
     finally:
         processes = psutil.Process().children(recursive=True)
@@ -36,8 +38,15 @@ def run(options, folder):
     # An error in a callback is only logged, and the link that it closes would pass for one more fault.
     logs = [path.read_text() for path in folder.glob("session_latest/logs/worker-*.err")]
     chaos.work.expect("the actors' logs were found", bool(logs), True)
-    chaos.work.violations += [*map(logged.format, logged.buffer), *(log for log in logs if "Traceback" in log)]
+    texts = [*map(logged.format, logged.buffer), *(log for log in logs if "Traceback" in log)]
+    chaos.work.violations += [text for text in texts if not shows_only_interrupts(text)]
     return chaos
+
+
+def shows_only_interrupts(log):
+    """An interrupt that comes between executions, as the loop writes what has gathered, can only be logged."""
+    raised = re.findall(r"^Traceback .*\n(?: .*\n)*(.*)", log, re.MULTILINE)
+    return 0 < len(raised) == log.count("Traceback (") and all(number_in(line) is not None for line in raised)
 
 
 def main():
@@ -46,6 +55,8 @@ def main():
     parser.add_argument("--executions", type=int, default=100_000, help="at least this many")
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--cuts", type=int, default=300, help="how often to cut one or all of a process's links")
+    parser.add_argument("--interrupts", type=int, default=300, help="how often to raise in the middle of a send")
+    parser.add_argument("--blocks", type=int, default=100, help="how often to block a loop, for up to 1.5 s")
     options = parser.parse_args()
 
     began = time.monotonic()

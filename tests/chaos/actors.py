@@ -27,6 +27,14 @@ class Book:
         return self.entries
 
 
+def inflated(token, large):
+    return bytearray(token.to_bytes(8) * (20_000 if large else 1))
+
+
+def deflated(data):
+    return int.from_bytes(data[:8]) if data == data[:8] * (len(data) // 8) else "damaged"
+
+
 async def _book():
     return await asyncdag.current_state().create("book", Book, exist_ok=True)
 
@@ -46,10 +54,13 @@ class Stage(asyncdag.Actor, concurrency_groups={"narrow": 2}, max_restarts=-1):
         return await other.write(token, "nested")
 
     async def inflate(self, token, *after):
-        return bytearray(token.to_bytes(8) * (20_000 if token % 16 == 0 else 1))
+        return inflated(token, large=token % 16 == 0)
 
     async def deflate(self, data):
-        return int.from_bytes(data[:8]) if data == data[:8] * (len(data) // 8) else "damaged"
+        return deflated(data)
+
+    async def forward(self, data):
+        return data
 
     async def locate(self, position, length):
         index = await asyncdag.current_state().create("rows", asyncdag.IncrementalIndex, exist_ok=True)

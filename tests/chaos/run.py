@@ -3,15 +3,18 @@
 import asyncio
 import collections
 import contextlib
+import itertools
 import pprint
 import random
 
-from . import probes
+from . import interrupts, probes
 from .actors import Stage
 from .workloads import Workloads
 
 LANES = 6
 HANG_SECONDS = 60
+BLOCK_SECONDS = (0.01, 0.03, 0.1, 0.3, 1.5)
+"""The longest outlasts a heartbeat, and the patience of a node that has only some of its inputs."""
 
 
 class Hang(Exception):
@@ -19,14 +22,16 @@ class Hang(Exception):
 
 
 class Chaos:
-    def __init__(self, seed, executions, kills, cuts):
+    def __init__(self, seed, executions, *, kills, cuts, interrupts, blocks):
         self.seed = seed
         self.executions = executions
         self.workers = {name: Stage.remote() for name in ("a", "b", "c")}
         self.work = Workloads(list(self.workers.values()))
         self.faults = collections.Counter()
         self._random = random.Random(seed)
-        self._schedule = self._random.sample(["kill"] * kills + ["cut"] * cuts, kills + cuts)
+        faults = [self._kill] * kills + [self._cut] * cuts + [self._interrupt] * interrupts + [self._block] * blocks
+        self._schedule = self._random.sample(faults, len(faults))
+        self._interrupts = itertools.count()
         self._progress = asyncio.Event()
 
     async def run(self):
@@ -43,6 +48,8 @@ class Chaos:
                 tasks.create_task(self._lane(random.Random(f"{self.seed}/{lane}"), havoc))
         self.started, self.effects, self.outcomes = self.work.started, self.work.effects, self.work.outcomes.copy()
         self.work.expect("executions that ended", self.outcomes.total(), self.started)
+        spread = {number: count for number, count in self.work.interrupted.items() if count > 1}
+        self.work.expect("interrupts that failed several executions", spread, {})
         await self._calm()
         await self._check_leftovers(before)
 
@@ -72,13 +79,31 @@ class Chaos:
                 self._progress.clear()
                 await self._progress.wait()
             await asyncio.sleep(random.random() * 0.01)  # so as not to strike only between rounds
-            if fault == "kill":
-                name = random.choice([*self.actors, "the state actor"])
-                await probes.kill_9(self.actors[name])
-                self.faults["kills of a worker" if name in self.workers else "kills of the state actor"] += 1
-            else:
-                place, choice = random.choice([*self.places.values()]), random.choice([None, *range(24)])
-                self.faults["cut links"] += await probes.inside(place, probes.cut_links, choice)
+            await fault(random)
+
+    async def _kill(self, random):
+        name = random.choice([*self.actors, "the state actor"])
+        await probes.kill_9(self.actors[name])
+        self.faults["kills of a worker" if name in self.workers else "kills of the state actor"] += 1
+
+    async def _cut(self, random):
+        place, choice = random.choice([*self.places.values()]), random.choice([None, *range(24)])
+        self.faults["cut links"] += await probes.inside(place, probes.cut_links, choice)
+
+    async def _interrupt(self, random):
+        """Take the points and the processes in turn, so that even a short run tries each pair."""
+        number = next(self._interrupts)
+        pairs = list(itertools.product([*self.workers, "the driver"], interrupts.POINTS))
+        name, point = pairs[number % len(pairs)]
+        work = interrupts.interrupt_a_send, number, point, random.randrange(4)
+        struck = await probes.inside(self.places[name], *work)
+        self.work.expect(f"{name} was interrupted while {point}", struck, True)
+        self.faults["interrupted sends"] += struck
+
+    async def _block(self, random):
+        place = random.choice([*self.places.values()])
+        await probes.inside(place, probes.block_loop, random.randrange(2), random.choice(BLOCK_SECONDS))
+        self.faults["blocked loops"] += 1
 
     async def _baseline(self):
         """Count tasks and descriptors once every link has been cut, and each process has seen that."""

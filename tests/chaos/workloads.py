@@ -7,7 +7,8 @@ import itertools
 
 import asyncdag
 
-from .actors import Book, Hiccup
+from .actors import Book, Hiccup, deflated, inflated
+from .interrupts import number_in
 
 ROUND = 16
 ITEMS = 3
@@ -25,7 +26,17 @@ class Workloads:
         self.outcomes = collections.Counter()
         self.violations = []
         self.cancels = True
-        self.rounds = [self.own_scope, self.shared_scope, self.unretried, self.index, self.reduced, self.streamed]
+        self.rounds = [
+            self.own_scope,
+            self.shared_scope,
+            self.unretried,
+            self.index,
+            self.reduced,
+            self.streamed,
+            self.forwarded,
+        ]
+        self.interrupted = collections.Counter()
+        """How many executions each interrupt has failed."""
         self._tokens = itertools.count(1)
 
     @contextlib.asynccontextmanager
@@ -55,9 +66,12 @@ class Workloads:
         def stream(token):
             return a.relay.bind(pool.produce.bind(token, ITEMS))
 
+        def forward(data):
+            return a.forward.bind(b.forward.bind(c.forward.bind(data))), pool.deflate.bind(data)
+
         async with contextlib.AsyncExitStack() as stack:
             self.graphs = {}
-            for pipeline in (diamond, pooled, nested, locate, reduce, stream):
+            for pipeline in (diamond, pooled, nested, locate, reduce, stream, forward):
                 options = {} if pipeline is nested else {"retries": RETRIES, "retry_on": Hiccup}
                 self.graphs[pipeline.__name__] = await stack.enter_async_context(asyncdag.compile(pipeline, **options))
             yield
@@ -65,6 +79,14 @@ class Workloads:
     def expect(self, what, got, wanted):
         if got != wanted:
             self.violations.append(f"{what}: got {got!r}, but expected {wanted!r}")
+
+    def _count_failure(self, error):
+        """Return whether an interrupt was its cause."""
+        number = number_in(str(error))
+        if number is not None:
+            self.interrupted[number] += 1
+        self.outcomes[type(error).__name__ if number is None else "interrupted"] += 1
+        return number is not None
 
     async def _run(self, random, execute, excused=()):
         """Run a round's executions at once, cancelling some. Give each token's result."""
@@ -77,8 +99,7 @@ class Workloads:
             except TimeoutError:
                 self.outcomes["cancelled"] += 1
             except Exception as error:
-                self.outcomes[type(error).__name__] += 1
-                if not isinstance(error, excused):
+                if not self._count_failure(error) and not isinstance(error, excused):
                     self.violations.append(f"{execute.__qualname__}({token}) raised {error!r}")
             else:
                 self.outcomes["succeeded"] += 1
@@ -126,8 +147,24 @@ class Workloads:
         chunks = random.sample(list(enumerate(lengths)), ROUND)
         self.started += ROUND
         results = [result async for result in self.graphs["locate"].map(chunks, return_exceptions=True)]
-        self.outcomes.update("succeeded" if type(result) is tuple else type(result).__name__ for result in results)
-        self.expect("offsets", results, [(position, offsets[position]) for position, _ in chunks])
+        self.outcomes["succeeded"] += sum(type(result) is tuple for result in results)
+        interrupted = [result for result in results if type(result) is not tuple and self._count_failure(result)]
+        for (position, _), result in zip(chunks, results, strict=True):
+            # An execution that fails breaks the barrier at which the later chunks wait for its length.
+            if not (result in interrupted or (interrupted and isinstance(result, asyncdag.BrokenStateError))):
+                self.expect("an offset", result, (position, offsets[position]))
+
+    async def forwarded(self, random):
+        """Each process sends small and large values, the driver too."""
+
+        def data(token):
+            return inflated(token, large=token % 4 == 0)
+
+        async def forward(token):
+            return await self.graphs["forward"].execute(data(token))
+
+        for token, (echo, seen) in _finished(await self._run(random, forward)):
+            self.expect("a forwarded value", (deflated(echo), len(echo), seen), (token, len(data(token)), token))
 
     async def reduced(self, random):
         for token, items in _finished(await self._run(random, self.graphs["reduce"].execute)):

@@ -1,0 +1,104 @@
+"""Raising in the middle of a send, as a signal handler would. Each interrupt has a number, by which it is known."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import re
+import traceback
+from unittest import mock
+
+from asyncdag._protocol.messages import SKIP, Item, Put
+from asyncdag._state import clients
+from asyncdag._transport import service
+from asyncdag._transport.memory import Segment
+from asyncdag._transport.pipes import Pipe
+from asyncdag._transport.sockets import SocketLink
+
+_TRAFFIC_SECONDS = 20
+
+
+class Interrupt(Exception):
+    pass
+
+
+def number_in(text):
+    """Return the number of the interrupt that a text names, or `None`."""
+    match = re.search(r"interrupt #(\d+)", text)
+    return match and int(match[1])
+
+
+def _has_value(message):
+    return type(message) in (Put, Item) and message.payload is not SKIP
+
+
+def _queueing(strike):
+    """Before a value's message is queued, when those of the same attempt on other edges may have been."""
+    send = SocketLink.send
+
+    def interrupted(link, message):
+        if _has_value(message):
+            strike()
+        send(link, message)
+
+    return [mock.patch.object(SocketLink, "send", interrupted)]
+
+
+def _copying(strike):
+    """When half of a large value is in shared memory."""
+    write = Segment.write
+
+    def interrupted(segment, at, piece):
+        half = len(piece) // 2
+        write(segment, at, piece[:half])
+        if half > 1024:
+            strike()
+        write(segment, at + half, piece[half:])
+
+    return [mock.patch.object(Segment, "write", interrupted)]
+
+
+def _writing(strike):
+    """When half of a frame is on the socket, in a write that follows the queueing of a value."""
+    send, push, loaded = SocketLink.send, Pipe.push, set()
+
+    def note(link, message):
+        if _has_value(message):
+            loaded.add(link.pipe)
+        send(link, message)
+
+    def interrupted(pipe):
+        if pipe in loaded and pipe.backlog and not service.is_here() and not _in_a_state_call():
+            loaded.discard(pipe)
+            head, *rest = pipe.backlog
+            pipe.backlog.clear()
+            pipe.backlog.append(head[: len(head) // 2])
+            push(pipe)
+            pipe.backlog += [head[len(head) // 2 :], *rest]
+            strike()
+        push(pipe)
+
+    return [mock.patch.object(SocketLink, "send", note), mock.patch.object(Pipe, "push", interrupted)]
+
+
+def _in_a_state_call():
+    """The driver audits effects by such calls, which are no execution's and so must not fail."""
+    return any(frame.f_code.co_filename == clients.__file__ for frame, _ in traceback.walk_stack(None))
+
+
+POINTS = {"queueing": _queueing, "copying": _copying, "writing": _writing}
+
+
+async def interrupt_a_send(number, point, spared):
+    """Let `spared` sends of this process pass a point, and raise in the next. Return whether there was one."""
+    chances, struck = iter(range(spared, -1, -1)), concurrent.futures.Future()
+
+    def strike():
+        if next(chances, None) == 0:
+            struck.set_result(None)
+            raise Interrupt(f"interrupt #{number}, while {point}")
+
+    with contextlib.ExitStack() as stack, contextlib.suppress(TimeoutError):
+        for patch in POINTS[point](strike):
+            stack.enter_context(patch)
+        await asyncio.wait_for(service.wait(struck), _TRAFFIC_SECONDS)
+    return struck.done()
