@@ -8,46 +8,58 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncdag._protocol import frames
-from asyncdag._protocol.frames import BATCH, BLOB, HEAVY, FrameError, Parser, header
+from asyncdag._protocol.frames import ATTACHED, BATCH, BLOB, HEARTBEAT, RESEND, RETIRE, FrameError, FrameParser, header
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
-KINDS = [BATCH, BLOB, HEAVY]
-LIMIT = 4096
+HEADER_SIZE = 17
+LIMITS = {BATCH: 4096, ATTACHED: 4096, BLOB: 4096, RESEND: 0, RETIRE: 0, HEARTBEAT: 0}
 
-some_frames = st.lists(st.tuples(st.sampled_from(KINDS), st.binary(max_size=100)), max_size=8)
-reads = st.lists(st.tuples(st.integers(1, 12) | st.integers(1, 1000), st.booleans()), min_size=1, max_size=8)
-"""The size of each read, and whether it goes straight into the parser's space when there is one."""
+
+def frames_of(kind):
+    return st.tuples(st.just(kind), st.integers(0, 2**64 - 1), st.binary(max_size=min(LIMITS[kind], 100)))
+
+
+some_frames = st.lists(st.sampled_from([*LIMITS, BATCH, ATTACHED, BLOB]).flatmap(frames_of), max_size=8)
+reads = st.lists(st.tuples(st.integers(1, 20) | st.integers(1, 1000), st.integers(0, 2)), min_size=1, max_size=8)
+"""The size of each read, and how often the parser runs after it. An interrupt can make that none, or two."""
 
 
 def join(sent):
-    return b"".join(header(kind, len(body)) + body for kind, body in sent)
+    return b"".join(header(kind, name, len(body)) + body for kind, name, body in sent)
 
 
 def parse(data, reads):
-    """Read as a link does, into one buffer that is overwritten by the next read."""
-    parser, buffer = Parser(), memoryview(bytearray(1000))
-    for size, direct in itertools.cycle(reads):
+    """Read as a link does."""
+    parser = FrameParser()
+    for size, runs in itertools.cycle(reads):
+        if parser.partial is None:
+            count = size
+            parser.chunks.append(data[:count])
+        else:
+            count = min(size, len(parser.space()), len(data))
+            parser.space()[:count] = data[:count]
+            parser.counts.append(count)
+        data = data[count:]
+        for _ in range(runs if data and count else 1):
+            parser.parse()
+        while parser.frames:
+            yield parser.frames.popleft()
         if not data:
             return
-        space = parser.space if direct and parser.space is not None else buffer
-        count = min(size, len(space), len(data))
-        space[:count], data = data[:count], data[count:]
-        for kind, body in parser.feed(buffer[:count]) if space is buffer else parser.filled(count):
-            yield kind, body if kind == BLOB else bytes(body)  # a blob must outlive the read
 
 
 def model(data):
     """The frames before the first bad header, and whether there is one."""
     found = []
-    while len(data) >= 8:
-        kind, length = data[0], int.from_bytes(data[1:8], "little")
-        if kind not in KINDS or length > LIMIT:
+    while len(data) >= HEADER_SIZE:
+        kind, name, length = data[0], int.from_bytes(data[1:9], "little"), int.from_bytes(data[9:17], "little")
+        if kind not in LIMITS or length > LIMITS[kind]:
             return found, True
-        if len(data) < 8 + length:
+        if len(data) < HEADER_SIZE + length:
             break
-        found.append((kind, data[8 : 8 + length]))
-        data = data[8 + length :]
+        found.append((kind, name, data[HEADER_SIZE : HEADER_SIZE + length]))
+        data = data[HEADER_SIZE + length :]
     return found, False
 
 
@@ -55,7 +67,7 @@ def model(data):
 def small_limits():
     """So that a damaged length does not have the test reserve gigabytes."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(frames, "_LIMITS", dict.fromkeys(KINDS, LIMIT))
+        patch.setattr(frames, "_LIMITS", LIMITS)
         yield
 
 
@@ -68,7 +80,7 @@ def test_split_and_joined_bytes_give_the_frames_that_were_sent(sent, reads):
 @seeded
 @given(some_frames, reads, st.integers(0, 900))
 def test_bytes_that_stop_short_give_only_whole_frames(sent, reads, length):
-    ends = itertools.accumulate(8 + len(body) for _, body in sent)
+    ends = itertools.accumulate(HEADER_SIZE + len(body) for _, _, body in sent)
     whole = [frame for frame, end in zip(sent, ends, strict=True) if end <= length]
     assert list(parse(join(sent)[:length], reads)) == whole
 
@@ -88,16 +100,31 @@ def test_damaged_bytes_are_refused_at_the_first_bad_header(sent, reads, damage):
     assert found == (expected[: len(found)] if bad else expected)
 
 
-@pytest.mark.parametrize(("kind", "length"), [(BATCH, 2**28 + 1), (HEAVY, 2**28 + 1), (BLOB, 2**33 + 1), (0, 0)])
-@pytest.mark.parametrize("size", [1, 8])
+@pytest.mark.parametrize(
+    ("kind", "length"),
+    [
+        (BATCH, 2**28 + 1),
+        (ATTACHED, 2**28 + 1),
+        (BLOB, 2**33 + 2**20 + 1),  # the largest value, and its padding
+        (RESEND, 1),
+        (RETIRE, 1),
+        (HEARTBEAT, 1),
+        (0, 0),
+    ],
+)
+@pytest.mark.parametrize("size", [1, HEADER_SIZE])
 def test_a_length_past_the_limit_is_refused_from_its_header(kind, length, size):
     with pytest.raises(FrameError, match=f"{length:,} bytes"):
-        list(parse(header(kind, length), [(size, False)]))
+        list(parse(header(kind, 0, length), [(size, 1)]))
 
 
 def test_a_large_body_is_gathered_where_it_will_stay():
-    parser = Parser()
-    assert parser.feed(memoryview(header(BLOB, 2**20))) == []
-    space = parser.space
-    ((_, body),) = parser.filled(len(space))
-    assert body is space.obj and len(body) == 2**20
+    parser = FrameParser()
+    parser.chunks.append(header(BLOB, 7, 2**20))
+    parser.parse()
+    assert not parser.frames
+    space = parser.space()
+    parser.counts.append(len(space))
+    parser.parse()
+    ((_, name, body),) = parser.frames
+    assert name == 7 and body is space.obj and len(body) == 2**20
