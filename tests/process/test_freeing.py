@@ -13,7 +13,7 @@ import uvloop
 from support import Worker, crash, start
 
 import asyncdag
-from asyncdag._session import active_session
+from asyncdag._caller.handles.stopping import current_inventory
 from asyncdag._transport.hubs import current_hub
 
 from .watching import holdings, is_alive, no_collector, until, until_holding, wait_until
@@ -61,7 +61,7 @@ async def test_actors_that_were_dropped_are_forgotten_whether_or_not_they_were_c
         worker.kept["tidy"] = tidy
         return tidy.pid()
 
-    made = active_session().actors
+    made = current_inventory().actors
     before = set(made)
     await Tidy.remote(tmp_path).pid()
     await workers[0].run(keep, Tidy.remote(tmp_path))
@@ -92,8 +92,8 @@ async def test_a_dropped_graph_is_freed_on_its_actors(workers):
         assert await graph.execute(1) == 1
         held = [await worker.apply(holdings) for worker in workers]
         del graph
-        for worker, (links, shares) in zip(workers, held, strict=True):
-            await until_holding(worker, (links, shares - 1))
+        for worker, (links, sites) in zip(workers, held, strict=True):
+            await until_holding(worker, (links, sites - 1))
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
@@ -148,9 +148,7 @@ async def test_an_actors_object_ref_is_not_pinned_by_having_been_sent(workers):
         assert await ref == "value"
         assert name in await a.apply(counted_refs)
         del ref
-        async with asyncio.timeout(30):
-            while name in await a.apply(counted_refs):
-                await asyncio.sleep(0.02)
+        await a.apply(until, lambda: name not in counted_refs())
 
 
 async def test_a_constant_object_ref_is_freed_with_its_graph(workers):

@@ -9,7 +9,7 @@ import ray
 from support import Worker
 
 import asyncdag
-from asyncdag._session import active_session
+from asyncdag._caller.handles.stopping import current_inventory
 
 from .watching import until
 
@@ -69,7 +69,7 @@ async def test_a_dropped_local_actor_is_freed():
             weakref.finalize(self, freed.set)
 
     await Model.remote().watch()
-    await until(lambda: not active_session().actors)
+    await until(lambda: not current_inventory().actors)
     await until(lambda: (gc.collect(), freed.is_set())[1])
     await until(lambda: set(threading.enumerate()) <= threads)
 

@@ -10,7 +10,8 @@ import time
 
 import psutil
 
-from asyncdag._actor.context import CURRENT
+from asyncdag._protocol.addresses import LOOP_PORT
+from asyncdag._transport.hubs import current_hub
 
 
 def _turns(condition, seconds):
@@ -39,16 +40,15 @@ def is_alive(process):
 
 
 def holdings():
-    """In a call: how many links its loop has, and how many graphs' shares. Each method called directly is one."""
-    host = CURRENT.get().host
-    return len(host.hub.links()), len(host.shares)
+    """In a call: how many links its loop has, and how many graphs' sites. Each method called directly is one."""
+    hub = current_hub()
+    return len(hub.links()), len(hub.ports[LOOP_PORT].sites)
 
 
 async def until_holding(worker, expected):
     deadline = time.monotonic() + 30
     while (held := await worker.apply(holdings)) != expected:
         assert time.monotonic() < deadline, f"it holds {held}, not {expected}"
-        await asyncio.sleep(0.02)
 
 
 @contextlib.contextmanager

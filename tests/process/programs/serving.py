@@ -44,7 +44,6 @@ async def main():
     print("ready")
     while not closed.is_set():
         assert await graph.execute(1) == 4
-        await asyncio.sleep(0.01)
 
 
 {"run": asyncdag.run, "plain": asyncio.run}[sys.argv[1]](main())
