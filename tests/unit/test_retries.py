@@ -45,7 +45,7 @@ class Executions(RuleBasedStateMachine):
     def deliver_an_item(self):
         self.delivered_by.add(len(self.scopes))
 
-    @rule(failure=st.sampled_from([Failure.died("A"), Failure.link_lost("A"), Failure.unreachable("A", "no route")]))
+    @rule(failure=st.sampled_from([Failure.died("A"), Failure.link_lost("A")]))
     def meet_a_fault(self, failure):
         self.set_back(failure, curable=True)
 
@@ -91,5 +91,6 @@ TestExecutions = Executions.TestCase
 TestExecutions.settings = settings(max_examples=100, stateful_step_count=30, derandomize=True, deadline=None)
 
 
-def test_the_closing_of_a_graph_is_not_retried():
-    assert Policy(1).decide(Failure.closed("pipeline"), 0, own_scope=True, delivered=False) is Verdict.GIVE_UP
+@pytest.mark.parametrize("failure", [Failure.closed("pipeline"), Failure.unreachable("A", "no route")])
+def test_a_closed_graph_or_an_actor_that_cannot_be_reached_is_not_retried(failure):
+    assert Policy(1).decide(failure, 0, own_scope=True, delivered=False) is Verdict.GIVE_UP
