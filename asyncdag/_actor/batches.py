@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Set, Sized
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias, cast
 
+from .._codec.failures import traceback_of
 from .._codec.payloads import Payload, own
 from .._errors import Error
 from .._graph.plans import Node
@@ -69,11 +70,11 @@ class Batch(Activity):
                 self.task = asyncio.current_task()
                 self.resources.hub.writer.flush()
                 results = method([item.value for item in self.items.values()])
-                self._answer(self._checked(await results if inspect.iscoroutine(results) else results))
+                self.answer(self._checked(await results if inspect.iscoroutine(results) else results))
         except BaseException as error:
             if is_destruction(error, self.task):
                 raise
-            self._answer([error] * len(self.items))
+            self.answer([error] * len(self.items))
         finally:
             self.task = None
             self.give_up_slot()
@@ -90,18 +91,18 @@ class Batch(Activity):
             raise Error(f"{self.name} was given {len(self.items)} items, but returned {len(results)} results.")
         return list(cast(Any, results))
 
-    def _answer(self, results: list[Any]) -> None:
+    def answer(self, results: list[Any]) -> None:
         for (answer, item), result in zip(self.items.items(), results, strict=True):
             if answer.done():
                 continue
             try:
                 # Captured now, since the next batch may fill the same buffer before the items' tasks wake.
                 if issubclass(type(result), BaseException):
-                    answer.set_result(_Raised(result, result.__traceback__))
+                    answer.set_result(_Raised(result, traceback_of(result)))
                 else:
                     answer.set_result([own(payload) for payload in item.pack(result)])
             except BaseException as error:
-                answer.set_result(_Raised(error, error.__traceback__))
+                answer.set_result(_Raised(error, traceback_of(error)))
 
 
 class Batcher:
@@ -124,11 +125,11 @@ class Batcher:
     ) -> list[Payload]:
         """Return the call's outputs."""
         answer: _Answer = self._resources.loop.create_future()
-        self._waiting[answer] = _Item(call, value, pack, contextvars.copy_context(), arrived + self._batching.max_wait)
         if not self._gathering:
-            self._gathering = True
             self._resources.start_task(self._gather(), f"{self._name} (gathering)")
-        elif len(self._waiting) >= self._batching.max_size:
+            self._gathering = True
+        self._waiting[answer] = _Item(call, value, pack, contextvars.copy_context(), arrived + self._batching.max_wait)
+        if len(self._waiting) >= self._batching.max_size:
             self._wake()
         call.waiting = "its batch"
         try:
@@ -143,7 +144,7 @@ class Batcher:
             self.running.pop(answer, None)
         if isinstance(result, _Raised):
             # Several items may share one exception, and each raise would add to its traceback.
-            raise result.error.with_traceback(result.traceback)
+            raise BaseException.with_traceback(result.error, result.traceback)
         return result
 
     def _wake(self) -> None:
@@ -158,6 +159,8 @@ class Batcher:
     async def _gather(self) -> None:
         resources = self._resources
         try:
+            if not self._waiting:  # an eager task factory has started it before its first item
+                await asyncio.sleep(0)
             while self._waiting:
                 if (delay := self._delay()) > 0:
                     self._filled = resources.loop.create_future()
@@ -182,7 +185,11 @@ class Batcher:
             return
         batch = Batch(self._resources, self._name, items)
         self.running.update(dict.fromkeys(items, batch))
-        self._resources.start_task(batch.run(self._method), self._name)
+        try:
+            self._resources.start_task(batch.run(self._method), self._name)
+        except Exception as error:
+            batch.answer([error] * len(items))
+            batch.give_up_slot()
 
 
 class Batchers:

@@ -16,24 +16,35 @@ class Cancellable(Protocol):
     def cancel(self) -> None: ...
 
 
-@dataclass(slots=True)
 class CacheEntry:
     """One node of one execution."""
 
-    attempt: int = 0
-    """The latest that has asked for it."""
-    running: Cancellable | None = None
-    _scope: int = 0
-    _outputs: list[Payload] | None = None
+    __slots__ = ("_outputs", "_scope", "attempt", "running")
 
-    def keep(self, scope: int, outputs: list[Payload]) -> None:
-        # A reader may change what it is given by reference, so that node has to run again.
-        if not any(type(payload) is ByReference for payload in outputs):
-            self._scope, self._outputs = scope, [own(payload) for payload in outputs]
+    def __init__(self, attempt: int) -> None:
+        self.attempt = attempt
+        """The latest that has asked for it."""
+        self.running: Cancellable | None = None
+        self._scope = 0
+        self._outputs: list[Payload] | None = None
 
-    def outputs(self, scope: int) -> list[Payload] | None:
-        """Return what was kept, unless the execution has since moved to another scope."""
-        return self._outputs if scope == self._scope else None
+    def claim(self, call: Cancellable, scope: int) -> list[Payload] | None:
+        """Return what was kept, unless the execution has moved to another scope. If nothing, the call is to run."""
+        if self._outputs is None or scope != self._scope:
+            self.running, self._scope, self._outputs = call, scope, None
+        return self._outputs
+
+    def keep(self, outputs: list[Payload]) -> None:
+        kept = []
+        for payload in outputs:
+            if type(payload) is ByReference:
+                return  # its reader may change it, so the node has to run again
+            kept.append(own(payload))
+        self._outputs = kept
+
+    def release(self, call: Cancellable) -> None:
+        if self.running is call:
+            self.running = None
 
 
 @dataclass
@@ -67,12 +78,16 @@ class ResultCache:
         if caller in self._accounts and self._accounts[caller].link is link:
             del self._accounts[caller]
 
-    def forget(self, caller: str, execution: int) -> None:
+    def forget(self, caller: str, executions: Iterable[int]) -> None:
         if account := self._accounts.get(caller):
-            account.executions.pop(execution, None)
+            for execution in executions:
+                account.executions.pop(execution, None)
 
     def entry(self, caller: str, execution: int, node: int, attempt: int) -> CacheEntry:
         entries = self._accounts[caller].executions.setdefault(execution, {})
-        entry = entries.get(node) or entries.setdefault(node, CacheEntry())
-        entry.attempt = max(entry.attempt, attempt)
+        entry = entries.get(node)
+        if entry is None:
+            entry = entries[node] = CacheEntry(attempt)
+        elif attempt > entry.attempt:
+            entry.attempt = attempt
         return entry

@@ -12,7 +12,7 @@ from types import CoroutineType
 from typing import Any, TypeAlias, cast
 
 from .._codec.failures import Failure, unreadable, unsendable
-from .._codec.payloads import Payload
+from .._codec.payloads import ByReference, Payload
 from .._codec.values import decode, encode
 from .._errors import Return
 from .._graph.plans import CALLER, Carries
@@ -64,7 +64,7 @@ class Call(Activity):
         self.node = node
         self.resources = resources = node.site.resources
         self.limiter = node.limiter
-        _, _, _, self.attempt_id, self.replicas, self.context, self.variables, _ = put
+        self.attempt_id, self.replicas, self.context, self.variables = put[3:7]
         self.cancelled = cancelled
         self.started = self.entitled = self.held = False
         self.waits = 0
@@ -129,10 +129,17 @@ class Call(Activity):
             if not self.cancelled:
                 self.started = True
                 CURRENT.set(self)
-                if node.site.cache is not None:
-                    outputs = await self._claim(node.site.cache)
+                if (cache := node.site.cache) is not None:
+                    while (older := self._older_call(cache)) is not None:
+                        await self.aside(asyncio.wait([older]), "its earlier attempt to end")
+                    outputs = self._claim()
                 if outputs is None:
-                    if not self._try_slot():
+                    for outlet in self._outlets:
+                        if outlet.full:
+                            break
+                    else:
+                        self.entitled = self.held = self.limiter.try_acquire()
+                    if not self.held:
                         await self._wait_for_slot()
                     args, kwargs = self._begin()
                     result: Any = self._invoke(args, kwargs) if self._around is None else self._observe(args, kwargs)
@@ -140,8 +147,8 @@ class Call(Activity):
                     if type(result) is CoroutineType:
                         result = await result
                     outputs = node.pack(result) if node.batcher is None else list(result)
-                    if self._entry is not None and not (self.cancelled or node.plan.streams):
-                        self._entry.keep(self.execution().scope.number, outputs)
+                    if self._entry is not None and not (self.cancelled or node.streams):
+                        self._entry.keep(outputs)
         except BaseException as error:
             if is_destruction(error, self.task):
                 raise
@@ -149,27 +156,22 @@ class Call(Activity):
         else:
             self._finish(outputs, None)
 
-    async def _claim(self, cache: ResultCache) -> list[Payload] | None:
-        """Wait for the node's older attempt to end, and return its outputs if it finished."""
-        number, attempt, scope, _, _ = self.execution()
-        entry = cache.entry(self.node.site.link.peer, number, self.node.plan.id, attempt)
-        while attempt == entry.attempt and (older := entry.running) is not None:
-            assert older.task is not None
-            older.cancel()
-            await self.aside(asyncio.wait([older.task]), "its earlier attempt to end")
+    def _older_call(self, cache: ResultCache) -> asyncio.Task[None] | None:
+        """Cancel the call of an earlier attempt, if that is still running, and return its task."""
+        number, attempt = (self.attempt_id, 0) if self.context is None else self.context[:2]
+        entry = self._entry = cache.entry(self.node.site.link.peer, number, self.node.plan.id, attempt)
         if attempt < entry.attempt:  # a straggler, from a link whose loss this loop has yet to see
             self.cancelled = True
             raise asyncio.CancelledError
-        if (outputs := entry.outputs(scope.number)) is None:
-            entry.running, self._entry = self, entry
-        return outputs
+        if entry.running is None:
+            return None
+        entry.running.cancel()
+        return entry.running.task
 
-    def _try_slot(self) -> bool:
-        for outlet in self._outlets:
-            if outlet.full:
-                return False
-        self.entitled = self.held = self.limiter.try_acquire()
-        return self.held
+    def _claim(self) -> list[Payload] | None:
+        """Return the outputs of an earlier attempt, or else become the call that makes them."""
+        assert self._entry is not None
+        return self._entry.claim(self, self.attempt_id if self.context is None else self.context[3])
 
     async def _wait_for_slot(self) -> None:
         self.waiting = "a slot" if self.node.batcher is None else "its batch"
@@ -201,21 +203,24 @@ class Call(Activity):
         self._began = now
         values = []
         try:
-            for payload in self._take_inputs()[: node.value_count]:
-                values.append(Reader(payload) if isinstance(payload, Inbox) else decode(payload))
+            for payload in self._take_inputs():
+                values.append(decode(payload))
         except Exception as error:
             raise unreadable(f"An argument of {node.name}", error) from error
-        return node.arguments(values)
+        return node.arguments(values) if node.has_templates else (values, {})
 
-    def _take_inputs(self) -> list[Payload | Inbox]:
+    def _take_inputs(self) -> list[Payload]:
+        """Acknowledge the inputs, and return those that bring data."""
         inputs, self._inputs = self._inputs, []
-        payloads = []
+        payloads: list[Payload] = []
         for inlet, cost, payload in inputs:
             inlet.take(cost)
-            payloads.append(payload)
             if type(payload) is Inbox:
                 payload.stuck = False
                 self._inboxes += (payload,)
+                payloads.append(ByReference(Reader(payload)))
+            elif inlet.brings_data:
+                payloads.append(payload)  # type: ignore[arg-type]
         return payloads
 
     def _invoke(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -225,7 +230,7 @@ class Call(Activity):
             (item,) = args or kwargs.values()
             return node.batcher.submit(self, item, node.pack, self._queued)
         result = node.method(*args, **kwargs)
-        if not node.plan.streams:
+        if not node.streams:
             return result
         self.producer = Producer(self, self.attempt_id, result)
         for outlet in self._outlets:
@@ -257,7 +262,8 @@ class Call(Activity):
                 del self._calls[self.attempt_id]
                 self.task = self.producer = None
                 if self._entry is not None:
-                    self._entry.running, self._entry = None, None
+                    self._entry.release(self)
+                    self._entry = None
                 if resources.stopping and not resources.active:
                     resources.idle.set()
                 self.give_up_slot()
@@ -266,7 +272,7 @@ class Call(Activity):
             for inbox in self._inboxes:
                 inbox.leave(cut=True)
             if self._began:
-                self._record(ended, succeeded=outputs is not None and not self.cancelled)
+                self._record(ended, outputs is not None and not self.cancelled)
         except BaseException as reason:
             logger.exception("A call of %s could not be finished.", self.node.name)
             site.abort(reason)
@@ -275,15 +281,18 @@ class Call(Activity):
         """Send each edge its one message: a value, or else a skip after the news of its cause."""
         outlets, ending = self._outlets, None
         if error is not None and not self.cancelled and (ending := self._report(error)) is not None:
-            outputs = [None] * len(outlets)
+            outputs = []
         if self.producer is not None:
             self.producer.end(SKIP if outputs is None else ending)
             outlets = [outlet for outlet in outlets if outlet not in self.producer.opened]
+            outputs = None if outputs is None else [None] * len(outlets)  # its other edges are signals
         attempt_id, replicas, context, variables = self.attempt_id, self.replicas, self.context, self.variables
-        for index, outlet in enumerate(outlets):
+        sent = 0
+        for outlet in outlets:
             if outputs is not None:
                 try:
-                    outlet.put(attempt_id, replicas, context, variables, outputs[index])
+                    outlet.put(attempt_id, replicas, context, variables, outputs[sent])
+                    sent += 1
                     continue
                 except Exception as reason:  # such as no memory for the copy
                     outputs = None

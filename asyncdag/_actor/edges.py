@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import heapq
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 from .._codec.failures import unsendable
 from .._codec.payloads import ByReference, Payload, size_of
 from .._codec.values import encode
-from .._graph.placeholders import select
+from .._graph.placeholders import selector
 from .._graph.plans import Carries, Edge
 from .._protocol.addresses import Replicas, SitePorts
 from .._protocol.credit import EDGE_WINDOW, MESSAGE_COST, ReceiveWindow, SendWindow
@@ -22,42 +22,44 @@ _MAX_ROUTES = 1024
 _new_message = tuple.__new__
 
 
-def pack(edges: Sequence[Edge], value: Any, what: str, by_reference_in: int | None = None) -> list[Payload]:
-    """Return each edge's payload for a value. Readers at the site `by_reference_in` get their part itself."""
-    payloads: list[Payload] = []
-    last: object = _NOTHING
-    payload: Payload = None
-    for edge in edges:
-        paths = edge.parts
-        if not paths:
-            payloads.append(None)
-            continue
-        if len(paths) > 1:
-            part = tuple([select(value, path) for path in paths])
-        else:
-            part = select(value, paths[0]) if paths[0] else value
-        if edge.target_site == by_reference_in:
-            payloads.append(ByReference(part))
-            continue
-        if part is not last:
-            try:
-                last, payload = part, encode(part)
-            except Exception as error:
-                raise unsendable(what, error) from error
-        payloads.append(payload)
-    return payloads
+Pack: TypeAlias = Callable[[Any], list[Payload]]
+
+
+def packer(edges: Sequence[Edge], what: str, by_reference_in: int | None = None) -> Pack:
+    """Return a function from a value to each edge's payload. Readers at the site `by_reference_in` get no copy."""
+    steps = [(selector(edge.parts), edge.target_site == by_reference_in and bool(edge.parts)) for edge in edges]
+
+    def pack(value: Any) -> list[Payload]:
+        payloads: list[Payload] = []
+        last: object = _NOTHING
+        payload: Payload = None
+        for select, by_reference in steps:
+            part = value if select is None else select(value)
+            if by_reference:
+                payloads.append(ByReference(part))
+                continue
+            if part is not last:
+                try:
+                    last, payload = part, encode(part)
+                except Exception as error:
+                    raise unsendable(what, error) from error
+            payloads.append(payload)
+        return payloads
+
+    return pack
 
 
 class Outlet(SendWindow):
     """Sends along one edge, to one replica."""
 
-    __slots__ = ("_newest", "_waiting", "edge", "link", "port")
+    __slots__ = ("_id", "_newest", "_waiting", "edge", "link", "port")
 
     def __init__(self, edge: Edge, link: Link, port: int) -> None:
         super().__init__(EDGE_WINDOW)
         self.edge = edge
         self.link = link
         self.port = port
+        self._id = edge.id
         self._newest = -1
         self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
 
@@ -68,7 +70,7 @@ class Outlet(SendWindow):
         if variables is not None:
             cost += size_of(variables)
         self.link.send(
-            _new_message(Put, (self.port, self.edge.id, cost, attempt_id, replicas, context, variables, payload))
+            _new_message(Put, (self.port, self._id, cost, attempt_id, replicas, context, variables, payload))
         )
         self.charge(cost)
         if attempt_id > self._newest:
@@ -123,11 +125,13 @@ class _OrderOutlet(Outlet):
 class Inlet(ReceiveWindow):
     """Receives along one edge, from one replica."""
 
-    __slots__ = ("edge", "link", "port", "position")
+    __slots__ = ("brings_data", "edge", "link", "port", "position", "streams")
 
     def __init__(self, edge: Edge, position: int, link: Link, port: int) -> None:
         super().__init__(EDGE_WINDOW, lambda cost: link.send_now(Ack(port, edge.id, None, cost)))
         self.edge = edge
+        self.streams = edge.carries is Carries.STREAM
+        self.brings_data = bool(edge.parts)
         self.position = position
         """Its place among its node's inputs."""
         self.link = link

@@ -117,6 +117,6 @@ class ActorLoop(Receiver):
             self.cache.detach(link.peer, link)
 
     def _on_forget(self, link: Link, message: Forget) -> None:
-        self.cache.forget(link.peer, message.execution)
+        self.cache.forget(link.peer, message.executions)
 
     handlers = {Install: _on_install, Forget: _on_forget, Fence: _on_fence}

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._codec.failures import Failure, unreadable
-from .._codec.payloads import Payload
 from .._graph.plans import Node, SitePlan
 from .._graph.templates import Slot, fill
 from .._protocol.addresses import SitePorts
@@ -15,7 +14,7 @@ from .._protocol.messages import Failed, Install, SiteFailed
 from .._transport.links import Link
 from .batches import Batchers
 from .caching import ResultCache
-from .edges import Edges, RoutedOutlets, pack
+from .edges import Edges, RoutedOutlets, packer
 from .records import Record
 from .resources import LoopResources
 
@@ -58,7 +57,7 @@ class BoundNode:
         self.site = site
         self.plan = plan
         self.name = plan.name
-        self.result_name = f"The result of {plan.name}"
+        self.streams = plan.streams
         self.tally = site.record.tallies[plan.id]
         self.method: Callable[..., Any]
         self.method = (
@@ -68,16 +67,15 @@ class BoundNode:
         self.limiter = self.batcher.places if self.batcher else site.resources.limiter
         self.outlets = RoutedOutlets(site.edges, plan.outlets)
         self.by_reference_in = None if plan.copy else plan.site
+        self.pack = packer(plan.outlets, f"The result of {plan.name}", self.by_reference_in)
         self.quick = False
         """Whether its last call was so short that other calls' results can wait for the next one."""
-        self.value_count = sum(bool(edge.parts) for edge in plan.inlets)
-        """How many of its inputs bring data."""
-        self._needs_filling = bool(plan.kwargs) or plan.args != tuple(Slot(at, 0) for at in range(self.value_count))
+        in_order = tuple(Slot(position, 0) for position, edge in enumerate(plan.inlets) if edge.parts)
+        self.has_templates = bool(plan.kwargs) or plan.args != in_order
+        """Otherwise its arguments are just what its inlets bring."""
 
     def arguments(self, values: list[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         """Return the method's arguments, given the values that its inlets brought."""
-        if not self._needs_filling:
-            return values, {}
         plan = self.plan
         if plan.args is None:
             args, kwargs = values[0]
@@ -88,6 +86,3 @@ class BoundNode:
             return args, {name: fill(template, inlets) for name, template in plan.kwargs.items()}
         except Exception as error:
             raise unreadable(f"A constant of {plan.name}", error) from error
-
-    def pack(self, result: Any) -> list[Payload]:
-        return pack(self.plan.outlets, result, self.result_name, self.by_reference_in)

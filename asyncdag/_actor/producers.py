@@ -13,7 +13,7 @@ from .._protocol.messages import End, Item
 from .._transport import service
 from .._transport.writing import BATCH_SECONDS
 from .context import Activity
-from .edges import Outlet, pack
+from .edges import Outlet, packer
 
 _TURN_SECONDS = 0.001
 """How long a producer that never awaits may keep its loop from turning."""
@@ -59,6 +59,7 @@ class Producer:
         call, attempt_id, readers = self._call, self._attempt_id, self.readers
         writer = call.resources.hub.writer
         edges = [outlet.edge for outlet in self.opened]
+        pack, ids = packer(edges, what, by_reference_in), [edge.id for edge in edges]
         turned = 0.0
         writer.settle()
         while readers or not edges:
@@ -68,12 +69,12 @@ class Producer:
             except StopAsyncIteration:
                 return
             full = False
-            for edge, payload in zip(edges, pack(edges, item, what, by_reference_in), strict=True):
-                if reader := readers.get(edge.id):
+            for index, payload in enumerate(pack(item)):
+                if reader := readers.get(edge := ids[index]):
                     outlet, window = reader
                     size = size_of(payload)
                     cost = size if size > ITEM_COST else ITEM_COST
-                    outlet.link.send(_new_message(Item, (outlet.port, edge.id, cost, attempt_id, payload)))
+                    outlet.link.send(_new_message(Item, (outlet.port, edge, cost, attempt_id, payload)))
                     window.charge(cost)
                     full = full or window.full
             now = perf_counter()

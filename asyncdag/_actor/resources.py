@@ -51,6 +51,10 @@ class LoopResources:
 
     def start_task(self, coroutine: Coroutine[None, None, None], name: str) -> None:
         """Start a task in the loop's own context. The lifespan is not left before it ends."""
-        task = self.loop.create_task(coroutine, name=name, context=self.context.copy())
+        try:
+            task = self.loop.create_task(coroutine, name=name, context=self.context.copy())
+        except Exception:  # from the user's task factory
+            coroutine.close()
+            raise
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)

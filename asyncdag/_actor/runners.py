@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from time import perf_counter
-from typing import cast
 
 from .._codec.payloads import Payload
 from .._protocol.messages import SKIP, Put, Stopping
@@ -58,7 +57,7 @@ class NodeRunner:
             join = self._join(put, inputs[0], cancelled)
             if join.missing:
                 return
-            put, inputs, cancelled = join.put, cast(list[Input], join.inputs), join.skipped
+            put, inputs, cancelled = join.put, join.inputs, join.skipped  # type: ignore[assignment]
         resources = self._resources
         if resources.stopping and not cancelled and (resources.leaving or inlet.link is not resources.hub.itself):
             site, cancelled = self.node.site, True

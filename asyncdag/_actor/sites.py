@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from .._codec.failures import Failure
 from .._codec.payloads import Payload
-from .._graph.plans import CALLER, Carries, SitePlan
+from .._graph.plans import Carries, SitePlan
 from .._protocol.addresses import LoopAddress
 from .._protocol.messages import (
     SKIP,
@@ -33,7 +33,6 @@ from .runners import NodeRunner
 from .streams import Inbox
 
 _RECEIPTS = 4096
-_STREAM = Carries.STREAM  # an enum is slow to look into
 
 
 class SiteRunner(Receiver):
@@ -113,16 +112,15 @@ class SiteRunner(Receiver):
     # Edges
 
     def _on_put(self, link: Link, put: Put) -> None:
-        _, edge_id, _, attempt_id, replicas, _, _, payload = put
-        inlet = self._inlets.get((link, edge_id)) or self.site.edges.open_inlet(link, edge_id, replicas)
-        edge = inlet.edge
+        edge_id, attempt_id, payload = put.edge, put.attempt_id, put.payload
+        inlet = self._inlets.get((link, edge_id)) or self.site.edges.open_inlet(link, edge_id, put.replicas)
         value: Payload | Inbox = payload
         if payload is not SKIP:  # the news of a skip's cause may have been lost with its sender
-            if edge.carries is _STREAM:
+            if inlet.streams:
                 value = self._inboxes[attempt_id, edge_id] = Inbox(inlet, attempt_id)
-            elif edge.source_site != CALLER:
+            elif link is not self.site.link:
                 self.receipts.append((attempt_id, edge_id))
-        self.runners[edge.target].receive(put, inlet, value, attempt_id in self._cancelled)
+        self.runners[inlet.edge.target].receive(put, inlet, value, attempt_id in self._cancelled)
 
     def _on_item(self, link: Link, item: Item) -> None:
         self._inboxes[item.attempt_id, item.edge].add(item)

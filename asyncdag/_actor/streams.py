@@ -38,9 +38,11 @@ class Inbox:
     def add(self, item: Item) -> None:
         if self.left:
             return
+        cost = item.cost
         if self.stuck:
-            self._window.take(item.cost)
-        self.items.append((0 if self.stuck else item.cost, item.payload))
+            self._window.take(cost)
+            cost = 0
+        self.items.append((cost, item.payload))
         if self._waiter is not None:
             self.wake()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import traceback
+import types
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -132,9 +133,14 @@ def text_of(error: BaseException) -> str:
     return _or_else(lambda: "".join(str(error)), "<exception str() failed>")
 
 
+def traceback_of(error: BaseException) -> types.TracebackType | None:
+    found: types.TracebackType | None = object.__getattribute__(error, "__traceback__")
+    return found
+
+
 def _describe(error: BaseException, where: str) -> _Raised:
     summary = f"{type(error).__name__}: {text_of(error)}"
-    frames = _or_else(lambda: "".join(traceback.format_tb(error.__traceback__)), "")
+    frames = _or_else(lambda: "".join(traceback.format_tb(traceback_of(error))), "")
     text = _or_else(lambda: "".join(traceback.format_exception(error)), frames + summary)
     summary = _or_else(lambda: traceback.format_exception_only(error)[0].strip(), summary)
     notes = [*_or_else(lambda: _notes(error), list[str]()), f"Raised in {where}."]

@@ -44,6 +44,9 @@ Payload: TypeAlias = bool | int | float | str | bytes | EllipsisType | tuple[byt
 """A small immutable value is its own payload, and another small value is a tuple of one pickle."""
 
 
+_SIZED = frozenset([tuple, str, bytes, BufferPayload])
+
+
 def own(payload: Payload) -> Payload:
     """Return a payload that shares no writable memory with this one."""
     if type(payload) is not BufferPayload:
@@ -53,8 +56,8 @@ def own(payload: Payload) -> Payload:
 
 def size_of(payload: Payload) -> int:
     """Return about how many bytes a payload takes."""
+    if type(payload) not in _SIZED:
+        return 0
     if type(payload) is tuple:
         return len(payload[0])
-    if type(payload) is str or type(payload) is bytes:
-        return len(payload)
-    return payload.size if type(payload) is BufferPayload else 0
+    return payload.size if type(payload) is BufferPayload else len(payload)  # type: ignore[arg-type]

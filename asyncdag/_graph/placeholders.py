@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Hashable
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar
@@ -175,7 +177,19 @@ def check_size(nodes: int) -> None:
         raise CompileError(f"A graph may have at most {MAX_NODES:,} nodes. Move the loop into a method, or use map().")
 
 
-def select(value: Any, path: Path) -> Any:
+def selector(paths: Sequence[Path]) -> Callable[[Any], Any] | None:
+    """Return a function that takes these parts of a value, as a tuple if there are several. `None` takes it whole."""
+    if not paths:
+        return lambda _: None
+    if len(paths) > 1:
+        return lambda value: tuple([_select(path, value) for path in paths])
+    (path,) = paths
+    if len(path) == 1 and not path[0][0]:
+        return operator.itemgetter(path[0][1])
+    return functools.partial(_select, path) if path else None
+
+
+def _select(path: Path, value: Any) -> Any:
     for is_attribute, key in path:
         value = getattr(value, key) if is_attribute else value[key]
     return value

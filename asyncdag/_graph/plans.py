@@ -116,6 +116,11 @@ class Plan:
         pairs = {(edge.source_site, edge.target_site) for node in self.nodes for edge in node.outlets}
         return {(source, target) for source, target in pairs if target not in (source, CALLER)}
 
+    def starts_only_at(self, site: int) -> bool:
+        """Return whether a site has just one node, and no other node can start before that one has."""
+        first = [node for node in self.nodes if all(edge.source == CALLER for edge in node.inlets)]
+        return len(first) == 1 and [node.id for node in self.nodes if node.site == site] == [first[0].id]
+
     def site_plans(self, keeps: bool) -> list[SitePlan]:
         nodes: list[list[Node]] = [[] for _ in self.sites]
         for node in self.nodes:

@@ -37,6 +37,9 @@ class Put(NamedTuple):
     """The propagated variables and the observer, or `None`."""
     payload: Payload
 
+    def __repr__(self) -> str:
+        return f"Put({self.port}, {self.edge}, attempt_id={self.attempt_id})"  # the context may hold a secret
+
 
 class Item(NamedTuple):
     port: int
@@ -90,10 +93,10 @@ class Install(NamedTuple):
 
 
 class Forget(NamedTuple):
-    """An execution is over, so its outputs need not be kept."""
+    """These executions are over, so their outputs need not be kept."""
 
     port: int
-    execution: int
+    executions: list[int]
 
 
 class Fence(NamedTuple):

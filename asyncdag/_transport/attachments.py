@@ -10,7 +10,7 @@ import itertools
 import marshal
 import socket
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from .._codec.payloads import LARGE, Buffer, BufferPayload
 from .._protocol.frames import ATTACHED, BLOB, RESEND, RETIRE, FrameError, header
@@ -29,8 +29,17 @@ _Place: TypeAlias = tuple[int, int, int]
 _Field: TypeAlias = tuple[int, bytes | None, int, int]
 """A payload: which field, its pickle or `None` if that is a buffer, and its counts of buffers and of references."""
 
-Manifest: TypeAlias = tuple[int, list[object], list[_Field], list[_Place], list[_Region], int | None]
-"""A message's kind and fields, its payloads, their buffers in order, its regions, and the ticket for its references."""
+
+class Manifest(NamedTuple):
+    """A message whose payloads travel beside it."""
+
+    fields: list[object]
+    payloads: list[_Field]
+    places: list[_Place]
+    """Of the payloads' buffers, in order."""
+    regions: list[_Region]
+    ticket: int | None
+    """By which its references are known."""
 
 
 def group_by_size(sizes: Sequence[int]) -> list[list[int]]:
@@ -80,8 +89,7 @@ class Attachments:
         try:
             places, regions, frames = self._copy(buffers, loans)
             ticket = self.refs.send(refs) if refs else None
-            manifest: Manifest = KINDS[type(message)], fields, payloads, places, regions, ticket
-            body = marshal.dumps(manifest, 2)
+            body = marshal.dumps((KINDS[type(message)], (fields, payloads, places, regions, ticket)), 2)
             return [*frames, header(ATTACHED, 0, len(body)) + body]
         except BaseException:
             for segment in loans:
@@ -132,7 +140,7 @@ class Attachments:
 
     def announce(self, manifest: Manifest) -> None:
         """Ask for whatever a message that has just arrived still lacks."""
-        *_, regions, ticket = manifest
+        regions, ticket = manifest[3:]
         if ticket is not None:
             self.refs.fetch(ticket)
         for name, _, shared in regions:
@@ -141,14 +149,14 @@ class Attachments:
                 self._asked.add(name)
 
     def is_complete(self, manifest: Manifest) -> bool:
-        *_, regions, ticket = manifest
+        regions, ticket = manifest[3:]
         if self._asked and any(name in self._asked and name not in self._blobs for name, _, _ in regions):
             return False
         return ticket is None or self.refs.has(ticket)
 
     def attach(self, manifest: Manifest) -> list[object]:
         """Return the fields of a complete message, with its payloads in their places."""
-        _, fields, payloads, places, regions, ticket = manifest
+        fields, payloads, places, regions, ticket = manifest
         memory = [self._open(*region) for region in regions]
         buffers: list[Buffer] = [memory[region][at : at + size] for region, at, size in places]
         refs = [] if ticket is None else self.refs.take(ticket)

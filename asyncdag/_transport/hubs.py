@@ -49,7 +49,6 @@ class Hub:
         """By connection, oldest first."""
         self._poller = Poller(loop, poll_seconds)
         self.writer = self._poller.writer
-        self.note_traffic = self._poller.note_traffic
         self._residents: dict[object, Any] = {}
         self._connecting: dict[tuple[str, str | None], list[Reached]] = {}
         self._watches: dict[SocketLink, SilenceWatch] = {}

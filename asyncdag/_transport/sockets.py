@@ -58,10 +58,10 @@ class SocketLink(Link):
         self._poller = poller
         self._dirty = poller.writer.dirty
         refs = RefChannel(connection.id, address, functools.partial(service.post, loop, self._read), pipe.cut)
-        self.attachments = Attachments(connection.side, refs, self._write)
+        self.attachments = Attachments(connection.side, refs, self.flush)
         self._outbox: list[PackedMessage] = []
         self._parser = FrameParser()
-        self._inbox: deque[PackedMessage | Manifest] = deque()
+        self._inbox: deque[tuple[int, Sequence[Any]]] = deque()
         self._writing = self._reading = self._clogged = False
         # For a loop that is dropped without being closed.
         self._release = weakref.finalize(self, connection.close)
@@ -73,7 +73,7 @@ class SocketLink(Link):
         if not self.open:
             return
         if type(message[-1]) is BufferPayload or type(message[-2]) is BufferPayload:
-            self._write(self.attachments.detach(message))
+            self.flush(self.attachments.detach(message))
             return
         outbox = self._outbox
         self._dirty[self] = None
@@ -81,15 +81,12 @@ class SocketLink(Link):
         if len(outbox) >= _MAX_OUTBOX:
             self.flush()
 
-    def flush(self) -> None:
-        self._write(())
-
     def beat(self) -> None:
         """Show the peer that the link works. Any thread may."""
-        self._write(() if self.pipe.backlog else [header(HEARTBEAT, 0, 0)])
+        self.flush(() if self.pipe.backlog else [header(HEARTBEAT, 0, 0)])
 
-    def _write(self, frames: Sequence[bytes]) -> None:
-        """Write the queued messages, and then these frames."""
+    def flush(self, frames: Sequence[bytes] = ()) -> None:
+        """Write the queued messages, and then these frames. Any thread may."""
         pipe, outbox = self.pipe, self._outbox
         with pipe.lock:
             if self._writing and not frames:  # a finaliser, in the middle of this very method
@@ -103,6 +100,10 @@ class SocketLink(Link):
                 if frames:
                     pipe.backlog += [memoryview(frame) for frame in frames]
                 pipe.push()
+            except ValueError:  # or every later write would meet the same message
+                logger.exception("A message could not be written, so its link is cut.")
+                outbox.clear()
+                pipe.cut()
             finally:
                 self._writing = False
                 if pipe.backlog and not self._clogged:
@@ -178,29 +179,30 @@ class SocketLink(Link):
             if kind == BATCH:
                 self._inbox += _load(body)
             elif kind == ATTACHED:
-                manifest = _load(body)
+                message_kind, fields = _load(body)
+                manifest = _new_message(Manifest, fields)
                 self.attachments.announce(manifest)
-                self._inbox += (manifest,)
+                self._inbox += ((message_kind, manifest),)
             elif kind != HEARTBEAT:
                 self.attachments.on_frame(kind, name, body)
             del frames[0]
 
     def _deliver_all(self) -> None:
         """A message waits for its attachments, and those behind it wait too, so that the link keeps its order."""
-        inbox = self._inbox
+        inbox, ports = self._inbox, self._ports
         while inbox:
-            entry = inbox[0]
-            message = _new_message(TYPES[entry[0]], entry[1])
-            attached = len(entry) > 2
-            if attached and not self.attachments.is_complete(entry):  # type: ignore[arg-type]
+            kind, fields = inbox[0]
+            cls = TYPES[kind]
+            if type(fields) is Manifest and not self.attachments.is_complete(fields):
                 return
             del inbox[0]
             try:
-                if attached:
-                    message = _new_message(type(message), self.attachments.attach(entry))  # type: ignore[arg-type]
-                self.deliver(message)
+                if type(fields) is Manifest:
+                    fields = self.attachments.attach(fields)
+                if (receiver := ports.get(fields[0])) is not None:
+                    receiver.handlers[cls](receiver, self, _new_message(cls, fields))
             except BaseException as error:
-                self.report(message, error)
+                self.report(_new_message(cls, fields.fields if type(fields) is Manifest else fields), error)
                 if not isinstance(error, Exception):
                     raise
         if self._dirty:

@@ -32,13 +32,12 @@ class WriteScheduler:
         self._call_elsewhere = call_elsewhere
         self._clock = clock
         self._flushed_at = self._seen_at = 0.0
-        self._watched = False
+        self._watched = self._gathering = False
 
     def flush(self) -> None:
-        dirty = self.dirty
-        while dirty:
-            link = next(iter(dirty))
-            del dirty[link]
+        dirty, self._gathering = self.dirty, False
+        for link in [*dirty]:
+            dirty.pop(link, None)
             try:
                 link.flush()
             except BaseException:
@@ -51,9 +50,11 @@ class WriteScheduler:
         """Write now if the sender is `alone` or enough has gathered, and otherwise at the end of this turn."""
         if alone or self._clock() - self._flushed_at > BATCH_SECONDS:
             self.flush()
-        elif not self._watched:
+            self._note_traffic()
+        elif not self._gathering:
             self.watch()
-        self._note_traffic()
+            self._note_traffic()
+            self._gathering = bool(self.dirty)
 
     def watch(self) -> None:
         """Have another thread write for this loop, should a call block it while output is waiting."""
@@ -69,7 +70,7 @@ class WriteScheduler:
         if self._flushed_at != self._seen_at:
             self._look_later()
             return
-        self._watched = False  # before looking, so that output which comes later asks for a new watch
+        self._watched = self._gathering = False  # before looking, so that output which comes later asks for a new watch
         for link in [*self.dirty, *self.clogged]:
             link.flush()
         if self.clogged:

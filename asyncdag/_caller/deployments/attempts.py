@@ -21,15 +21,6 @@ PENDING = NotImplemented
 
 
 class Attempt:
-    # What most attempts never change.
-    cancelled = skipped = False
-    failure: Failure | None = None
-    returned: tuple[Payload] | None = None
-    inbox: Inbox | None = None
-    on_drained: Callable[[], object] | None = None
-    dequeued: asyncio.Event | None = None
-    """If it has had to wait to be sent, this is set when that wait is over."""
-
     def __init__(self, id: int, execution: int, route: Route, outputs: int, waiter: asyncio.Future[None]) -> None:
         self.id = id
         self.execution = execution
@@ -40,7 +31,13 @@ class Attempt:
         """Is done when the attempt is concluded, or its stream has begun."""
         self.taken = False
         """Whether anything of it may have run. If not, it can go elsewhere without spending a retry."""
-        self.in_flight = self.concluded = False
+        self.in_flight = self.concluded = self.cancelled = self.skipped = False
+        self.failure: Failure | None = None
+        self.returned: tuple[Payload] | None = None
+        self.inbox: Inbox | None = None
+        self.on_drained: Callable[[], object] | None = None
+        self.dequeued: asyncio.Event | None = None
+        """If it has had to wait to be sent, this is set when that wait is over."""
 
     def conclude(self, failure: Failure | None = None) -> None:
         if not self.concluded:

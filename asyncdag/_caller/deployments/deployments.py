@@ -6,6 +6,7 @@ A deployment is never mended. After a fault it finishes the attempts that it can
 from __future__ import annotations
 
 import concurrent.futures
+import contextvars
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeAlias
@@ -17,8 +18,8 @@ from ..._actor.resources import ActorIdentity, LoopResources
 from ..._actor.streams import Inbox
 from ..._codec.failures import SHUT_DOWN, Cause, Failure
 from ..._codec.payloads import Payload
-from ..._graph.plans import CALLER, Carries
-from ..._protocol.addresses import CALLER_LOOP_PORT, Replicas, SitePorts, new_port
+from ..._graph.plans import CALLER
+from ..._protocol.addresses import CALLER_LOOP_PORT, LOOP_PORT, Replicas, SitePorts, new_port
 from ..._protocol.credit import MESSAGE_COST
 from ..._protocol.messages import (
     SKIP,
@@ -28,6 +29,7 @@ from ..._protocol.messages import (
     Drop,
     End,
     Failed,
+    Forget,
     Item,
     Message,
     PackedContext,
@@ -50,8 +52,6 @@ from .queues import LaunchQueue
 RETIRED = Failure(Cause.LINK_LOST, "The plan is being installed anew.")
 """Concludes an attempt that was waiting on a deployment which ended through no fault of that attempt's actors."""
 
-_STREAM = Carries.STREAM  # an enum is slow to look into
-
 AttemptInputs: TypeAlias = tuple[PackedContext | None, Payload, Sequence[Payload]]
 """An attempt's context, its variables, and a payload for each of the plan's feeds."""
 
@@ -67,7 +67,27 @@ class CallerLoop:
         self.queue = LaunchQueue(hub.loop)
         self.retrying: set[int] = set()
         """The executions whose outputs the actors are keeping."""
+        self._hub = hub
+        self._ended: dict[Route, list[int]] = {}
         hub.ports[CALLER_LOOP_PORT] = ActorLoop(LoopResources(hub, ActorIdentity("the caller"), None, UNLIMITED))
+
+    def forget(self, route: Route, execution: int) -> None:
+        """Have a route's loops drop an execution's outputs. They are told once for all that end in this turn."""
+        self.retrying.discard(execution)
+        if route in self._ended:
+            self._ended[route].append(execution)
+        elif not self._hub.loop.is_closed():
+            self._hub.loop.call_soon(self._send_forget, route, context=contextvars.Context())
+            self._ended[route] = [execution]
+
+    def _send_forget(self, route: Route) -> None:
+        hub, executions = self._hub, self._ended.pop(route, [])
+        for placement in route.placements:
+            if (address := placement.address) is None:
+                hub.itself.send(Forget(CALLER_LOOP_PORT, executions))
+            elif link := hub.dialled.get((address.life, placement.group)):  # perhaps not the link that it had
+                link.send(Forget(LOOP_PORT, executions))
+        hub.writer.settle()
 
 
 class Deployment(Receiver):
@@ -116,29 +136,27 @@ class Deployment(Receiver):
 
     # Attempts
 
-    def submit(self, attempt: Attempt, source: InputSource | None) -> None:
+    def submit(self, attempt: Attempt, source: InputSource | None, dequeued: bool = False) -> None:
         """Send an attempt, as soon as its route is open. With no source, only conclude it then."""
         route = attempt.route
-        if not route.queued and route.is_open():
-            self._launch(attempt, source)
+        if not dequeued and (route.queued or not route.is_open()):
+            self.caller.queue.add(attempt, functools.partial(self.submit, attempt, source, True))
+            if self.retired:  # a moment ago, and perhaps by this very route
+                self._wind_down()
             return
-        self.caller.queue.add(attempt, functools.partial(self._launch, attempt, source))
-        if self.retired:  # a moment ago, and perhaps by this very route
-            self._wind_down()
-
-    def _launch(self, attempt: Attempt, source: InputSource | None) -> None:
         if source is None:
             attempt.conclude()
             return
         if self._ordered:
             attempt.id = self._turns
-        attempt_id, route = attempt.id, attempt.route
+        attempt_id, sent = attempt.id, 0
         context, variables, payloads = source.inputs(attempt_id)
         try:
             self._turns += 1
             self.attempts.add(attempt)
-            for index, outlet in enumerate(route.feeds):
-                outlet.put(attempt_id, route.replicas, context, variables, payloads[index])
+            for outlet in route.feeds:
+                outlet.put(attempt_id, route.replicas, context, variables, payloads[sent])
+                sent += 1
             self.hub.writer.settle(len(self.attempts.by_id) <= 1)
         except BaseException:
             # Some of its edges may have had their message, and others not. No other attempt is harmed by that.
@@ -173,12 +191,12 @@ class Deployment(Receiver):
     # Messages
 
     def _on_put(self, link: Link, put: Put) -> None:
-        _, edge_id, cost, attempt_id, replicas, _, _, payload = put
+        _, edge_id, cost, attempt_id, replicas, _, _, payload = put[:]
         inlet = self._edges.inlets.get((link, edge_id)) or self._edges.open_inlet(link, edge_id, replicas)
         inlet.take(cost)
         if (attempt := self.attempts.by_id.get(attempt_id)) is None:
             return
-        if inlet.edge.carries is _STREAM and payload is not SKIP:
+        if inlet.streams and payload is not SKIP:
             attempt.open_stream(Inbox(inlet, attempt_id))
             return
         self.attempts.record(attempt, inlet.position, None if attempt.concluded and payload is not SKIP else payload)
@@ -223,7 +241,7 @@ class Deployment(Receiver):
             endpoint.went_down(link.address.life)
         if attempt := self._unconcluded(message.attempt_id):
             # Another replica can take over if no other node can have run, or if those that have may run again.
-            repeatable = len(plan.nodes) == 1 or self._program.keeps
+            repeatable = self._program.keeps or plan.starts_only_at(placement.site)
             attempt.taken = message.taken or not (repeatable and placement.site in plan.pools)
             self.abandon(attempt, Failure.died(plan.sites[placement.site].actor, message.reason))
 

@@ -51,8 +51,9 @@ class Program:
 class Placement:
     """One site of the plan, on one actor."""
 
-    def __init__(self, site: int, port: int, endpoint: Endpoint | None) -> None:
+    def __init__(self, site: int, group: str | None, port: int, endpoint: Endpoint | None) -> None:
         self.site = site
+        self.group = group
         self.port = port
         self.link: Link | None = None
         # Weakly, since a deployment is kept for later calls and must not keep their actors alive.
@@ -120,7 +121,9 @@ class Installer:
         for site, place in enumerate(self._program.plan.sites):
             port = self._edges.ports.of(site, replicas)
             if port not in self.placements:
-                self.placements[port] = Placement(site, port, None if place.target is None else endpoints[place.target])
+                self.placements[port] = Placement(
+                    site, place.group, port, None if place.target is None else endpoints[place.target]
+                )
                 new.append(self.placements[port])
             placements.append(self.placements[port])
         if len(self.routes) >= _MAX_ROUTES:
@@ -133,7 +136,7 @@ class Installer:
         for placement in new:
             reached = functools.partial(self._reached, placement)
             if endpoint := placement.endpoint:
-                endpoint.reach(self._hub, self._program.plan.sites[placement.site].group, reached)
+                endpoint.reach(self._hub, placement.group, reached)
             else:
                 reached(self._hub.itself)
         return route
@@ -166,7 +169,7 @@ class Installer:
             needed.add(pair := (source.port, target.port))
             if pair not in self._confirmed:
                 self._confirmed[pair] = False
-                address = LoopAddress.pack(target.address, plan.sites[peer].group) if target.address else b""
+                address = LoopAddress.pack(target.address, target.group) if target.address else b""
                 assert source.link is not None
                 source.link.send_now(Connect(source.port, target.port, address))
         route.unconfirmed = {pair for pair in needed if not self._confirmed[pair]}

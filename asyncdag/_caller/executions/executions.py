@@ -8,7 +8,6 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from ..._actor.context import CURRENT, OPEN_SCOPE, ScopeName, aside
-from ..._actor.edges import pack
 from ..._actor.propagation import Propagated
 from ..._codec.failures import unreadable, unsendable
 from ..._codec.payloads import Payload, own
@@ -16,12 +15,11 @@ from ..._codec.values import decode, encode
 from ..._graph.retries import Verdict
 from ..._graph.templates import fill
 from ..._observe.observers import Observer
-from ..._protocol.addresses import CALLER_LOOP_PORT, LOOP_PORT, Replicas
-from ..._protocol.messages import Forget
+from ..._protocol.addresses import Replicas
 from ..._transport import service
 from ..deployments.attempts import Attempt
 from ..deployments.deployments import RETIRED, AttemptInputs, InputSource
-from ..deployments.endpoints import Callee, Endpoint, Targets
+from ..deployments.endpoints import Endpoint, Targets
 from ..deployments.installing import Route
 from .executors import Executor
 
@@ -30,37 +28,39 @@ _MAX_NOT_TAKEN = 10
 
 
 class Execution:
-    # What most executions never change.
-    admitted = delivered = False
-    number = scope = 0
-    attempt: Attempt | None = None
+    # What few executions change.
+    delivered = False
     attempt_number = retries_spent = times_not_taken = 0
-    replicas: Replicas = ()
-    busy: Sequence[Endpoint] = ()
-    """The replicas that it is counted on."""
-    inherited: ScopeName | None = None
-    """Its scope, if that is not its own."""
     covered = True
     """Whether its failure breaks its scope's barriers, and its calls to remote objects are remembered."""
-    propagated: Propagated = ()
-    variables: Payload = None
-    feeds: Sequence[Payload] | None = None
-    """Its inputs, once they have been captured for attempts that start later."""
-    observer: Observer | None = None
-    cached_on: tuple[Route, ...] = ()
-    """The routes whose loops keep its outputs."""
 
     def __init__(self, executor: Executor, targets: Targets, args: tuple[Any, ...]) -> None:
         self.executor = executor
         self.plan = executor.program.plan  # closing the graph replaces the executor's
         self.targets = targets
         self.args = args
+        self.number = self.scope = 0
+        self.admitted = False
+        self.attempt: Attempt | None = None
+        self.replicas: Replicas = ()
+        self.inherited: ScopeName | None = None
+        """Its scope, if that is not its own."""
+        self.propagated: Propagated = ()
+        self.observer: Observer | None = None
+        self.variables: Payload = None
+        self.feeds: Sequence[Payload] | None = None
+        """Its inputs, once they have been captured for attempts that start later."""
+        self.busy: Sequence[Endpoint] = ()
+        """The replicas that it is counted on."""
+        self.cached_on: tuple[Route, ...] = ()
+        """The route of each attempt so far, if their loops keep its outputs."""
 
     # The three ways to use one
 
     async def run(self) -> Any:
         try:
             self.begin()
+            self.admitted = self.executor.admission.try_acquire()
             if not self.admitted:
                 await self.wait_for_admission()
             while True:
@@ -82,6 +82,7 @@ class Execution:
         program = self.executor.program
         try:
             self.begin()
+            self.admitted = self.executor.admission.try_acquire()
             if not self.admitted:
                 await self.wait_for_admission()
             attempt = await self.send(self)
@@ -134,10 +135,6 @@ class Execution:
             self.propagated = executor.propagation.gather(activity.propagated if activity else ())
         if executor.observers.start is not None:
             self.observer = executor.observers.start(self.plan.name, f"{service.PROCESS}-{self.number}")
-        self.admitted = self.try_admission()
-
-    def try_admission(self) -> bool:
-        return self.executor.admission.try_acquire()
 
     async def wait_for_admission(self) -> None:
         executor = self.executor
@@ -156,7 +153,7 @@ class Execution:
         attempt_id = self.number if self.attempt is None else executor.scopes.new_number()
         waiter: asyncio.Future[None] = asyncio.Future(loop=deployment.loop)
         self.deployment = deployment
-        self.attempt = attempt = Attempt(attempt_id, self.number, route, len(self.plan.outputs), waiter)
+        self.attempt = attempt = Attempt(attempt_id, self.number, route, executor.output_count, waiter)
         deployment.submit(attempt, source)
         return attempt
 
@@ -172,12 +169,16 @@ class Execution:
                 return attempt
 
     def _choose_replicas(self) -> None:
-        self._release_replicas()
-        pools = [self.targets[index] for index in self.executor.pool_targets]
-        previous: Sequence[int | None] = self.replicas or [None] * len(pools)
-        self.replicas = tuple(map(_pick, pools, previous))
-        self.busy = [pool.replicas[choice] for pool, choice in zip(pools, self.replicas, strict=True)]
-        for replica in self.busy:
+        if self.busy:
+            self._release_replicas()
+        previous, choices = self.replicas, []
+        busy: list[Endpoint] = []
+        for index in self.executor.pool_targets:
+            pool = self.targets[index]
+            choices.append(pool.pick(previous[len(busy)] if previous else None))
+            busy.append(pool.replicas[choices[-1]])
+        self.replicas, self.busy = tuple(choices), busy
+        for replica in busy:
             replica.busy += 1
 
     def _release_replicas(self) -> None:
@@ -190,8 +191,11 @@ class Execution:
         executor = self.executor
         if executor.program.keeps:
             self.capture()
-            self._expect_caching()
-        feeds = pack(self.plan.feeds, self.args, executor.inputs_name) if self.feeds is None else self.feeds
+            assert self.attempt is not None
+            self.cached_on += (self.attempt.route,)
+            executor.scopes.broken[-self.number] = False  # its ledger
+            self.deployment.caller.retrying.add(self.number)
+        feeds = executor.pack(self.args) if self.feeds is None else self.feeds
         if self.variables is None and (self.propagated or self.observer):
             self._capture_variables()
         if attempt_id == self.scope and self.inherited is None and not executor.trace:
@@ -203,7 +207,7 @@ class Execution:
     def capture(self) -> None:
         """Capture the inputs now, for attempts that start later."""
         if self.feeds is None:
-            self.feeds = [*map(own, pack(self.plan.feeds, self.args, self.executor.inputs_name))]
+            self.feeds = [*map(own, self.executor.pack(self.args))]
             if self.propagated or self.observer:
                 self._capture_variables()
 
@@ -215,12 +219,6 @@ class Execution:
             names = self.executor.propagation.names(self.propagated)
             raise unsendable(f"One of the propagated variables {names}", error) from error
 
-    def _expect_caching(self) -> None:
-        assert self.attempt is not None
-        self.cached_on += (self.attempt.route,)
-        self.executor.scopes.broken[-self.number] = False  # its ledger
-        self.deployment.caller.retrying.add(self.number)
-
     # After an attempt
 
     def result(self, attempt: Attempt) -> Any:
@@ -230,6 +228,8 @@ class Execution:
         try:
             if attempt.returned is not None:
                 return decode(attempt.returned[0])
+            if self.executor.one_result:
+                return decode(attempt.values[0])
             for edge in plan.outputs:
                 value = decode(attempt.values[len(inlets)])
                 inlets.append((value,) if len(edge.parts) == 1 else value)
@@ -300,26 +300,9 @@ class Execution:
         if self.busy:
             self._release_replicas()
         if self.cached_on:
-            self._forget()
+            executor.scopes.close(-self.number)
+            for route in self.cached_on:
+                self.deployment.caller.forget(route, self.number)
+            self.cached_on = ()
         if self.observer is not None:
             self.report(None)
-
-    def _forget(self) -> None:
-        """Tell the loops that keep its outputs, by the links that lead to them now."""
-        hub = self.deployment.hub
-        self.executor.scopes.close(-self.number)
-        self.deployment.caller.retrying.discard(self.number)
-        if hub.closed or hub.loop.is_closed():
-            return
-        for route in self.cached_on:
-            for placement in route.placements:
-                if (address := placement.address) is None:
-                    hub.itself.send(Forget(CALLER_LOOP_PORT, self.number))
-                elif link := hub.dialled.get((address.life, self.plan.sites[placement.site].group)):
-                    link.send(Forget(LOOP_PORT, self.number))
-        self.cached_on = ()
-        hub.note_traffic()
-
-
-def _pick(pool: Callee, previous: int | None) -> int:
-    return pool.pick(previous)

@@ -6,11 +6,13 @@ import asyncio
 import weakref
 from asyncio import get_running_loop
 
+from ..._actor.edges import packer
 from ..._actor.limits import UNLIMITED, Limiter
 from ..._actor.propagation import Propagation
 from ..._codec.failures import Failure
 from ..._graph.plans import Plan
 from ..._graph.retries import Policy
+from ..._graph.templates import Slot
 from ..._observe.observers import Observers
 from ..._parts import parts
 from ..._protocol.addresses import Replicas
@@ -34,7 +36,10 @@ class Executor:
         self.unadmitted: dict[int, str] = {}
         """What each execution is waiting for, if it has yet to make an attempt."""
         self.trace = 0
-        self.inputs_name = f"An argument of {plan.name}"
+        self.pack = packer(plan.feeds, f"An argument of {plan.name}")
+        self.output_count = len(plan.outputs)
+        self.one_result = isinstance(plan.result, Slot) and len(plan.outputs[0].parts) == 1
+        """Whether the result is just what its first output brings."""
         pools = {site.pool: site.target for site in plan.sites if site.pool is not None and site.target is not None}
         self.pool_targets = [pools[pool] for pool in sorted(pools)]
         """Which of the targets are pools."""

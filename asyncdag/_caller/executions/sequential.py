@@ -43,9 +43,6 @@ class SequentialExecution(Execution):
         self._watcher: Observer | None = None
         """Its observer, which stays with the caller's loop."""
 
-    def try_admission(self) -> bool:
-        return False  # not before its turn to enter
-
     async def prepare(self) -> None:
         if failure := await service.wait(service.spawn(self._prepare())):
             raise failure.error()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -203,6 +204,7 @@ async def _stop(endpoints: Iterable[Endpoint]) -> None:
     alive = [endpoint for endpoint in endpoints if endpoint.death is None]
     try:
         if alive:
+            await asyncio.sleep(0)  # for the calls whose tasks have been made, and have yet to run
             await send_earlier_calls({endpoint.ref.id for endpoint in alive})
     finally:
         stopping = {endpoint: service.spawn(stop_actor(endpoint.ref)) for endpoint in alive}
