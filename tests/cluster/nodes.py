@@ -35,7 +35,7 @@ def on(node, cls=Worker, **options):
 
 def link_kinds():
     """In a call: the kinds of socket that its loop's links use, both those that it dialled and the others."""
-    sockets = [link.pipe.socket for link in CURRENT.get().host.hub.links()]
+    sockets = [link.pipe.socket for link in CURRENT.get().resources.hub.links()]
     return {socket.version() if hasattr(socket, "version") else socket.family.name for socket in sockets}
 
 

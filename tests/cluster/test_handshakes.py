@@ -13,9 +13,10 @@ import pytest
 from support import start
 
 import asyncdag
-from asyncdag._protocol import frames, messages
-from asyncdag._transport import connections as handshake
+from asyncdag._protocol import frames, handshake, messages
+from asyncdag._protocol.addresses import LOOP_PORT
 from asyncdag._transport import listeners
+from asyncdag._transport.connections import Connection, greet
 
 from .nodes import address_of, listening_for, relayed
 
@@ -39,14 +40,14 @@ def witness(tmp_path):
 
 def frame_with(witness):
     """A frame that an actor unpickles as soon as it gets it on a link."""
-    install = messages.INSTALL, messages.HOST_PORT, 2**61, 0, 1, "owner", None, None, (pickle.dumps(witness),)
-    body = marshal.dumps([install])
-    return frames.header(frames.BATCH, len(body)) + body
+    install = messages.Install(LOOP_PORT, 2**61, 2**61 + 1, 1, "owner", None, (pickle.dumps(witness),))
+    body = marshal.dumps([(messages.KINDS[messages.Install], tuple(install))])
+    return frames.header(frames.BATCH, 0, len(body)) + body
 
 
 @contextlib.asynccontextmanager
 async def connected(address):
-    connection = handshake.Connection(socket.create_connection((address.host, address.port)))
+    connection = Connection(socket.create_connection((address.host, address.port)))
     with contextlib.closing(connection):
         yield connection
 
@@ -71,7 +72,7 @@ async def address(left, key):
 
 async def test_a_peer_that_knows_the_secret_is_listened_to(address, witness):
     async with connected(address) as connection:
-        await handshake.greet(connection, address.secret, None, "test")
+        await greet(connection, address.secret, None, "test")
         await connection.write(frame_with(witness))
         while not witness.path.exists():
             await connection.read(1)
@@ -83,7 +84,7 @@ async def test_a_peer_that_knows_the_secret_is_listened_to(address, witness):
         pytest.param(lambda frame: frame * UNPROVED_BYTES, id="no handshake"),
         pytest.param(lambda frame: bytes(UNPROVED_BYTES) + frame, id="zeros"),
         pytest.param(lambda frame: random.Random(0).randbytes(UNPROVED_BYTES) + frame, id="garbage"),
-        pytest.param(lambda _: frames.header(frames.BLOB, 2**55).ljust(UNPROVED_BYTES), id="huge length"),
+        pytest.param(lambda _: frames.header(frames.BLOB, 0, 2**55).ljust(UNPROVED_BYTES), id="huge length"),
     ],
 )
 async def test_a_peer_with_no_secret_is_dropped_after_1_kib(address, witness, opening):
@@ -106,7 +107,7 @@ async def test_a_peer_with_a_wrong_secret_is_dropped(address, right, witness, se
         write = connection.write
         connection.write = lambda data: write(data + frame_with(witness))
         with pytest.raises(ConnectionError):
-            await handshake.greet(connection, wrong[secret], None, "test")
+            await greet(connection, wrong[secret], None, "test")
         assert await read_to_end(connection) == b""
     assert not witness.path.exists()
 
@@ -147,8 +148,8 @@ async def test_silent_and_slow_peers_are_dropped_after_5_s_and_keep_nobody_out(a
 
 async def test_damaged_frames_from_a_proved_peer_close_that_link_alone(address):
     async with connected(address) as connection:
-        await handshake.greet(connection, address.secret, None, "test")
-        await connection.write(frames.header(frames.BLOB, 2**55))
+        await greet(connection, address.secret, None, "test")
+        await connection.write(frames.header(frames.BLOB, 0, 2**55))
         await read_to_end(connection)
 
 

@@ -95,7 +95,7 @@ async def test_an_actor_that_lets_go_of_the_gil_at_the_last_moment_keeps_its_lin
         call = start(worker.hold.options(concurrency_group="wide")("last moment"))
         await worker.until("last moment", "start")
         await worker.apply(hold_the_gil_until_opened, fifo)
-        await until(lambda: not any(link.probing for link in current_hub().links()))
+        await until(lambda: not any(watch.probing for watch in current_hub()._watches.values()))
         await worker.open("last moment")
         await call
 
