@@ -22,7 +22,8 @@ import sys
 import pytest
 
 import asyncdag
-from asyncdag._actor.context import propagated
+from asyncdag._actor.propagation import Propagation
+from asyncdag._parts import parts
 
 from .pages import PAGES, ROOT, blocks
 
@@ -45,6 +46,7 @@ def check(tmp_path, monkeypatch, capsys):
         ):
             assert printed == block.output
 
+    propagated = parts[Propagation].variables
     before = list(propagated)
     yield check
     propagated[:] = before  # `propagate` holds for good, and later tests share this process

@@ -8,7 +8,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from support import Boom, cancel, collect, start
 
 import asyncdag
-from asyncdag._caller.executions.executions import Observers
+from asyncdag._observe.observers import Observers
+from asyncdag._parts import parts
 
 
 def install():
@@ -30,8 +31,8 @@ def installs():
 
 @pytest.fixture(autouse=True)
 def enabled(monkeypatch):
-    monkeypatch.setattr(Observers, "start", None)
-    monkeypatch.setattr(Observers, "relay", None)
+    monkeypatch.setattr(parts[Observers], "start", None)
+    monkeypatch.setattr(parts[Observers], "relay", None)
     install()
     asyncdag.enable_opentelemetry(install)
 
