@@ -19,6 +19,7 @@ from .._graph.plans import CALLER, Carries
 from .._interfaces import Backend, Gone
 from .._parts import parts
 from .._protocol.messages import SKIP, Put, Returned, Stopping
+from .._transport.links import UNREAD_SECONDS
 from .._transport.writing import BATCH_SECONDS
 from .caching import CacheEntry, ResultCache
 from .context import CURRENT, Activity, Around, CallInfo, ExecutionContext, ScopeName, is_destruction
@@ -31,9 +32,6 @@ from .streams import Inbox, Reader
 
 Input: TypeAlias = tuple[Inlet, int, Payload | Inbox]
 """What an edge brought, with the cost that is still to be acknowledged."""
-
-_UNREAD_SECONDS = 0.001
-"""How long calls may run, one after another, before the next one looks for its cancellation."""
 
 logger = logging.getLogger("asyncdag")
 
@@ -185,7 +183,7 @@ class Call(Activity):
         """Do what comes just before the method, and return its arguments."""
         node, resources = self.node, self.resources
         now = perf_counter()
-        if now - node.site.link.read_at > _UNREAD_SECONDS:
+        if now - resources.hub.poller.read_at > UNREAD_SECONDS:
             node.site.link.catch_up()
             if self.cancelled:
                 raise asyncio.CancelledError
@@ -250,14 +248,17 @@ class Call(Activity):
     def _finish(self, outputs: list[Payload] | None, error: BaseException | None) -> None:
         """The one ending. Whatever raises in here, the caller hears of the attempt and the slot is given back."""
         site, resources = self.node.site, self.resources
-        ended = perf_counter()
         resources.active -= 1
         # Send first, and tidy up while the reader is at work.
         try:
             try:
+                ended = perf_counter()
                 if not site.dropped:
                     self._send(None if self.cancelled else outputs, error)
-                    resources.hub.writer.settle(not resources.active)
+                    try:
+                        resources.hub.writer.settle(not resources.active)
+                    except Exception:  # the messages are queued whole, and the writer will try again
+                        logger.exception("Messages could not be written.")
             finally:
                 del self._calls[self.attempt_id]
                 self.task = self.producer = None
@@ -276,6 +277,7 @@ class Call(Activity):
         except BaseException as reason:
             logger.exception("A call of %s could not be finished.", self.node.name)
             site.abort(reason)
+            self.give_up_slot()
 
     def _send(self, outputs: list[Payload] | None, error: BaseException | None) -> None:
         """Send each edge its one message: a value, or else a skip after the news of its cause."""

@@ -131,8 +131,8 @@ class Activity:
     def give_up_slot(self) -> None:
         self.entitled = False
         if self.held:
-            self.held = False
             self.limiter.release()
+            self.held = False
 
 
 def is_destruction(error: BaseException, task: asyncio.Task[None] | None) -> bool:

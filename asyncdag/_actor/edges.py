@@ -69,14 +69,17 @@ class Outlet(SendWindow):
         cost = MESSAGE_COST + size_of(payload)
         if variables is not None:
             cost += size_of(variables)
-        self.link.send(
-            _new_message(Put, (self.port, self._id, cost, attempt_id, replicas, context, variables, payload))
-        )
         self.charge(cost)
-        if attempt_id > self._newest:
-            self._newest = attempt_id
-        if self._waiting:
-            self._wake_next()
+        try:
+            if attempt_id > self._newest:
+                self._newest = attempt_id
+            if self._waiting:
+                self._wake_next()
+            fields = self.port, self._id, cost, attempt_id, replicas, context, variables, payload
+            self.link.send(_new_message(Put, fields))  # last, so that if this method raises, nothing has been sent
+        except BaseException:
+            self.ack(cost)
+            raise
 
     def holds_back(self, attempt_id: int) -> bool:
         """Return whether an attempt's call has to wait before it starts."""

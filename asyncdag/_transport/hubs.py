@@ -47,8 +47,8 @@ class Hub:
         """By life and group."""
         self.accepted: dict[str, SocketLink] = {}
         """By connection, oldest first."""
-        self._poller = Poller(loop, poll_seconds)
-        self.writer = self._poller.writer
+        self.poller = Poller(loop, poll_seconds)
+        self.writer = self.poller.writer
         self._residents: dict[object, Any] = {}
         self._connecting: dict[tuple[str, str | None], list[Reached]] = {}
         self._watches: dict[SocketLink, SilenceWatch] = {}
@@ -113,7 +113,7 @@ class Hub:
             service.post(self.loop, link.close if self.closed else link.start_reading)
 
     def _add(self, table: dict[K, SocketLink], key: K, connection: Connection, address: Address | None) -> SocketLink:
-        link = table[key] = SocketLink(self.loop, self.ports, self._poller, connection.claim(), address)
+        link = table[key] = SocketLink(self.loop, self.ports, self.poller, connection.claim(), address)
         self._watches[link] = SilenceWatch(link)
         link.on_close = lambda: (table.pop(key, None), self._watches.pop(link, None))
         return link
@@ -136,7 +136,7 @@ class Hub:
 
     def _check(self) -> None:
         self._checking = False
-        self._poller.restart()
+        self.poller.restart()
         for link, watch in list(self._watches.items()):
             link.attachments.shrink()
             watch.check()

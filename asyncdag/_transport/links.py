@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
 from .._codec.payloads import BufferPayload, own
 from .._protocol.addresses import Address
 from .._protocol.messages import Message
+
+UNREAD_SECONDS = 0.001
+"""How long calls may run, one after another, before the next one looks for its cancellation."""
 
 logger = logging.getLogger("asyncdag")
 
@@ -30,9 +32,6 @@ class Receiver:
 class Link:
     """Its users send, flush and close. Others derive from it, and say how."""
 
-    read_at = math.inf
-    """When it last looked for messages."""
-
     def __init__(self, ports: Mapping[int, Receiver], peer: str, address: Address | None = None) -> None:
         self.peer = peer
         """Names the loop at the other end."""
@@ -43,7 +42,7 @@ class Link:
         self._ports = ports
 
     def send(self, message: Message) -> None:
-        """Queue a message, whole or not at all. The caller then flushes, or has the loop's writer settle."""
+        """Queue a message, whole, or raise and queue nothing. The caller then flushes, or has its writer settle."""
         raise NotImplementedError
 
     def flush(self) -> None:
@@ -54,7 +53,7 @@ class Link:
         self.flush()
 
     def catch_up(self) -> None:
-        """Deliver what has arrived, without waiting for the loop to turn."""
+        """Deliver what has arrived, without waiting for the loop to turn, unless that has only just been done."""
 
     def deliver(self, message: Message) -> None:
         receiver = self._ports.get(message[0])

@@ -24,22 +24,21 @@ T = TypeVar("T")
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
-_READ_SIZE = (96 * 1024,)  # a larger buffer would be mapped and unmapped at each read
 _TLS_SLICE = 256 * 1024
 
 
 class Pipe:
-    def __init__(self, connected: socket.socket) -> None:
+    def __init__(self, connected: socket.socket, buffer: memoryview) -> None:
         self.socket = connected
         self.descriptor = connected.fileno()
         self.lock = threading.RLock()
         self.backlog: deque[memoryview] = deque()
-        """What is still to be written. A frame is added to it whole, under the lock."""
+        """What is still to be written. A frame is added to it whole, by one statement."""
         self.secure = isinstance(connected, ssl.SSLSocket)
         self.ended = False
         """Whether the end of the stream has been read."""
         self._send = self._send_secure if self.secure else connected.send
-        self._receive = self._secured(connected.recv) if self.secure else connected.recv
+        self._buffer = buffer
         self._receive_into = self._secured(connected.recv_into) if self.secure else connected.recv_into
 
     def push(self) -> None:
@@ -66,8 +65,9 @@ class Pipe:
         """Give a parser what has arrived. Return whether there was anything."""
         try:
             if parser.partial is None:
-                parser.chunks += map(self._receive, _READ_SIZE)
-                self.ended = not parser.chunks[-1]
+                (count,) = map(self._receive_into, (self._buffer,))
+                parser.chunks += (b"" + self._buffer[:count],)
+                self.ended = not count
             elif space := parser.space():
                 parser.counts += map(self._receive_into, (space,))
                 self.ended = not parser.counts[-1]

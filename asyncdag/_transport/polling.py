@@ -25,6 +25,10 @@ class Poller:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, seconds: float) -> None:
         self.writer = WriteScheduler(self.note_traffic, service.call_later)
+        self.buffer = memoryview(bytearray(256 * 1024))
+        """All of the loop's links read into this."""
+        self.read_at = 0.0
+        """When the loop last read one of them, and so knew of all that had messages."""
         self._loop = loop
         self._context = contextvars.Context()
         self._seconds = seconds

@@ -25,7 +25,7 @@ from .._protocol.messages import KINDS, TYPES, Message, PackedMessage
 from . import service
 from .attachments import Attachments, Manifest
 from .connections import Connection
-from .links import Link, Receiver
+from .links import UNREAD_SECONDS, Link, Receiver
 from .pipes import Pipe
 from .polling import Poller
 from .references import RefChannel
@@ -50,12 +50,12 @@ class SocketLink(Link):
         super().__init__(ports, connection.peer, address)
         self.id = connection.id
         self.loop = loop
-        self.pipe = pipe = Pipe(connection.socket)
+        self.pipe = pipe = Pipe(connection.socket, poller.buffer)
         self.on_close: Callable[[], object] = lambda: None
         """Is called before the `on_lost` callbacks, which may dial again."""
         self.heard = True
-        self.read_at = 0.0
         self._poller = poller
+        self._caught_up_at = 0.0
         self._dirty = poller.writer.dirty
         refs = RefChannel(connection.id, address, functools.partial(service.post, loop, self._read), pipe.cut)
         self.attachments = Attachments(connection.side, refs, self.flush)
@@ -72,14 +72,18 @@ class SocketLink(Link):
     def send(self, message: Message) -> None:
         if not self.open:
             return
-        if type(message[-1]) is BufferPayload or type(message[-2]) is BufferPayload:
-            self.flush(self.attachments.detach(message))
+        fields = message[:]
+        if type(fields[-1]) is BufferPayload or type(fields[-2]) is BufferPayload:
+            if self._outbox:
+                self.flush()
+            frames = [memoryview(frame) for frame in self.attachments.detach(message)]
+            self._dirty[self] = None
+            self.pipe.backlog += frames
             return
-        outbox = self._outbox
-        self._dirty[self] = None
-        outbox.append((KINDS[type(message)], message[:]))
-        if len(outbox) >= _MAX_OUTBOX:
+        if len(self._outbox) >= _MAX_OUTBOX:
             self.flush()
+        self._dirty[self] = None
+        self._outbox += ((KINDS[type(message)], fields),)
 
     def beat(self) -> None:
         """Show the peer that the link works. Any thread may."""
@@ -136,11 +140,16 @@ class SocketLink(Link):
             self.loop.add_reader(self.pipe.descriptor, reader)
 
     def catch_up(self) -> None:
-        while contextvars.Context().run(self._read):
-            pass
+        poller = self._poller
+        if perf_counter() - self._caught_up_at > UNREAD_SECONDS:
+            read_at = poller.read_at  # this says nothing of the loop's other links
+            while contextvars.Context().run(self._read):
+                pass
+            poller.read_at, self._caught_up_at = read_at, perf_counter()
 
     def _read_to_end(self) -> None:
-        self.catch_up()
+        while self._read():
+            pass
         self.close()
 
     def _read(self) -> bool:
@@ -150,7 +159,7 @@ class SocketLink(Link):
         pipe, parser = self.pipe, self._parser
         self._reading = True
         try:
-            self.read_at = perf_counter()
+            self._poller.read_at = perf_counter()
             if more := pipe.read(parser):
                 self.heard = True
             parser.parse()
@@ -162,7 +171,7 @@ class SocketLink(Link):
                 service.post(self.loop, self._read)
             if more:
                 self._poller.note_traffic()
-        except (FrameError, MemoryError):
+        except (FrameError, MemoryError, EOFError, ValueError, TypeError):
             logger.exception("A link carried something that could not be read, and was closed.")
             self.close()
             return False
@@ -177,9 +186,9 @@ class SocketLink(Link):
         while frames:
             kind, name, body = frames[0]
             if kind == BATCH:
-                self._inbox += _load(body)
+                self._inbox += marshal.loads(body)
             elif kind == ATTACHED:
-                message_kind, fields = _load(body)
+                message_kind, fields = marshal.loads(body)
                 manifest = _new_message(Manifest, fields)
                 self.attachments.announce(manifest)
                 self._inbox += ((message_kind, manifest),)
@@ -232,10 +241,3 @@ class SocketLink(Link):
         self.open = False
         self.pipe.lock = threading.RLock()
         self._release()
-
-
-def _load(body: bytes | bytearray) -> Any:
-    try:
-        return marshal.loads(body)
-    except (EOFError, ValueError, TypeError) as error:
-        raise FrameError(f"a frame holds no messages: {error}") from error

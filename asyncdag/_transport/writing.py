@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Protocol
 
-BATCH_SECONDS = 100e-6
+BATCH_SECONDS = 400e-6
 """How long output may gather, on a busy loop, before it is worth a write of its own."""
 BACKSTOP_SECONDS = 0.005
 

@@ -225,6 +225,7 @@ class Execution:
         """Decode what a successful attempt brought."""
         plan = self.plan
         inlets: list[Sequence[Any]] = []
+        edge = None
         try:
             if attempt.returned is not None:
                 return decode(attempt.returned[0])
@@ -234,7 +235,7 @@ class Execution:
                 value = decode(attempt.values[len(inlets)])
                 inlets.append((value,) if len(edge.parts) == 1 else value)
         except Exception as error:
-            source = "the node that raised Return" if attempt.returned else plan.outputs[len(inlets)].source_name
+            source = "the node that raised Return" if attempt.returned else (edge or plan.outputs[0]).source_name
             raise unreadable(f"The result of {source}", error) from error
         return fill(plan.result, inlets)
 
