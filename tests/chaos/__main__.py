@@ -6,7 +6,6 @@ import contextlib
 import logging
 import logging.handlers
 import pathlib
-import re
 import sys
 import tempfile
 import time
@@ -45,8 +44,11 @@ def run(options, folder):
 
 def shows_only_interrupts(log):
     """An interrupt that comes between executions, as the loop writes what has gathered, can only be logged."""
-    raised = re.findall(r"^Traceback .*\n(?: .*\n)*(.*)", log, re.MULTILINE)
-    return 0 < len(raised) == log.count("Traceback (") and all(number_in(line) is not None for line in raised)
+    _, *tracebacks = log.split("Traceback (most recent call last):\n")
+    # Of a chain, the last is what was logged. The others are what the process was dealing with when it was struck.
+    logged = [text for text in tracebacks if not text.rstrip().endswith("another exception occurred:")]
+    raised = [next((line for line in text.splitlines() if not line.startswith(" ")), "") for text in logged]
+    return bool(raised) and all(number_in(line) is not None for line in raised)
 
 
 def main():
