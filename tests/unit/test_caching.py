@@ -6,7 +6,14 @@ from asyncdag._actor.caching import CacheEntry, ResultCache
 from asyncdag._codec.payloads import BufferPayload, ByReference
 
 LINK, NEW_LINK = object(), object()
+CALL, LATER_CALL = object(), object()
 SCOPE = 5
+
+
+def run(entry, outputs):
+    assert entry.claim(CALL, SCOPE) is None
+    entry.keep(outputs)
+    entry.release(CALL)
 
 
 @pytest.fixture
@@ -15,12 +22,12 @@ def cache():
     cache = ResultCache()
     cache.attach("caller", LINK, [])
     for execution in (1, 2):
-        cache.entry("caller", execution, 0, 0).keep(SCOPE, [execution])
+        run(cache.entry("caller", execution, 0, 0), [execution])
     return cache
 
 
 def kept(cache, execution, node=0, caller="caller"):
-    return cache.entry(caller, execution, node, 1).outputs(SCOPE)
+    return cache.entry(caller, execution, node, 1).claim(LATER_CALL, SCOPE)
 
 
 def test_outputs_belong_to_one_node_of_one_execution_of_one_caller(cache):
@@ -30,7 +37,17 @@ def test_outputs_belong_to_one_node_of_one_execution_of_one_caller(cache):
 
 
 def test_an_attempt_in_a_new_scope_gets_none_of_the_old_scopes_outputs(cache):
-    assert cache.entry("caller", 1, 0, 1).outputs(SCOPE + 1) is None
+    assert cache.entry("caller", 1, 0, 1).claim(LATER_CALL, SCOPE + 1) is None
+
+
+def test_only_a_call_that_has_to_run_is_noted_as_running_and_only_it_releases_the_entry():
+    entry = CacheEntry(0)
+    assert entry.claim(CALL, SCOPE) is None
+    entry.release(LATER_CALL)
+    assert entry.running is CALL
+    entry.keep([7])
+    entry.release(CALL)
+    assert entry.claim(LATER_CALL, SCOPE) == [7] and entry.running is None
 
 
 def test_an_entry_knows_the_latest_attempt_whatever_order_they_ask_in(cache):
@@ -38,23 +55,23 @@ def test_an_entry_knows_the_latest_attempt_whatever_order_they_ask_in(cache):
 
 
 def test_what_is_kept_does_not_change_with_the_value():
-    entry, memory = CacheEntry(), bytearray(b"before")
-    entry.keep(SCOPE, [BufferPayload([b"pickle"], [memoryview(memory)], [])])
+    entry, memory = CacheEntry(0), bytearray(b"before")
+    run(entry, [BufferPayload([b"pickle"], [memoryview(memory)], [])])
     memory[:] = b"after!"
-    assert entry.outputs(SCOPE)[0].buffers == [b"before"]
+    assert entry.claim(LATER_CALL, SCOPE)[0].buffers == [b"before"]
 
 
 def test_nothing_is_kept_if_one_reader_was_given_the_value_itself():
-    entry = CacheEntry()
-    entry.keep(SCOPE, [1, ByReference([])])
-    assert entry.outputs(SCOPE) is None
+    entry = CacheEntry(0)
+    run(entry, [1, ByReference([])])
+    assert entry.claim(LATER_CALL, SCOPE) is None
 
 
 def test_forgetting_frees_one_execution_and_may_be_repeated(cache):
     for caller in ("caller", "caller", "stranger"):
-        cache.forget(caller, 1)
+        cache.forget(caller, [1, 3])
     assert len(cache) == 1 and cache.holds_any("caller") and not cache.holds_any("stranger")
-    cache.forget("caller", 2)
+    cache.forget("caller", [2])
     assert len(cache) == 0 and not cache.holds_any("caller")
 
 

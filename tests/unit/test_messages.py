@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from asyncdag._codec.payloads import LARGE, BufferPayload
 from asyncdag._protocol import messages
 from asyncdag._protocol.frames import ATTACHED, FrameParser
-from asyncdag._protocol.messages import KINDS, SKIP, TYPES, Connect
-from asyncdag._transport.attachments import Attachments, group_by_size
+from asyncdag._protocol.messages import KINDS, SKIP, TYPES, Connect, Put
+from asyncdag._transport.attachments import Attachments, Manifest, group_by_size
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
@@ -48,10 +48,11 @@ def carry_as_blobs(message):
     *blobs, (kind, _, body) = parser.frames
     for blob in blobs:
         receiver.on_frame(*blob)
-    manifest = marshal.loads(body)
+    message_kind, fields = marshal.loads(body)
+    manifest = Manifest(*fields)
     receiver.announce(manifest)
     assert kind == ATTACHED and receiver.is_complete(manifest)
-    return TYPES[manifest[0]](*receiver.attach(manifest))
+    return TYPES[message_kind](*receiver.attach(manifest))
 
 
 def contents(field):
@@ -92,6 +93,7 @@ def test_a_message_with_buffers_comes_back_the_same(cls, pickle_size):
 
 def test_an_address_does_not_show_in_a_repr():
     assert "secret" not in repr(Connect(1, 2, b"secret"))
+    assert "secret" not in repr(Put(1, 2, 3, 4, (), (4, 0, "owner", 4, b"secret", 0, 0), None, None))
 
 
 @seeded
