@@ -102,6 +102,9 @@ class Backend(ForeignGraphs, abc.ABC):
     @abc.abstractmethod
     def close(self) -> None: ...
 
+    def disown(self) -> None:
+        """In a forked child: let the process end without waiting for the backend, or ending it."""
+
     def connected(self) -> bool:
         return True
 

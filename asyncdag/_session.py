@@ -66,6 +66,7 @@ class Session:
     def disown(self) -> None:
         """In a forked child: leave the actors, the links and the backend to the parent."""
         self._hubs.disown()
+        self.backend.disown()
         self._withdraw()
 
     def _withdraw(self) -> None:

@@ -18,7 +18,8 @@ from .._errors import Return
 from .._graph.plans import CALLER, Carries
 from .._interfaces import Backend, Gone
 from .._parts import parts
-from .._protocol.messages import SKIP, Put, Returned, Stopping
+from .._protocol.addresses import Replicas
+from .._protocol.messages import SKIP, PackedContext, Returned, Stopping
 from .._transport.links import UNREAD_SECONDS
 from .._transport.writing import BATCH_SECONDS
 from .caching import CacheEntry, ResultCache
@@ -30,6 +31,8 @@ from .propagation import Propagation
 from .records import Span
 from .streams import Inbox, Reader
 
+Heading: TypeAlias = tuple[int, Replicas, PackedContext | None, Payload]
+"""What every `Put` of an attempt says: its id, its replicas, its context and its variables."""
 Input: TypeAlias = tuple[Inlet, int, Payload | Inbox]
 """What an edge brought, with the cost that is still to be acknowledged."""
 
@@ -57,12 +60,14 @@ class Call(Activity):
         "variables",
     )
 
-    def __init__(self, node: BoundNode, calls: dict[int, Call], put: Put, inputs: list[Input], cancelled: bool) -> None:
-        """`put` is any of its inputs' messages. It is in `calls` until it is over."""
+    def __init__(
+        self, node: BoundNode, calls: dict[int, Call], heading: Heading, inputs: list[Input], cancelled: bool
+    ) -> None:
+        """It is in `calls` until it is over."""
         self.node = node
         self.resources = resources = node.site.resources
         self.limiter = node.limiter
-        self.attempt_id, self.replicas, self.context, self.variables = put[3:7]
+        self.attempt_id, self.replicas, self.context, self.variables = heading
         self.cancelled = cancelled
         self.started = self.entitled = self.held = False
         self.waits = 0
@@ -133,7 +138,7 @@ class Call(Activity):
                     outputs = self._claim()
                 if outputs is None:
                     for outlet in self._outlets:
-                        if outlet.full:
+                        if outlet.room <= 0:
                             break
                     else:
                         self.entitled = self.held = self.limiter.try_acquire()

@@ -8,18 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from .._codec.failures import unsendable
-from .._codec.payloads import ByReference, Payload, size_of
+from .._codec.payloads import SIZED, ByReference, Payload, size_of
 from .._codec.values import encode
 from .._graph.placeholders import selector
 from .._graph.plans import Carries, Edge
 from .._protocol.addresses import Replicas, SitePorts
 from .._protocol.credit import EDGE_WINDOW, MESSAGE_COST, ReceiveWindow, SendWindow
-from .._protocol.messages import Ack, PackedContext, Put
+from .._protocol.messages import PUT, Ack, PackedContext
 from .._transport.links import Link
 
 _NOTHING = object()
 _MAX_ROUTES = 1024
-_new_message = tuple.__new__
 
 
 Pack: TypeAlias = Callable[[Any], list[Payload]]
@@ -32,7 +31,6 @@ def packer(edges: Sequence[Edge], what: str, by_reference_in: int | None = None)
     def pack(value: Any) -> list[Payload]:
         payloads: list[Payload] = []
         last: object = _NOTHING
-        payload: Payload = None
         for select, by_reference in steps:
             part = value if select is None else select(value)
             if by_reference:
@@ -66,20 +64,16 @@ class Outlet(SendWindow):
     def put(
         self, attempt_id: int, replicas: Replicas, context: PackedContext | None, variables: Payload, payload: Payload
     ) -> None:
-        cost = MESSAGE_COST + size_of(payload)
+        cost = MESSAGE_COST + size_of(payload) if type(payload) in SIZED else MESSAGE_COST
         if variables is not None:
             cost += size_of(variables)
-        self.charge(cost)
-        try:
-            if attempt_id > self._newest:
-                self._newest = attempt_id
-            if self._waiting:
-                self._wake_next()
-            fields = self.port, self._id, cost, attempt_id, replicas, context, variables, payload
-            self.link.send(_new_message(Put, fields))  # last, so that if this method raises, nothing has been sent
-        except BaseException:
-            self.ack(cost)
-            raise
+        if attempt_id > self._newest:
+            self._newest = attempt_id
+        if self._waiting:
+            self._wake_next()
+        # Last, and with no call after it, so that if this method raises, nothing has been sent.
+        self.link.send_fields(PUT, (self.port, self._id, cost, attempt_id, replicas, context, variables, payload))
+        self.room -= cost
 
     def holds_back(self, attempt_id: int) -> bool:
         """Return whether an attempt's call has to wait before it starts."""
@@ -128,13 +122,14 @@ class _OrderOutlet(Outlet):
 class Inlet(ReceiveWindow):
     """Receives along one edge, from one replica."""
 
-    __slots__ = ("brings_data", "edge", "link", "port", "position", "streams")
+    __slots__ = ("brings_data", "edge", "link", "port", "position", "streams", "target")
 
     def __init__(self, edge: Edge, position: int, link: Link, port: int) -> None:
         super().__init__(EDGE_WINDOW, lambda cost: link.send_now(Ack(port, edge.id, None, cost)))
         self.edge = edge
         self.streams = edge.carries is Carries.STREAM
         self.brings_data = bool(edge.parts)
+        self.target = edge.target
         self.position = position
         """Its place among its node's inputs."""
         self.link = link

@@ -7,9 +7,9 @@ from collections.abc import AsyncGenerator
 from time import perf_counter
 from typing import Any
 
-from .._codec.payloads import Payload, size_of
+from .._codec.payloads import SIZED, Payload, size_of
 from .._protocol.credit import ITEM_COST, STREAM_WINDOW, SendWindow
-from .._protocol.messages import End, Item
+from .._protocol.messages import ITEM, End
 from .._transport import service
 from .._transport.writing import BATCH_SECONDS
 from .context import Activity
@@ -17,7 +17,6 @@ from .edges import Outlet, packer
 
 _TURN_SECONDS = 0.001
 """How long a producer that never awaits may keep its loop from turning."""
-_new_message = tuple.__new__
 
 
 class Producer:
@@ -72,11 +71,11 @@ class Producer:
             for index, payload in enumerate(pack(item)):
                 if reader := readers.get(edge := ids[index]):
                     outlet, window = reader
-                    size = size_of(payload)
+                    size = size_of(payload) if type(payload) in SIZED else 0
                     cost = size if size > ITEM_COST else ITEM_COST
-                    outlet.link.send(_new_message(Item, (outlet.port, edge, cost, attempt_id, payload)))
-                    window.charge(cost)
-                    full = full or window.full
+                    outlet.link.send_fields(ITEM, (outlet.port, edge, cost, attempt_id, payload))
+                    window.room -= cost
+                    full = full or window.room <= 0
             now = perf_counter()
             writer.settle(not turned or now - before > BATCH_SECONDS)
             while full and any(window.full for _, window in readers.values()):

@@ -41,7 +41,7 @@ class SiteRunner(Receiver):
     ) -> None:
         self.site = site
         self.graph = graph
-        self.runners = {node.id: NodeRunner(BoundNode(site, node, batchers), plan.ordered) for node in plan.nodes}
+        self.runners = {node.id: NodeRunner(BoundNode(site, node, batchers), self._is_held_up) for node in plan.nodes}
         self.receipts: deque[tuple[int, int]] = deque(maxlen=_RECEIPTS)
         """The latest attempts and edges that brought something from a peer. If that dies, these no longer need it."""
         self._inlets = site.edges.inlets
@@ -74,6 +74,11 @@ class SiteRunner(Receiver):
         self._inboxes.clear()
         for runner in runners.values():
             runner.close()
+
+    def _is_held_up(self) -> bool:
+        """Return whether a call here has stood aside for something other than room for its result."""
+        calls = [call for runner in self.runners.values() for call in runner.calls.values()]
+        return any(call.waits for call in calls) and not any(outlet.full for outlet in self.site.edges.outlets.values())
 
     def on_error(self, link: Link, message: Message, error: BaseException) -> None:
         self.site.abort(error)
@@ -112,18 +117,20 @@ class SiteRunner(Receiver):
     # Edges
 
     def _on_put(self, link: Link, put: Put) -> None:
-        edge_id, attempt_id, payload = put.edge, put.attempt_id, put.payload
-        inlet = self._inlets.get((link, edge_id)) or self.site.edges.open_inlet(link, edge_id, put.replicas)
+        _, edge_id, cost, attempt_id, replicas, context, variables, payload = put
+        inlet = self._inlets.get((link, edge_id)) or self.site.edges.open_inlet(link, edge_id, replicas)
         value: Payload | Inbox = payload
         if payload is not SKIP:  # the news of a skip's cause may have been lost with its sender
             if inlet.streams:
                 value = self._inboxes[attempt_id, edge_id] = Inbox(inlet, attempt_id)
             elif link is not self.site.link:
                 self.receipts.append((attempt_id, edge_id))
-        self.runners[inlet.edge.target].receive(put, inlet, value, attempt_id in self._cancelled)
+        cancelled = payload is SKIP or attempt_id in self._cancelled
+        self.runners[inlet.target].receive((attempt_id, replicas, context, variables), (inlet, cost, value), cancelled)
 
     def _on_item(self, link: Link, item: Item) -> None:
-        self._inboxes[item.attempt_id, item.edge].add(item)
+        _, edge, cost, attempt_id, payload = item
+        self._inboxes[attempt_id, edge].add(cost, payload)
 
     def _on_end(self, link: Link, end: End) -> None:
         self._inlets[link, end.edge].take(end.cost)

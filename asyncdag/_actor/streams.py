@@ -10,7 +10,7 @@ from .._codec.failures import Failure, unreadable
 from .._codec.payloads import Payload
 from .._codec.values import decode
 from .._protocol.credit import STREAM_WINDOW, ReceiveWindow
-from .._protocol.messages import SKIP, Ack, Item, Leave
+from .._protocol.messages import SKIP, Ack, Leave
 from .._transport import service
 from .context import CURRENT, aside
 from .edges import Inlet
@@ -35,14 +35,13 @@ class Inbox:
         )
         self._waiter: asyncio.Future[None] | None = None
 
-    def add(self, item: Item) -> None:
+    def add(self, cost: int, payload: Payload) -> None:
         if self.left:
             return
-        cost = item.cost
         if self.stuck:
             self._window.take(cost)
             cost = 0
-        self.items.append((cost, item.payload))
+        self.items.append((cost, payload))
         if self._waiter is not None:
             self.wake()
 

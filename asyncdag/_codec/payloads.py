@@ -44,7 +44,8 @@ Payload: TypeAlias = bool | int | float | str | bytes | EllipsisType | tuple[byt
 """A small immutable value is its own payload, and another small value is a tuple of one pickle."""
 
 
-_SIZED = frozenset([tuple, str, bytes, BufferPayload])
+SIZED = frozenset([tuple, str, bytes, BufferPayload])
+"""The types of the payloads that have a size."""
 
 
 def own(payload: Payload) -> Payload:
@@ -56,8 +57,8 @@ def own(payload: Payload) -> Payload:
 
 def size_of(payload: Payload) -> int:
     """Return about how many bytes a payload takes."""
-    if type(payload) not in _SIZED:
-        return 0
     if type(payload) is tuple:
         return len(payload[0])
-    return payload.size if type(payload) is BufferPayload else len(payload)  # type: ignore[arg-type]
+    if type(payload) is BufferPayload:
+        return payload.size
+    return len(payload) if type(payload) is str or type(payload) is bytes else 0

@@ -86,7 +86,6 @@ class SitePlan(NamedTuple):
     """As `Plan.pools`."""
     keeps: bool
     """Whether outputs are kept for a later attempt."""
-    ordered: bool
 
 
 @dataclass(frozen=True)
@@ -125,7 +124,7 @@ class Plan:
         nodes: list[list[Node]] = [[] for _ in self.sites]
         for node in self.nodes:
             nodes[node.site].append(node)
-        return [SitePlan(site, tuple(some), self.pools, keeps, self.sequential) for site, some in enumerate(nodes)]
+        return [SitePlan(site, tuple(some), self.pools, keeps) for site, some in enumerate(nodes)]
 
     def exits(self, site: int) -> list[Edge]:
         """Return the edges that leave a site. An attempt that has had them all has no more need of it."""

@@ -20,36 +20,41 @@ _ACKS_PER_WINDOW = 8
 
 
 class SendWindow:
-    __slots__ = ("full", "limit", "unacked")
+    """Is full when it has no `room`. The hottest senders subtract from that themselves."""
+
+    __slots__ = ("limit", "room")
 
     def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.unacked = 0
-        self.full = False
+        self.limit = self.room = limit
+
+    @property
+    def full(self) -> bool:
+        return self.room <= 0
+
+    @property
+    def unacked(self) -> int:
+        return self.limit - self.room
 
     def charge(self, cost: int) -> None:
-        self.unacked += cost
-        self.full = self.unacked >= self.limit
+        self.room -= cost
 
     def ack(self, cost: int) -> bool:
         """Return whether this has made room in a full window."""
-        was_full = self.full
-        self.charge(-cost)
-        return was_full and not self.full
+        self.room += cost
+        return 0 < self.room <= cost
 
 
 class ReceiveWindow:
     """Acknowledges in instalments. What it holds back is too little to keep the sender's window full."""
 
-    __slots__ = ("_instalment", "_send_ack", "_taken")
+    __slots__ = ("_due_in", "_instalment", "_send_ack")
 
     def __init__(self, limit: int, send_ack: Callable[[int], None]) -> None:
-        self._instalment = limit // _ACKS_PER_WINDOW
+        self._instalment = self._due_in = limit // _ACKS_PER_WINDOW
         self._send_ack = send_ack
-        self._taken = 0
 
     def take(self, cost: int) -> None:
-        self._taken += cost
-        if self._taken >= self._instalment:
-            taken, self._taken = self._taken, 0
-            self._send_ack(taken)
+        self._due_in = due_in = self._due_in - cost
+        if due_in <= 0:
+            self._due_in = self._instalment
+            self._send_ack(self._instalment - due_in)

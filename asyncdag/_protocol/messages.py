@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import typing
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .._codec.payloads import Payload
 from .addresses import Replicas
@@ -296,5 +296,9 @@ Message: TypeAlias = (
 TYPES: tuple[type[Message], ...] = typing.get_args(Message)
 KINDS: Mapping[type[Message], int] = {cls: kind for kind, cls in enumerate(TYPES)}
 
-PackedMessage: TypeAlias = tuple[int, tuple[object, ...]]
-"""A message as `marshal` writes it: its kind, and its fields."""
+PUT, ITEM = KINDS[Put], KINDS[Item]
+"""The kinds that come by the million. Making an instance of a named tuple would be a tenth of such a message's cost,
+so their handlers may be given a plain tuple of the same fields, and must unpack it."""
+
+Fields: TypeAlias = tuple[Any, ...]
+"""A message's fields in order. With its kind, this is what `marshal` writes."""

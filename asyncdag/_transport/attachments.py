@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 from .._codec.payloads import LARGE, Buffer, BufferPayload
 from .._protocol.frames import ATTACHED, BLOB, RESEND, RETIRE, FrameError, header
-from .._protocol.messages import KINDS, Message
+from .._protocol.messages import Fields
 from .memory import Borrower, Lender, Segment
 from .references import RefChannel
 
@@ -69,7 +69,7 @@ class Attachments:
 
     # Sending
 
-    def detach(self, message: Message) -> list[bytes]:
+    def detach(self, kind: int, message: Fields) -> list[bytes]:
         """Return the frames of a message, having copied its buffers. If this raises, nothing has been sent."""
         fields: list[object] = list(message)
         payloads: list[_Field] = []
@@ -89,7 +89,7 @@ class Attachments:
         try:
             places, regions, frames = self._copy(buffers, loans)
             ticket = self.refs.send(refs) if refs else None
-            body = marshal.dumps((KINDS[type(message)], (fields, payloads, places, regions, ticket)), 2)
+            body = marshal.dumps((kind, (fields, payloads, places, regions, ticket)), 2)
             return [*frames, header(ATTACHED, 0, len(body)) + body]
         except BaseException:
             for segment in loans:

@@ -6,9 +6,9 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
-from .._codec.payloads import BufferPayload, own
+from .._codec.payloads import own
 from .._protocol.addresses import Address
-from .._protocol.messages import Message
+from .._protocol.messages import KINDS, TYPES, Fields, Message
 
 UNREAD_SECONDS = 0.001
 """How long calls may run, one after another, before the next one looks for its cancellation."""
@@ -43,6 +43,9 @@ class Link:
 
     def send(self, message: Message) -> None:
         """Queue a message, whole, or raise and queue nothing. The caller then flushes, or has its writer settle."""
+        self.send_fields(KINDS[type(message)], message[:])
+
+    def send_fields(self, kind: int, fields: Fields) -> None:
         raise NotImplementedError
 
     def flush(self) -> None:
@@ -83,9 +86,8 @@ class Link:
 class LoopbackLink(Link):
     """From a loop to itself. It delivers at once."""
 
-    def send(self, message: Message) -> None:
-        if type(message[-1]) is BufferPayload:
-            message = tuple.__new__(type(message), (*message[:-1], own(message[-1])))
+    def send_fields(self, kind: int, fields: Fields) -> None:
+        message = TYPES[kind]._make((*fields[:-1], own(fields[-1])))
         try:
             self.deliver(message)
         except Exception as error:

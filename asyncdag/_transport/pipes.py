@@ -47,7 +47,7 @@ class Pipe:
         try:
             while backlog:
                 head = backlog[0]
-                size = len(head)
+                size = head.nbytes
                 (sent,) = map(self._send, (head,))
                 if sent == size:
                     del backlog[0]

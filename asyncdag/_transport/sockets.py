@@ -20,8 +20,8 @@ from typing import Any
 
 from .._codec.payloads import BufferPayload
 from .._protocol.addresses import Address
-from .._protocol.frames import ATTACHED, BATCH, HEARTBEAT, Frame, FrameError, FrameParser, header
-from .._protocol.messages import KINDS, TYPES, Message, PackedMessage
+from .._protocol.frames import ATTACHED, BATCH, HEARTBEAT, FrameError, FrameParser, header
+from .._protocol.messages import ITEM, TYPES, Fields
 from . import service
 from .attachments import Attachments, Manifest
 from .connections import Connection
@@ -33,6 +33,7 @@ from .references import RefChannel
 _MARSHAL_VERSION = 2  # later ones track repeated objects, which costs more than it saves here
 _MAX_OUTBOX = 256
 _new_message = tuple.__new__
+_view: Callable[[bytes], memoryview] = memoryview
 
 logger = logging.getLogger("asyncdag")
 
@@ -58,10 +59,11 @@ class SocketLink(Link):
         self._caught_up_at = 0.0
         self._dirty = poller.writer.dirty
         refs = RefChannel(connection.id, address, functools.partial(service.post, loop, self._read), pipe.cut)
-        self.attachments = Attachments(connection.side, refs, self.flush)
-        self._outbox: list[PackedMessage] = []
+        self.attachments = Attachments(connection.side, refs, self._send_frames)
+        self._outbox: list[tuple[int, Fields]] = []
         self._parser = FrameParser()
-        self._inbox: deque[tuple[int, Sequence[Any]]] = deque()
+        self._inbox: deque[tuple[int, Any]] = deque()
+        """The kind of each message, and its fields or its manifest."""
         self._writing = self._reading = self._clogged = False
         # For a loop that is dropped without being closed.
         self._release = weakref.finalize(self, connection.close)
@@ -69,40 +71,37 @@ class SocketLink(Link):
 
     # Writing
 
-    def send(self, message: Message) -> None:
+    def send_fields(self, kind: int, fields: Fields) -> None:
         if not self.open:
             return
-        fields = message[:]
+        outbox = self._outbox
         if type(fields[-1]) is BufferPayload or type(fields[-2]) is BufferPayload:
-            if self._outbox:
+            if outbox:
                 self.flush()
-            frames = [memoryview(frame) for frame in self.attachments.detach(message)]
+            frames = [*map(_view, self.attachments.detach(kind, fields))]
             self._dirty[self] = None
             self.pipe.backlog += frames
             return
-        if len(self._outbox) >= _MAX_OUTBOX:
+        if outbox and len(outbox) >= _MAX_OUTBOX:
             self.flush()
         self._dirty[self] = None
-        self._outbox += ((KINDS[type(message)], fields),)
+        outbox += ((kind, fields),)
 
     def beat(self) -> None:
         """Show the peer that the link works. Any thread may."""
-        self.flush(() if self.pipe.backlog else [header(HEARTBEAT, 0, 0)])
+        self._send_frames(() if self.pipe.backlog else [header(HEARTBEAT, 0, 0)])
 
-    def flush(self, frames: Sequence[bytes] = ()) -> None:
-        """Write the queued messages, and then these frames. Any thread may."""
+    def flush(self) -> None:
         pipe, outbox = self.pipe, self._outbox
         with pipe.lock:
-            if self._writing and not frames:  # a finaliser, in the middle of this very method
+            if self._writing:  # a finaliser, in the middle of this very method
                 return
             self._writing = True
             try:
-                while count := len(outbox):  # the loop may be adding more, if this is another thread
+                if count := len(outbox):  # the loop may be adding more, if this is another thread
                     body = marshal.dumps(outbox[:count], _MARSHAL_VERSION)
-                    pipe.backlog += (memoryview(header(BATCH, 0, len(body)) + body),)
+                    pipe.backlog += (_view(header(BATCH, 0, len(body)) + body),)
                     del outbox[:count]
-                if frames:
-                    pipe.backlog += [memoryview(frame) for frame in frames]
                 pipe.push()
             except ValueError:  # or every later write would meet the same message
                 logger.exception("A message could not be written, so its link is cut.")
@@ -112,6 +111,11 @@ class SocketLink(Link):
                 self._writing = False
                 if pipe.backlog and not self._clogged:
                     self._clogged = service.post(self.loop, self._wait_for_room)
+
+    def _send_frames(self, frames: Sequence[bytes]) -> None:
+        """Write frames that need no order with messages. Any thread may."""
+        self.pipe.backlog += [*map(_view, frames)]
+        self.flush()
 
     def _wait_for_room(self) -> None:
         if self.open:
@@ -156,21 +160,27 @@ class SocketLink(Link):
         """Read once, and deliver what is complete. Return whether there may be more."""
         if self._reading or not self.open:
             return False
-        pipe, parser = self.pipe, self._parser
+        pipe, parser, poller = self.pipe, self._parser, self._poller
         self._reading = True
         try:
-            self._poller.read_at = perf_counter()
+            poller.read_at = perf_counter()
             if more := pipe.read(parser):
                 self.heard = True
             parser.parse()
-            self._unframe(parser.frames)
+            frames = parser.frames
+            while frames:
+                if frames[0][0] == BATCH:
+                    self._inbox += marshal.loads(frames[0][2])
+                else:
+                    self._on_frame(*frames[0])
+                del frames[0]
             self._deliver_all()
+            if more or self._dirty:
+                poller.note_traffic()
             if pipe.ended:
                 self.close()
             elif pipe.secure and self.open and pipe.has_more():
                 service.post(self.loop, self._read)
-            if more:
-                self._poller.note_traffic()
         except (FrameError, MemoryError, EOFError, ValueError, TypeError):
             logger.exception("A link carried something that could not be read, and was closed.")
             self.close()
@@ -182,40 +192,35 @@ class SocketLink(Link):
             self._reading = False
         return more
 
-    def _unframe(self, frames: deque[Frame]) -> None:
-        while frames:
-            kind, name, body = frames[0]
-            if kind == BATCH:
-                self._inbox += marshal.loads(body)
-            elif kind == ATTACHED:
-                message_kind, fields = marshal.loads(body)
-                manifest = _new_message(Manifest, fields)
-                self.attachments.announce(manifest)
-                self._inbox += ((message_kind, manifest),)
-            elif kind != HEARTBEAT:
-                self.attachments.on_frame(kind, name, body)
-            del frames[0]
+    def _on_frame(self, kind: int, name: int, body: bytes | bytearray) -> None:
+        if kind == ATTACHED:
+            message_kind, fields = marshal.loads(body)
+            manifest = _new_message(Manifest, fields)
+            self.attachments.announce(manifest)
+            self._inbox += ((message_kind, manifest),)
+        elif kind != HEARTBEAT:
+            self.attachments.on_frame(kind, name, body)
 
     def _deliver_all(self) -> None:
         """A message waits for its attachments, and those behind it wait too, so that the link keeps its order."""
-        inbox, ports = self._inbox, self._ports
+        inbox = self._inbox
         while inbox:
             kind, fields = inbox[0]
-            cls = TYPES[kind]
-            if type(fields) is Manifest and not self.attachments.is_complete(fields):
+            attached = type(fields) is Manifest
+            if attached and not self.attachments.is_complete(fields):
                 return
             del inbox[0]
             try:
-                if type(fields) is Manifest:
-                    fields = self.attachments.attach(fields)
-                if (receiver := ports.get(fields[0])) is not None:
-                    receiver.handlers[cls](receiver, self, _new_message(cls, fields))
+                if attached:
+                    manifest, fields = fields, fields.fields
+                    fields = self.attachments.attach(manifest)
+                if (receiver := self._ports.get(fields[0])) is not None:
+                    cls = TYPES[kind]
+                    receiver.handlers[cls](receiver, self, fields if kind <= ITEM else _new_message(cls, fields))
             except BaseException as error:
-                self.report(_new_message(cls, fields.fields if type(fields) is Manifest else fields), error)
+                self.report(TYPES[kind]._make(fields), error)
                 if not isinstance(error, Exception):
                     raise
-        if self._dirty:
-            self._poller.note_traffic()
 
     # Ending
 

@@ -4,6 +4,7 @@ import collections
 import functools
 
 from asyncdag._codec.payloads import BufferPayload, own
+from asyncdag._protocol.messages import TYPES
 from asyncdag._transport.hubs import Hub
 from asyncdag._transport.links import Link
 
@@ -28,9 +29,9 @@ class MemoryLink(Link):
         """Each message with the time of its arrival. `None` is the end of the stream."""
         self._reading = False
 
-    def send(self, message):
+    def send_fields(self, kind, fields):
         if self.open:
-            self._outbox.append(message._make(own(f) if type(f) is BufferPayload else f for f in message))
+            self._outbox.append(TYPES[kind]._make(own(f) if type(f) is BufferPayload else f for f in fields))
             self.hub.writer.dirty[self] = None
 
     def flush(self):

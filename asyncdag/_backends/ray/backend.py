@@ -81,6 +81,9 @@ class RayBackend(Backend):
             os.environ.pop("PYTHONBREAKPOINT", None)
             os.environ.update(self._debugger)
 
+    def disown(self) -> None:
+        private.skip_shutdown()
+
     def spawn(self, config: ActorConfig, options: Mapping[str, object]) -> RayRef:
         if CONTROL in config.spec.limits:
             raise ValueError(f"The concurrency group {CONTROL!r} is the library's own. Choose another name.")

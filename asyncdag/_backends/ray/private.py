@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import ctypes
 import logging
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import ray
-from ray._private import node, ray_constants, worker
+from ray._private import node, ray_constants, state, worker
 from ray.cloudpickle import cloudpickle
 from ray.core.generated import gcs_pb2
 from ray.dag import DAGNode
@@ -54,6 +56,15 @@ def no_signal_warning() -> Iterator[None]:
         yield
     finally:
         worker.logger.removeFilter(keep)
+
+
+def skip_shutdown() -> None:
+    """Keep a forked child from shutting Ray down as it exits, which would wait for threads that it does not have."""
+    atexit.unregister(ray.shutdown)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([worker.global_worker, worker._global_node, state.state]))
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # once Python has finished, end before Ray's C++ destructors
+        libc.on_exit(libc._exit, None)
 
 
 def sockets_folder() -> str:

@@ -74,7 +74,7 @@ class AttemptTable:
 
     def record(self, attempt: Attempt, position: int, payload: Payload) -> None:
         """Note what one of the caller's edges has brought."""
-        attempt.values[position] = payload
+        attempt.values[position] = None if attempt.concluded else payload  # nobody will read it
         attempt.missing -= 1
         if payload is SKIP:
             attempt.skipped = True

@@ -105,6 +105,7 @@ class Deployment(Receiver):
         self._edges = Edges(SitePorts(self.port, plan.pools), [plan.outputs])
         self._edges.links[self.port] = hub.itself
         self.installer = Installer(program, hub, self._edges, self.caller.retrying, self)
+        self.routes = self.installer.routes
         self._ordered, self._turns = plan.sequential, 0
         self._losses: dict[frozenset[Placement], bool] = {}
         """The placements on each link that was lost, and whether that is still being examined."""
@@ -148,11 +149,10 @@ class Deployment(Receiver):
             attempt.conclude()
             return
         if self._ordered:
-            attempt.id = self._turns
+            attempt.id, self._turns = self._turns, self._turns + 1  # its inputs have been captured, so none is skipped
         attempt_id, sent = attempt.id, 0
         context, variables, payloads = source.inputs(attempt_id)
         try:
-            self._turns += 1
             self.attempts.add(attempt)
             for outlet in route.feeds:
                 outlet.put(attempt_id, route.replicas, context, variables, payloads[sent])
@@ -191,7 +191,7 @@ class Deployment(Receiver):
     # Messages
 
     def _on_put(self, link: Link, put: Put) -> None:
-        _, edge_id, cost, attempt_id, replicas, _, _, payload = put[:]
+        _, edge_id, cost, attempt_id, replicas, _, _, payload = put
         inlet = self._edges.inlets.get((link, edge_id)) or self._edges.open_inlet(link, edge_id, replicas)
         inlet.take(cost)
         if (attempt := self.attempts.by_id.get(attempt_id)) is None:
@@ -199,14 +199,15 @@ class Deployment(Receiver):
         if inlet.streams and payload is not SKIP:
             attempt.open_stream(Inbox(inlet, attempt_id))
             return
-        self.attempts.record(attempt, inlet.position, None if attempt.concluded and payload is not SKIP else payload)
+        self.attempts.record(attempt, inlet.position, payload)
         if self.retired:
             self._wind_down()
 
     def _on_item(self, link: Link, item: Item) -> None:
-        attempt = self.attempts.by_id.get(item.attempt_id)
+        _, _, cost, attempt_id, payload = item
+        attempt = self.attempts.by_id.get(attempt_id)
         if attempt is not None and attempt.inbox is not None:
-            attempt.inbox.add(item)
+            attempt.inbox.add(cost, payload)
 
     def _on_end(self, link: Link, end: End) -> None:
         inlet = self._edges.inlets[link, end.edge]
@@ -359,7 +360,7 @@ class Deployment(Receiver):
 
     def owns(self, route: Route) -> bool:
         """Return whether a route that has attempts waiting is this deployment's."""
-        return self.installer.routes.get(route.replicas) is route
+        return self.routes.get(route.replicas) is route
 
     def close(self, failure: Failure) -> None:
         """Fail what is in flight, and have the actors free their sites."""

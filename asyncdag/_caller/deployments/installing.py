@@ -86,9 +86,9 @@ class Route:
     def is_open(self) -> bool:
         """Return whether an attempt can be sent now."""
         for outlet in self.feeds:
-            if outlet.full:
+            if outlet.room <= 0:
                 return False
-        return self.ready and not self.abandoned.full
+        return self.ready and self.abandoned.room > 0
 
 
 class InstallEvents(Protocol):
@@ -127,7 +127,8 @@ class Installer:
                 new.append(self.placements[port])
             placements.append(self.placements[port])
         if len(self.routes) >= _MAX_ROUTES:
-            self.routes = {key: route for key, route in self.routes.items() if route.queued or not route.ready}
+            for key in [key for key, route in self.routes.items() if route.ready and not route.queued]:
+                del self.routes[key]
         route = self.routes[replicas] = Route(replicas, placements)
         self._preparing[route] = None
         route.unlinked = {placement for placement in placements if placement.link is None}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
+from asyncio import Future
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
@@ -36,7 +36,7 @@ class Execution:
 
     def __init__(self, executor: Executor, targets: Targets, args: tuple[Any, ...]) -> None:
         self.executor = executor
-        self.plan = executor.program.plan  # closing the graph replaces the executor's
+        self.plan = executor.plan  # closing the graph replaces the executor's
         self.targets = targets
         self.args = args
         self.number = self.scope = 0
@@ -59,9 +59,7 @@ class Execution:
 
     async def run(self) -> Any:
         try:
-            self.begin()
-            self.admitted = self.executor.admission.try_acquire()
-            if not self.admitted:
+            if not self.begin():
                 await self.wait_for_admission()
             while True:
                 attempt = self.start_attempt(self)
@@ -81,9 +79,7 @@ class Execution:
         """Yield once when started, and then the items. `holder` is kept alive meanwhile."""
         program = self.executor.program
         try:
-            self.begin()
-            self.admitted = self.executor.admission.try_acquire()
-            if not self.admitted:
+            if not self.begin():
                 await self.wait_for_admission()
             attempt = await self.send(self)
             if attempt.failure is not None and not attempt.taken:
@@ -124,9 +120,11 @@ class Execution:
 
     # Starting
 
-    def begin(self) -> None:
+    def begin(self, admit: bool = True) -> bool:
+        """Take in the caller's context. Return whether the execution has been admitted without a wait."""
         executor = self.executor
-        self.number = self.scope = executor.scopes.open()
+        self.number = self.scope = number = executor.scopes.new_number()
+        executor.scopes.broken[number] = False
         activity = CURRENT.get()
         if activity is not None or OPEN_SCOPE.get() is not None:
             self.inherited = scope = executor.scopes.inheritable()
@@ -134,7 +132,9 @@ class Execution:
         if executor.propagation.variables or (activity is not None and activity.propagated):
             self.propagated = executor.propagation.gather(activity.propagated if activity else ())
         if executor.observers.start is not None:
-            self.observer = executor.observers.start(self.plan.name, f"{service.PROCESS}-{self.number}")
+            self.observer = executor.observers.start(self.plan.name, f"{service.PROCESS}-{number}")
+        self.admitted = admitted = admit and executor.admission.try_acquire()
+        return admitted
 
     async def wait_for_admission(self) -> None:
         executor = self.executor
@@ -151,9 +151,10 @@ class Execution:
             self._choose_replicas()
         deployment, route = executor.route(self.targets, self.replicas)
         attempt_id = self.number if self.attempt is None else executor.scopes.new_number()
-        waiter: asyncio.Future[None] = asyncio.Future(loop=deployment.loop)
         self.deployment = deployment
-        self.attempt = attempt = Attempt(attempt_id, self.number, route, executor.output_count, waiter)
+        self.attempt = attempt = Attempt(
+            attempt_id, self.number, route, executor.output_count, Future(loop=deployment.loop)
+        )
         deployment.submit(attempt, source)
         return attempt
 
@@ -189,19 +190,19 @@ class Execution:
     def inputs(self, attempt_id: int) -> AttemptInputs:
         """Capture what an attempt sends. It is called at the moment of sending."""
         executor = self.executor
-        if executor.program.keeps:
+        if executor.keeps:
             self.capture()
             assert self.attempt is not None
             self.cached_on += (self.attempt.route,)
             executor.scopes.broken[-self.number] = False  # its ledger
             self.deployment.caller.retrying.add(self.number)
         feeds = executor.pack(self.args) if self.feeds is None else self.feeds
-        if self.variables is None and (self.propagated or self.observer):
+        if (self.propagated or self.observer) and self.variables is None:
             self._capture_variables()
         if attempt_id == self.scope and self.inherited is None and not executor.trace:
             return None, self.variables, feeds
         owner, scope, via = self.inherited or (service.PROCESS, self.scope, b"")
-        ledger = -self.number if self.covered and executor.program.keeps else 0
+        ledger = -self.number if self.covered and executor.keeps else 0
         return (self.number, self.attempt_number, owner, scope, via, ledger, executor.trace), self.variables, feeds
 
     def capture(self) -> None:
@@ -223,21 +224,20 @@ class Execution:
 
     def result(self, attempt: Attempt) -> Any:
         """Decode what a successful attempt brought."""
-        plan = self.plan
-        inlets: list[Sequence[Any]] = []
         edge = None
         try:
             if attempt.returned is not None:
                 return decode(attempt.returned[0])
             if self.executor.one_result:
                 return decode(attempt.values[0])
-            for edge in plan.outputs:
+            inlets: list[Sequence[Any]] = []
+            for edge in self.plan.outputs:
                 value = decode(attempt.values[len(inlets)])
                 inlets.append((value,) if len(edge.parts) == 1 else value)
         except Exception as error:
-            source = "the node that raised Return" if attempt.returned else (edge or plan.outputs[0]).source_name
+            source = "the node that raised Return" if attempt.returned else (edge or self.plan.outputs[0]).source_name
             raise unreadable(f"The result of {source}", error) from error
-        return fill(plan.result, inlets)
+        return fill(self.plan.result, inlets)
 
     async def recover(self, attempt: Attempt) -> bool:
         """Return whether a failed attempt is to be followed by another, and prepare for that."""

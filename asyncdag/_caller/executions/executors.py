@@ -29,7 +29,9 @@ class Executor:
     """It holds no actor, so that a direct call's executor can be kept. Each execution is given its targets."""
 
     def __init__(self, plan: Plan, policy: Policy, *, direct: bool = False, max_in_flight: int = UNLIMITED) -> None:
-        self.program = Program(plan, direct=direct, keeps=policy.retries > 0)
+        self.plan = plan
+        self.keeps = policy.retries > 0
+        self.program = Program(plan, direct=direct, keeps=self.keeps)
         self.policy = policy
         self.max_in_flight = max_in_flight
         self.admission = Limiter(max_in_flight)
@@ -50,10 +52,6 @@ class Executor:
         self._deployments: WeakTable[int, Deployment] = WeakTable()
 
     @property
-    def plan(self) -> Plan:
-        return self.program.plan
-
-    @property
     def closed(self) -> bool:
         return self.program.closed
 
@@ -68,10 +66,10 @@ class Executor:
         """Return the running loop's deployment, and its route to these replicas, which may not be ready yet."""
         reference = self._current.get(id(get_running_loop()))
         deployment = reference() if reference else None
-        if deployment is not None and deployment.retired:
+        if deployment is None or deployment.retired:
             deployment = None
-        if deployment is not None and (route := deployment.installer.routes.get(replicas)):
-            return deployment, route
+        elif replicas in deployment.routes:
+            return deployment, deployment.routes[replicas]
         self.check_open()
         choices = dict(zip(self.pool_targets, replicas, strict=True))
         endpoints = [target.replicas[choices.get(index, 0)] for index, target in enumerate(targets)]
@@ -94,6 +92,7 @@ class Executor:
     def close(self, here: asyncio.AbstractEventLoop | None = None) -> None:
         """From any thread or finaliser. The deployments of the loop `here`, which must be running, close at once."""
         self.program.close()
+        self.plan = self.program.plan
         failure = Failure.closed(self.plan.name)
         for deployment in self.deployments():
             deployment.retired = True

@@ -63,11 +63,12 @@ class _Relayed(Execution):
         self.feeds = [payload]
         self._context = context
 
-    def begin(self) -> None:
+    def begin(self, admit: bool = True) -> bool:
         scope, propagated, observed = restore(self._context)
         with observed() if observed else contextlib.nullcontext():
-            super().begin()
+            admitted = super().begin(admit)
         self.inherited, self.covered, self.propagated = scope, scope is None, propagated
+        return admitted
 
     def result(self, attempt: Attempt) -> Payload:
         return own(attempt.returned[0] if attempt.returned else attempt.values[0])

@@ -52,7 +52,7 @@ class SequentialExecution(Execution):
 
     async def run(self) -> Any:
         try:
-            self.begin()
+            self.begin(admit=False)
             running = await self._enter()
         except BaseException as error:
             self.fail(error)
