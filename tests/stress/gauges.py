@@ -1,12 +1,13 @@
 """Ways to count what happens in actors of the local backend, even while their loops are blocked."""
 
 import asyncio
+import contextlib
 import gc
 import pathlib
 import tracemalloc
 import weakref
 
-from support import Board, Worker
+from support import Board, Worker, start
 
 MIB = 1024**2
 PATIENCE = 20
@@ -84,6 +85,16 @@ async def round_trips(*workers):
     for _ in range(10):
         for worker in workers:
             await worker.echo.options(concurrency_group="wide")()
+
+
+@contextlib.asynccontextmanager
+async def stalled(worker, board):
+    """Block a worker's default loop, so that it reads nothing."""
+    blocking = start(worker.block("stall"))
+    await board.until("stall", "start")
+    yield
+    board.open("stall")
+    await soon(blocking)
 
 
 async def steady(board, *workers):

@@ -1,22 +1,23 @@
 """What is on its way to a slow or stalled reader is bounded, and the bound causes no deadlock."""
 
 import asyncio
-import contextlib
 
 import pytest
 from support import Boom, Counter, cancel, collect, start
 
 import asyncdag
 
-from .gauges import MIB, Load, Watched, round_trips, soon, steady
+from .gauges import MIB, Load, Watched, round_trips, soon, stalled, steady
 
 WINDOW = 128 * MIB
 STREAM_WINDOW = 16 * MIB
 BOUND = WINDOW + STREAM_WINDOW + 8 * MIB
 """An edge's window, with room for the stream or the values that were begun just before it filled."""
 
-# The first takes the socket, and the second shared memory.
-either_size = pytest.mark.parametrize("size", [60_000, MIB])
+SMALL = 60_000
+"""Too small for shared memory, so it takes the socket."""
+
+either_size = pytest.mark.parametrize("size", [SMALL, MIB])
 
 
 def overflowing(size):
@@ -78,16 +79,6 @@ def narrow(board):
     return NarrowStage.remote(board, "narrow")
 
 
-@contextlib.asynccontextmanager
-async def stalled(worker, board):
-    """Block a worker's default loop, so that it reads nothing."""
-    blocking = start(worker.block("stall"))
-    await board.until("stall", "start")
-    yield
-    board.open("stall")
-    await soon(blocking)
-
-
 async def release_when_steady(calls, board, *workers):
     """Start the calls, let the reader go once nothing more is being sent, and return their results."""
     results = asyncio.gather(*calls)
@@ -140,7 +131,7 @@ async def test_a_sequential_graph_does_not_capture_the_inputs_of_all_that_wait(r
     assert board.peak * size < WINDOW + BOUND  # one window has been sent, and one is ready to be
 
 
-@pytest.mark.parametrize(("form", "size"), [("graph", 60_000), ("call", MIB), ("retrying graph", MIB), ("pool", MIB)])
+@pytest.mark.parametrize(("form", "size"), [("graph", SMALL), ("call", SMALL), ("retrying graph", MIB), ("pool", MIB)])
 async def test_executions_that_are_given_up_on_do_not_pile_up_for_a_stalled_actor(reader, board, form, size):
     target = asyncdag.pool([reader]) if form == "pool" else reader
     retries = int(form == "retrying graph")
@@ -158,30 +149,33 @@ async def test_executions_that_are_given_up_on_do_not_pile_up_for_a_stalled_acto
     assert WINDOW / 2 < peak * size < BOUND
 
 
-async def test_the_results_of_cancelled_executions_do_not_pile_up_for_a_stalled_node(source, reader, board):
-    async with asyncdag.compile(lambda: reader.use.bind(source.make.bind(MIB)), max_in_flight=10) as graph:
+@either_size
+async def test_the_results_of_cancelled_executions_do_not_pile_up_for_a_stalled_node(source, reader, board, size):
+    at_once = overflowing(size) // 20
+    async with asyncdag.compile(lambda: reader.use.bind(source.make.bind(size))) as graph:
         async with stalled(reader, board):
-            for _ in range(overflowing(MIB) // 10):
-                executions = [start(graph.execute()) for _ in range(10)]
+            for _ in range(20):
+                executions = [start(graph.execute()) for _ in range(at_once)]
                 await steady(board, source)
                 for execution in executions:
                     await cancel(execution)
             peak = board.peak
-        assert await soon(graph.execute()) == MIB
-    assert WINDOW / 2 < peak * MIB < BOUND
+        assert await soon(graph.execute()) == size
+    assert WINDOW / 2 < peak * size < BOUND
 
 
-@pytest.mark.parametrize("items", [12, 1000], ids=["ended", "unfinished"])
-async def test_cancelled_streams_do_not_pile_up_for_a_stalled_reader(source, reader, board, items):
-    async with asyncdag.compile(lambda count: reader.use_all.bind(source.pour.bind(MIB, count))) as graph:
+@either_size
+@pytest.mark.parametrize("length", [12 * MIB, 1000 * MIB], ids=["ended", "unfinished"])
+async def test_cancelled_streams_do_not_pile_up_for_a_stalled_reader(source, reader, board, length, size):
+    async with asyncdag.compile(lambda count: reader.use_all.bind(source.pour.bind(size, count))) as graph:
         async with stalled(reader, board):
             for _ in range(20):
-                execution = start(graph.execute(items))
+                execution = start(graph.execute(length // size))
                 await steady(board, source)
                 await cancel(execution)
             peak = board.peak
-        assert await soon(graph.execute(20)) == 20 * MIB
-    assert WINDOW / 2 < peak * MIB < BOUND
+        assert await soon(graph.execute(20)) == 20 * size
+    assert WINDOW / 2 < peak * size < BOUND
 
 
 async def test_ended_streams_count_against_the_edge_while_their_reader_waits_for_a_slot(source, narrow, board):

@@ -39,14 +39,18 @@ async def test_cancelled_calls_to_a_blocking_method_do_not_start(grinder, a, boa
     method = (grinder.grind_in_batches if form == "batch" else grinder.grind).options(concurrency_group=group)
     async with asyncdag.compile(lambda n: method.bind(a.echo.bind(n) if form == "later node" else n)) as graph:
         grind = method if form in ("call", "batch") else graph.execute
+        # The loop is to find them all waiting, and so run them one after another without turning.
+        blocking = start(grinder.block.options(concurrency_group=group)("stall"))
+        await board.until("stall", "start")
         calls = [start(grind(number)) for number in range(100)]
-        await board.until("ground", 0)
         await round_trips(a, grinder)
+        board.open("stall")
+        await board.until("ground", 0)
         for call in calls[:-1]:
             await cancel(call)
         await round_trips(grinder)
         board.open("grind")
-        await soon(calls[-1])
+        await soon(asyncio.gather(blocking, calls[-1]))
     assert board.logs["ground"] == [0, 99]
 
 
