@@ -111,7 +111,12 @@ class Call(Activity):
 
     def scope(self) -> ScopeName:
         scope = self.execution().scope
-        return scope if scope.via else ScopeName(scope.owner, scope.number, self.resources.address)
+        return scope if scope.via else ScopeName(scope.owner, scope.number, self.resources.address, scope.outer)
+
+    def lasting_scope(self) -> ScopeName | None:
+        scope, site = self.scope(), self.node.site
+        ends_with_it = site.has_only_node and scope[:2] == (site.owner, self.execution().number)
+        return scope.outer or (None if ends_with_it else scope)
 
     # Running
 

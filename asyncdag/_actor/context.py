@@ -26,6 +26,8 @@ class ScopeName(NamedTuple):
     number: int
     via: LoopAddress = LoopAddress()
     """A loop that has a link from the owner, through which the owner can be asked to start its state actor."""
+    outer: ScopeName | None = None
+    """For work begun by a task that has outlived its call: that call's scope, to be used for as long as it is open."""
 
 
 class ExecutionContext(NamedTuple):
@@ -41,8 +43,9 @@ class ExecutionContext(NamedTuple):
 
     @classmethod
     def unpack(cls, packed: PackedContext) -> ExecutionContext:
-        number, attempt, owner, scope, via, ledger, trace = packed
-        return cls(number, attempt, ScopeName(owner, scope, LoopAddress(via)), ledger, trace)
+        number, attempt, owner, scope, via, outer, ledger, trace = packed
+        around = outer and ScopeName(outer[0], outer[1], LoopAddress(outer[2]))
+        return cls(number, attempt, ScopeName(owner, scope, LoopAddress(via), around), ledger, trace)
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,10 @@ class Activity:
         raise NotImplementedError
 
     def scope(self) -> ScopeName | None:
+        return None
+
+    def lasting_scope(self) -> ScopeName | None:
+        """Return its scope, if that can stay open after it has ended."""
         return None
 
     async def aside(self, waited: Awaitable[T], reason: str) -> T:

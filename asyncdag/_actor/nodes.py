@@ -33,6 +33,8 @@ class SiteContext:
         self.port = install.site_port
         self.caller_port = install.base
         self.owner = install.owner
+        self.has_only_node = plan.size == 1
+        """Whether the whole plan is one node, as a direct call's is."""
         self.record = record
         self.cache = cache if plan.keeps else None
         self.edges = Edges(SitePorts(install.base, plan.pools), [node.inlets for node in plan.nodes])

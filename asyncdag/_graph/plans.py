@@ -82,6 +82,8 @@ class SitePlan(NamedTuple):
 
     site: int
     nodes: tuple[Node, ...]
+    size: int
+    """How many nodes the whole plan has."""
     pools: Mapping[int, int]
     """As `Plan.pools`."""
     keeps: bool
@@ -124,7 +126,7 @@ class Plan:
         nodes: list[list[Node]] = [[] for _ in self.sites]
         for node in self.nodes:
             nodes[node.site].append(node)
-        return [SitePlan(site, tuple(some), self.pools, keeps) for site, some in enumerate(nodes)]
+        return [SitePlan(site, tuple(some), len(self.nodes), self.pools, keeps) for site, some in enumerate(nodes)]
 
     def exits(self, site: int) -> list[Edge]:
         """Return the edges that leave a site. An attempt that has had them all has no more need of it."""

@@ -16,7 +16,7 @@ from .addresses import Replicas
 SKIP = ...
 """Travels along an edge in place of a value that will never come."""
 
-PackedContext: TypeAlias = tuple[int, int, str, int, bytes, int, int]
+PackedContext: TypeAlias = tuple[int, int, str, int, bytes, tuple[str, int, bytes] | None, int, int]
 """The fields of an `ExecutionContext`."""
 
 

@@ -15,9 +15,9 @@ from .._caller.executions.scopes import Scopes, current_scope
 from .._codec.failures import Failure, unreadable, unsendable
 from .._codec.payloads import own
 from .._codec.values import decode, encode
+from .._errors import ScopeClosedError
 from .._interfaces import SessionStarter
 from .._parts import parts
-from .._protocol.addresses import LoopAddress
 from .._transport import service
 from .._transport.hubs import Hubs, current_hub
 from .clients import Clients
@@ -107,11 +107,21 @@ class State:
 
     async def destroy(self, name: str) -> None:
         """End an object. Its waiting calls, and later ones through its proxies, raise `KeyError`."""
-        await _request(self._scope, 0, _checked(name), "destroy")
+        await self._manage("destroy", _checked(name))
 
     async def _proxy(self, method: str, name: str, /, *args: Any, **kwargs: Any) -> Proxy:
-        number = await _request(self._scope, 0, _checked(name), method, *args, **kwargs)
-        return Proxy(self._scope._replace(via=LoopAddress()), number, name)
+        scope, number = await self._manage(method, _checked(name), *args, **kwargs)
+        return Proxy(ScopeName(scope.owner, scope.number), number, name)
+
+    async def _manage(self, method: str, name: str, /, *args: Any, **kwargs: Any) -> tuple[ScopeName, int]:
+        """Return the scope that answered, and the number of the object."""
+        outer, closed = self._scope.outer, parts[Scopes].known_closed
+        if outer is not None and outer[:2] not in closed:
+            try:
+                return outer, await _request(outer, 0, name, method, *args, **kwargs)
+            except ScopeClosedError:
+                closed.append(outer[:2])
+        return self._scope, await _request(self._scope, 0, name, method, *args, **kwargs)
 
 
 def _checked(name: object) -> str:

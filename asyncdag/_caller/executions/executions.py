@@ -45,6 +45,8 @@ class Execution:
         self.replicas: Replicas = ()
         self.inherited: ScopeName | None = None
         """Its scope, if that is not its own."""
+        self.outer: ScopeName | None = None
+        """As `ScopeName.outer`, if its scope is its own."""
         self.propagated: Propagated = ()
         self.observer: Observer | None = None
         self.variables: Payload = None
@@ -129,6 +131,7 @@ class Execution:
         if activity is not None or OPEN_SCOPE.get() is not None:
             self.inherited = scope = executor.scopes.inheritable()
             self.covered = scope is None or scope is OPEN_SCOPE.get()
+            self.outer = executor.scopes.outer() if scope is None else None
         if executor.propagation.variables or (activity is not None and activity.propagated):
             self.propagated = executor.propagation.gather(activity.propagated if activity else ())
         if executor.observers.start is not None:
@@ -199,11 +202,12 @@ class Execution:
         feeds = executor.pack(self.args) if self.feeds is None else self.feeds
         if (self.propagated or self.observer) and self.variables is None:
             self._capture_variables()
-        if attempt_id == self.scope and self.inherited is None and not executor.trace:
+        if attempt_id == self.scope and not (self.inherited or self.outer or executor.trace):
             return None, self.variables, feeds
-        owner, scope, via = self.inherited or (service.PROCESS, self.scope, b"")
+        owner, scope, via, outer = self.inherited or (service.PROCESS, self.scope, b"", self.outer)
         ledger = -self.number if self.covered and executor.keeps else 0
-        return (self.number, self.attempt_number, owner, scope, via, ledger, executor.trace), self.variables, feeds
+        context = self.number, self.attempt_number, owner, scope, via, outer and outer[:3], ledger, executor.trace
+        return context, self.variables, feeds
 
     def capture(self) -> None:
         """Capture the inputs now, for attempts that start later."""

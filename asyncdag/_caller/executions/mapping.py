@@ -48,7 +48,7 @@ class Mapper:
         scopes = parts[Scopes]
         if scopes.inheritable() is None:
             self._scope = scopes.open()
-            context.run(OPEN_SCOPE.set, ScopeName(service.PROCESS, self._scope))
+            context.run(OPEN_SCOPE.set, ScopeName(service.PROCESS, self._scope, outer=scopes.outer()))
         feeder = asyncio.create_task(self._feed(inputs), name="asyncdag map", context=context)
         try:
             yield None

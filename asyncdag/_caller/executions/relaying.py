@@ -43,7 +43,7 @@ def submit(target: Callee, method: MethodSpec, group: str | None, arguments: obj
     try:
         payload = capture(arguments)
         propagated = parts[Propagation].gather(activity.propagated if activity else ())
-        context = capture((scope, propagated, relay and relay()))
+        context = capture((scope, None if scope else parts[Scopes].outer(), propagated, relay and relay()))
     except Exception as error:
         raise unsendable(f"An argument of {name}, or a propagated variable,", error) from error
     replica = target.replicas[target.pick(None)]
@@ -64,10 +64,10 @@ class _Relayed(Execution):
         self._context = context
 
     def begin(self, admit: bool = True) -> bool:
-        scope, propagated, observed = restore(self._context)
+        scope, outer, propagated, observed = restore(self._context)
         with observed() if observed else contextlib.nullcontext():
             admitted = super().begin(admit)
-        self.inherited, self.covered, self.propagated = scope, scope is None, propagated
+        self.inherited, self.outer, self.covered, self.propagated = scope, outer, scope is None, propagated
         return admitted
 
     def result(self, attempt: Attempt) -> Payload:

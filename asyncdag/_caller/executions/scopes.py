@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
@@ -32,6 +33,8 @@ class Scopes(ProcessPart):
         """For each one that is open: whether its barriers are broken."""
         self.watched: set[int] = set()
         """The state layer adds a number before it reads `broken`, so one of two threads is sure to see the other."""
+        self.known_closed: deque[tuple[str, int]] = deque(maxlen=256)
+        """Outer scopes that have lately been found closed, by owner and number. Finding out can take seconds."""
 
     def open(self) -> int:
         number = self.new_number()
@@ -67,6 +70,11 @@ class Scopes(ProcessPart):
             return scope
         activity = CURRENT.get()
         return None if activity is None or activity.task is None else activity.scope()
+
+    def outer(self) -> ScopeName | None:
+        """For a new scope: return that of the call which the running task has outlived, as it may still be open."""
+        activity = CURRENT.get()
+        return activity.lasting_scope() if activity is not None and activity.task is None else None
 
 
 def current_scope() -> ScopeName | None:
