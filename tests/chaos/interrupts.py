@@ -7,7 +7,7 @@ import re
 import traceback
 from unittest import mock
 
-from asyncdag._protocol.messages import SKIP, Item, Put
+from asyncdag._protocol.messages import ITEM, PUT, SKIP
 from asyncdag._state import clients
 from asyncdag._transport import service
 from asyncdag._transport.memory import Segment
@@ -27,20 +27,20 @@ def number_in(text):
     return match and int(match[1])
 
 
-def _has_value(message):
-    return type(message) in (Put, Item) and message.payload is not SKIP
+def _has_value(kind, fields):
+    return kind in (PUT, ITEM) and fields[-1] is not SKIP
 
 
 def _queueing(strike):
     """Before a value's message is queued, when those of the same attempt on other edges may have been."""
-    send = SocketLink.send
+    send = SocketLink.send_fields
 
-    def interrupted(link, message):
-        if _has_value(message):
+    def interrupted(link, kind, fields):
+        if _has_value(kind, fields):
             strike()
-        send(link, message)
+        send(link, kind, fields)
 
-    return [mock.patch.object(SocketLink, "send", interrupted)]
+    return [mock.patch.object(SocketLink, "send_fields", interrupted)]
 
 
 def _copying(strike):
@@ -59,12 +59,12 @@ def _copying(strike):
 
 def _writing(strike):
     """When half of a frame is on the socket, in a write that follows the queueing of a value."""
-    send, push, loaded = SocketLink.send, Pipe.push, set()
+    send, push, loaded = SocketLink.send_fields, Pipe.push, set()
 
-    def note(link, message):
-        if _has_value(message):
+    def note(link, kind, fields):
+        if _has_value(kind, fields):
             loaded.add(link.pipe)
-        send(link, message)
+        send(link, kind, fields)
 
     def interrupted(pipe):
         if pipe in loaded and pipe.backlog and not service.is_here() and not _in_a_state_call():
@@ -77,7 +77,7 @@ def _writing(strike):
             strike()
         push(pipe)
 
-    return [mock.patch.object(SocketLink, "send", note), mock.patch.object(Pipe, "push", interrupted)]
+    return [mock.patch.object(SocketLink, "send_fields", note), mock.patch.object(Pipe, "push", interrupted)]
 
 
 def _in_a_state_call():

@@ -65,12 +65,13 @@ class Chaos:
             round = random.choice(self.work.rounds)
             task = asyncio.create_task(round(random))
             if not (await asyncio.wait([task], timeout=HANG_SECONDS))[0]:
-                waits = {name: await probes.inside(place, probes.whereabouts) for name, place in self.places.items()}
-                raise Hang(
-                    f"A round of {round.__name__} did not end in {HANG_SECONDS} s.\n{pprint.pformat(waits, width=160)}"
-                )
+                await self._explain_hang(f"A round of {round.__name__} did not end in {HANG_SECONDS} s.")
             task.result()
             self._progress.set()
+
+    async def _explain_hang(self, what):
+        waits = {name: await probes.inside(place, probes.whereabouts) for name, place in self.places.items()}
+        raise Hang(f"{what}\n{pprint.pformat(waits, width=160)}")
 
     async def _havoc(self):
         random = self._random
@@ -96,9 +97,9 @@ class Chaos:
         pairs = list(itertools.product([*self.workers, "the driver"], interrupts.POINTS))
         name, point = pairs[number % len(pairs)]
         work = interrupts.interrupt_a_send, number, point, random.randrange(4)
-        struck = await probes.inside(self.places[name], *work)
-        self.work.expect(f"{name} was interrupted while {point}", struck, True)
-        self.faults["interrupted sends"] += struck
+        if not await probes.inside(self.places[name], *work):
+            await self._explain_hang(f"No send of {name} could be interrupted while {point}.")
+        self.faults["interrupted sends"] += 1
 
     async def _block(self, random):
         place = random.choice([*self.places.values()])
