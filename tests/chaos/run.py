@@ -31,6 +31,8 @@ class Chaos:
         self._random = random.Random(seed)
         faults = [self._kill] * kills + [self._cut] * cuts + [self._interrupt] * interrupts + [self._block] * blocks
         self._schedule = self._random.sample(faults, len(faults))
+        victims = [*self.workers, "the state actor", "the state actor"]
+        self._victims = itertools.cycle(self._random.sample(victims, len(victims)))  # so that five kills reach them all
         self._interrupts = itertools.count()
         self._progress = asyncio.Event()
 
@@ -83,7 +85,7 @@ class Chaos:
             await fault(random)
 
     async def _kill(self, random):
-        name = random.choice([*self.actors, "the state actor"])
+        name = next(self._victims)
         await probes.kill_9(self.actors[name])
         self.faults["kills of a worker" if name in self.workers else "kills of the state actor"] += 1
 
