@@ -18,6 +18,7 @@ from .._graph.plans import Node
 from .._graph.specs import Batching
 from .._transport import service
 from .context import CURRENT, Activity, CallInfo, is_destruction
+from .edges import Pack
 from .limits import Limiter
 from .resources import LoopResources
 
@@ -25,7 +26,7 @@ from .resources import LoopResources
 class _Item(NamedTuple):
     call: Activity
     value: Any
-    pack: Callable[[Any], list[Payload]]
+    pack: Pack
     context: contextvars.Context
     due: float
 
@@ -120,9 +121,7 @@ class Batcher:
         self._gathering = False
         self._filled: asyncio.Future[None] | None = None
 
-    async def submit(
-        self, call: Activity, value: Any, pack: Callable[[Any], list[Payload]], arrived: float
-    ) -> list[Payload]:
+    async def submit(self, call: Activity, value: Any, pack: Pack, arrived: float) -> list[Payload]:
         """Return the call's outputs."""
         answer: _Answer = self._resources.loop.create_future()
         if not self._gathering:

@@ -256,7 +256,7 @@ class Call(Activity):
     # Ending
 
     def _finish(self, outputs: list[Payload] | None, error: BaseException | None) -> None:
-        """The one ending. Whatever raises in here, the caller hears of the attempt and the slot is given back."""
+        """End the call. Whatever raises in here, the caller hears of the attempt and the slot is given back."""
         site, resources = self.node.site, self.resources
         resources.active -= 1
         # Send first, and tidy up while the reader is at work.

@@ -112,7 +112,7 @@ class Activity:
                 self.waiting = ""
 
     async def _retake_slot(self) -> None:
-        """The call's own timeout has to wait for the slot too, since the call may catch it and go on."""
+        """Wait for a slot, even through the call's own timeout, since the call may catch that and go on."""
         limiter, interruption = self.limiter, None
         if limiter.try_acquire():
             self.held = True

@@ -106,7 +106,7 @@ class SiteRunner(Receiver):
         site.link.send_now(Ready(site.caller_port, site.port, port))
 
     def _lost(self, port: int, link: Link) -> None:
-        """The caller fails the attempts that still need the peer. The others must not wait for word from it."""
+        """Tell the caller, and end the streams to the peer. Its `Leave` may have been lost after its result got out."""
         site = self.site
         site.link.send_now(PeerLost(site.caller_port, site.port, port))
         for outlet in [outlet for outlet in site.edges.outlets.values() if outlet.link is link]:

@@ -19,6 +19,7 @@ from .._actor.processes import ActorProcess
 from .._codec.payloads import Payload
 from .._codec.values import SymbolicValue, ValuePickler, restore
 from .._graph.foreign import ForeignGraphs
+from .._graph.placeholders import Placeholder
 from .._graph.specs import ActorSpec
 from .._interfaces import ActorConfig, ActorRef, Backend, Gone
 from .._parts import parts
@@ -40,7 +41,7 @@ _OPTIONS = frozenset(
 class _Pickler(ValuePickler):
     """Classes, code and modules are the same objects on both sides. What a function closes over is copied."""
 
-    def reduce_other(self, value: Any) -> Any:
+    def reduce_other(self, value: Any) -> object:
         if parts[ForeignGraphs].is_foreign(value):
             raise SymbolicValue("it holds a node of a Ray DAG, which only .bind() accepts")
         if isinstance(value, LocalRef | LocalFuture | _Carried | types.ModuleType):
@@ -274,7 +275,9 @@ class LocalBackend(Backend):
         dag = sys.modules.get("ray.dag")
         return dag is not None and isinstance(value, dag.DAGNode)
 
-    def adopt(self, node: Any, inputs: Any, resolve: Callable[[Any], Any]) -> Any:
+    def adopt(
+        self, node: object, inputs: Placeholder[Any] | None, resolve: Callable[[object], Placeholder[Any]]
+    ) -> object:
         from .ray import dags  # the user has imported Ray, to make this node
 
         return dags.adopt(node, inputs, resolve)

@@ -9,12 +9,12 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from .payloads import LARGE, MAX_VALUE, BufferPayload
+from .payloads import LARGE, MAX_VALUE, Buffer, BufferPayload
 
 Lend: TypeAlias = Callable[[memoryview], object]
 
 
-def reducer_for(kind: type) -> Callable[[Any, Lend], Any] | None:
+def reducer_for(kind: type) -> Callable[[Any, Lend], object] | None:
     if is_array(kind):
         return _reduce_array
     if kind.__name__ == "Tensor" and kind.__module__ == "torch":
@@ -22,7 +22,7 @@ def reducer_for(kind: type) -> Callable[[Any, Lend], Any] | None:
     return None
 
 
-def _reduce_array(array: Any, lend: Lend) -> Any:
+def _reduce_array(array: Any, lend: Lend) -> object:
     dtype = array.dtype
     if dtype.hasobject or dtype.kind not in "biufcmMSUV" or not array.nbytes:
         return array.__reduce__()
@@ -48,7 +48,7 @@ def is_array(kind: type) -> bool:
     return kind.__name__ == "ndarray" and kind.__module__ == "numpy"
 
 
-def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str) -> Any:
+def _array(buffer: Buffer, dtype: Any, shape: tuple[int, ...], order: str) -> Any:
     return _numpy().ndarray(shape, dtype, buffer, 0, None, order)
 
 
@@ -57,7 +57,7 @@ def _numpy() -> Any:
     return importlib.import_module("numpy")
 
 
-def _reduce_tensor(tensor: Any, lend: Lend) -> Any:
+def _reduce_tensor(tensor: Any, lend: Lend) -> object:
     torch = sys.modules["torch"]
     plain = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
     if not plain or vars(tensor) or not tensor.numel() or "numpy" not in sys.modules:
@@ -67,7 +67,7 @@ def _reduce_tensor(tensor: Any, lend: Lend) -> Any:
     return _tensor, (lend(memory), tensor.dtype, tuple(tensor.shape), tensor.requires_grad)
 
 
-def _tensor(buffer: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
+def _tensor(buffer: Buffer, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
     import torch
 
     # Through NumPy, which keeps the buffer's memory alive for as long as the tensor's storage.

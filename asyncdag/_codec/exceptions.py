@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import types
+from collections.abc import Mapping
 from typing import Any
 
 _HEAP_TYPE = 1 << 9
@@ -15,7 +16,7 @@ def _builtin_base(cls: Any) -> Any:
     return cls
 
 
-def reduce(error: BaseException) -> Any:
+def reduce(error: BaseException) -> object:
     cls = type(error)
     base = _builtin_base(cls)
     custom = cls.__reduce__ is not base.__reduce__ or isinstance(cls.__reduce_ex__, types.FunctionType)
@@ -38,6 +39,6 @@ def _create(cls: type, args: tuple[Any, ...]) -> Any:
     return error
 
 
-def set_attributes(error: BaseException, state: dict[str, Any]) -> None:
+def set_attributes(error: BaseException, state: Mapping[str, object]) -> None:
     for name, value in state.items():
         object.__setattr__(error, name, value)  # a frozen dataclass refuses setattr

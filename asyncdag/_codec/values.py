@@ -85,12 +85,12 @@ class ValuePickler(pickle.Pickler):
             return exceptions.reduce(value)
         return self.reduce_other(value)
 
-    def reduce_other(self, value: Any) -> Any:
+    def reduce_other(self, value: Any) -> object:
         return NotImplemented
 
     @staticmethod
     def importable(module: str, /) -> bool:
-        """Whether other processes find this module by its name."""
+        """Return whether other processes find this module by its name."""
         return module != "__main__"
 
     def carry(self, reference: object) -> tuple[Callable[[int], object], tuple[int]]:

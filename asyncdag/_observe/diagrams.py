@@ -42,7 +42,7 @@ def loop_name(site: Site) -> str:
 
 
 def is_drawn(edge: Edge) -> bool:
-    """Whether the user made this edge, as opposed to the planner."""
+    """Return whether the user made this edge, as opposed to the planner."""
     if edge.carries is Carries.SIGNAL:
         return CALLER not in (edge.source, edge.target)
     return edge.carries in (Carries.VALUE, Carries.STREAM)

@@ -7,12 +7,11 @@ import gc
 import sys
 from collections.abc import Iterator
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
-from typing import Any
 
 _NOT_THE_USERS = sys.stdlib_module_names | {"asyncdag"}
 
 
-def running_frames(task: asyncio.Task[Any], thread: int) -> list[FrameType]:
+def running_frames(task: asyncio.Task[None], thread: int) -> list[FrameType]:
     """Return the frames of a task that its thread is running now, outermost first. Of any other task, none."""
     if asyncio.current_task(task.get_loop()) is not task:
         return []

@@ -7,13 +7,13 @@ import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import IO, NamedTuple, TypeAlias
 
 from .._actor.records import Span
 from .._graph.plans import CALLER, Plan
 from .diagrams import is_drawn, loop_name
 
-Event: TypeAlias = dict[str, Any]
+Event: TypeAlias = dict[str, object]
 
 _SHORTEST = 10
 """A slice must have an inside, for arrows to bind to."""

@@ -5,15 +5,24 @@ A record is a tuple that starts with its kind. A snapshot is only a shorter list
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from collections.abc import Hashable
+from typing import Final, Literal, TypeAlias
 
-CREATED = 0  # object, name, its pickle or None, why it cannot be rebuilt
-DESTROYED = 1  # object
-CALLED = 2  # object, method, arguments, whether it succeeded, result
-ANSWERED = 3  # key, ledger, arguments, whether it succeeded, result
-FORGOTTEN = 4  # key
+from .._codec.payloads import Payload
 
-JournalRecord: TypeAlias = tuple[Any, ...]
+CREATED: Final = 0
+DESTROYED: Final = 1
+CALLED: Final = 2
+ANSWERED: Final = 3
+FORGOTTEN: Final = 4
+
+JournalRecord: TypeAlias = (
+    tuple[Literal[0], int, str, Payload, str]  # object, name, its pickle or None, why it cannot be rebuilt
+    | tuple[Literal[1], int]  # object
+    | tuple[Literal[2], int, str, Payload, bool, Payload]  # object, method, arguments, whether it succeeded, result
+    | tuple[Literal[3], Hashable, int, Payload, bool, Payload]  # key, ledger, arguments, whether it succeeded, result
+    | tuple[Literal[4], Hashable]  # key
+)
 JournalBatch: TypeAlias = dict[int, tuple[bool, list[JournalRecord]]]
 """For each scope: whether the records are a snapshot, which replaces those before it, and the records."""
 

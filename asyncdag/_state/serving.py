@@ -294,20 +294,20 @@ def _broken(request: Request) -> BrokenStateError:
     )
 
 
-class _Stepwise(Coroutine[Any, Any, None]):
+class _Stepwise(Coroutine[object, None, None]):
     """Calls `stepped` after each step of a coroutine, since any of them may have opened a guard."""
 
-    def __init__(self, coroutine: Coroutine[Any, Any, None], stepped: Callable[[], None]) -> None:
+    def __init__(self, coroutine: Coroutine[object, None, None], stepped: Callable[[], None]) -> None:
         self._coroutine = coroutine
         self._stepped = stepped
 
-    def send(self, value: Any) -> Any:
+    def send(self, value: None) -> object:
         try:
             return self._coroutine.send(value)
         finally:
             self._stepped()
 
-    def throw(self, *exc_info: Any) -> Any:
+    def throw(self, *exc_info: Any) -> object:
         try:
             return self._coroutine.throw(*exc_info)
         finally:

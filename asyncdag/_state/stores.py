@@ -184,17 +184,17 @@ class Store:
     @classmethod
     def rebuild(cls, records: list[JournalRecord]) -> Store:
         store = cls()
-        for kind, *fields in records:
-            if kind == CREATED:
-                store._revive(*fields)
-            elif kind == DESTROYED:
-                store.destroy(store.objects[fields[0]])
-            elif kind == CALLED:
-                store._replay(store.objects[fields[0]], fields[1], fields[2], Answer(*fields[3:]))
-            elif kind == ANSWERED:
-                store.remember(fields[0], fields[1], fields[2], Answer(*fields[3:]))
+        for record in records:
+            if record[0] == CREATED:
+                store._revive(*record[1:])
+            elif record[0] == DESTROYED:
+                store.destroy(store.objects[record[1]])
+            elif record[0] == CALLED:
+                store._replay(store.objects[record[1]], record[2], record[3], Answer(*record[4:]))
+            elif record[0] == ANSWERED:
+                store.remember(record[1], record[2], record[3], Answer(*record[4:]))
             else:
-                store.forget(fields[0])
+                store.forget(record[1])
         store._records.clear()
         return store
 

@@ -85,7 +85,7 @@ class Connection:
 
 
 async def greet(connection: Connection, secret: bytes, group: str | None, name: str) -> None:
-    """The dialler's half of the handshake."""
+    """Do the dialler's half of the handshake."""
     challenge = await connection.read(CHALLENGE_SIZE)
     opening, expected = make_opening(secret, challenge, group, name)
     await connection.write(opening)
@@ -101,7 +101,7 @@ async def greet(connection: Connection, secret: bytes, group: str | None, name: 
 
 
 async def admit(connection: Connection, secret: bytes, groups: Container[str | None]) -> str | None:
-    """The listener's half. Return the group whose loop the dialler wants."""
+    """Do the listener's half, and return the group whose loop the dialler wants."""
     challenge = new_challenge()
     await connection.write(challenge)
     group, connection.peer, proof = check_opening(secret, challenge, await connection.read(OPENING_SIZE))

@@ -95,7 +95,7 @@ def spawn(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
 
 
 def start(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-    """The same, for work that is not expected to raise. If it does, that is logged."""
+    """Spawn work that is not expected to raise. If it does, that is logged."""
     future = spawn(coroutine)
     future.add_done_callback(_log_exception)
     return future

@@ -19,6 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..._codec.payloads import BufferPayload, Payload, size_of
 from ..._errors import Error
+from ..._graph.placeholders import Placeholder
 from ..._interfaces import ActorConfig, Backend
 from ..._transport import service
 from . import dags, private
@@ -133,7 +134,9 @@ class RayBackend(Backend):
     def is_foreign(self, value: object) -> bool:
         return isinstance(value, DAGNode)
 
-    def adopt(self, node: Any, inputs: Any, resolve: Callable[[Any], Any]) -> Any:
+    def adopt(
+        self, node: object, inputs: Placeholder[Any] | None, resolve: Callable[[object], Placeholder[Any]]
+    ) -> object:
         return dags.adopt(node, inputs, resolve)
 
 

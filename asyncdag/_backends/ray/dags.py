@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.dag import ClassMethodNode, InputAttributeNode, InputNode, MultiOutputNode
+from ray.actor import ActorHandle
+from ray.dag import ClassMethodNode, DAGNode, InputAttributeNode, InputNode, MultiOutputNode
 from ray.exceptions import RayActorError, RayTaskError
 
 from ..._codec.exceptions import set_attributes
@@ -22,9 +23,9 @@ from .references import reason
 
 @dataclass
 class _PlainCall:
-    handle: Any
+    handle: ActorHandle
     method: str
-    options: dict[str, Any]
+    options: dict[str, object]
 
     async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         refs = getattr(self.handle, self.method).options(**self.options).remote(*args, **kwargs)
@@ -41,7 +42,7 @@ class _PlainCall:
         raise cause
 
 
-def adopt(node: Any, inputs: Placeholder[Any] | None, resolve: Callable[[Any], Placeholder[Any]]) -> Any:
+def adopt(node: DAGNode, inputs: Placeholder[Any] | None, resolve: Callable[[object], Placeholder[Any]]) -> object:
     if isinstance(node, InputNode | InputAttributeNode):
         if inputs is None:
             raise CompileError("Ray's InputNode cannot be used inside a function. Use the function's parameters.")

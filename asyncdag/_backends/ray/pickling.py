@@ -48,7 +48,7 @@ class _Definer(ValuePickler, ray.cloudpickle.Pickler):  # type: ignore[misc]
 
     importable = staticmethod(importable)
 
-    def reduce_other(self, value: Any) -> Any:
+    def reduce_other(self, value: Any) -> object:
         kind = type(value)
         if kind is ray.ObjectRef or kind is ActorHandle:
             return self.carry(value)
@@ -60,7 +60,7 @@ class _Definer(ValuePickler, ray.cloudpickle.Pickler):  # type: ignore[misc]
             raise SymbolicValue("it holds a node of a Ray DAG, which only .bind() accepts")
         return NotImplemented
 
-    def _reduce_definition(self, value: Any) -> Any:
+    def _reduce_definition(self, value: Any) -> object:
         if isinstance(value.__module__, str):
             _choose_mode(value.__module__)
         reduction = ray.cloudpickle.Pickler.reducer_override(self, value)
@@ -71,12 +71,12 @@ class _Definer(ValuePickler, ray.cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class(value, (*reduction[:-1], _fill_once))
         return reduction
 
-    def _reduce_class(self, cls: type, reduction: Any) -> Any:
+    def _reduce_class(self, cls: type, reduction: tuple[object, ...]) -> object:
         return reduction
 
 
 def _is_known(value: Any) -> bool:
-    """Whether this went by name before, and its module still holds it by that name."""
+    """Return whether this went by name before, and its module still holds it by that name."""
     return (
         value in parts[_Classes].by_name
         and getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
@@ -84,12 +84,12 @@ def _is_known(value: Any) -> bool:
 
 
 class Pickler(_Definer):
-    def _reduce_definition(self, value: Any) -> Any:
+    def _reduce_definition(self, value: Any) -> object:
         if isinstance(value, type) and (definition := parts[_Classes].definitions.get(value)):
             return _define, definition
         return super()._reduce_definition(value)
 
-    def _reduce_class(self, cls: type, reduction: Any) -> Any:
+    def _reduce_class(self, cls: type, reduction: tuple[object, ...]) -> object:
         token, payload = secrets.token_hex(8), _Definer().encode(cls, True)
         parts[_Classes].by_token[token] = cls
         # An actor's class takes the globals that it uses as they are at each start. References must not be pinned.
@@ -106,7 +106,7 @@ def _define(token: str, payload: Payload) -> type:
         return cls
 
 
-def _fill_once(cls: type, state: Any) -> None:
+def _fill_once(cls: type, state: object) -> None:
     # Cloudpickle would overwrite a class that came back with copies of its methods, cut off from their globals.
     if cls not in parts[_Classes].complete:
         parts[_Classes].complete.add(cls)

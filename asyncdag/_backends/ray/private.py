@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import atexit
 import contextlib
 import ctypes
+import inspect
 import logging
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import ray
 from ray._private import node, ray_constants, state, worker
+from ray.actor import ActorHandle
 from ray.cloudpickle import cloudpickle
 from ray.core.generated import gcs_pb2
 from ray.dag import DAGNode
@@ -68,19 +70,20 @@ def skip_shutdown() -> None:
 
 
 def sockets_folder() -> str:
-    """Where this node's Ray keeps its own Unix sockets."""
+    """Return where this node's Ray keeps its own Unix sockets."""
     return str(worker._global_node.get_sockets_dir_path())
 
 
 def raylet_pid() -> int:
-    """The raylet of a Ray that this process started."""
+    """Return the raylet of a Ray that this process started."""
     return int(worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid)
 
 
-def group_loop(group: str) -> Any:
-    """The loop of one of this actor's groups. A call to itself would find it too, but can fail during a restart."""
+def group_loop(group: str) -> asyncio.AbstractEventLoop:
+    """Return a group's loop. A call to this actor itself would find it too, but can fail during a restart."""
     method = ray._raylet.PythonFunctionDescriptor("", "adopt", "")  # ignored, since the group is named
-    return worker.global_worker.core_worker.get_event_loop(method, group)[0]
+    loop: asyncio.AbstractEventLoop = worker.global_worker.core_worker.get_event_loop(method, group)[0]
+    return loop
 
 
 def in_worker() -> bool:
@@ -91,49 +94,49 @@ def is_client() -> bool:
     return bool(ray.util.client.ray.is_connected())
 
 
-def actor_id(handle: Any) -> str:
+def actor_id(handle: ActorHandle) -> str:
     return str(handle._actor_id.hex())
 
 
-def actor_class_name(handle: Any) -> str:
+def actor_class_name(handle: ActorHandle) -> str:
     return str(handle._ray_actor_creation_function_descriptor.class_name).rpartition(".")[2]
 
 
-def is_dead(handle: Any) -> bool | None:
-    """Whether this process has heard of the actor's final death. `None` until a call has made it listen."""
+def is_dead(handle: ActorHandle) -> bool | None:
+    """Return whether this process has heard of the actor's final death. `None` until a call has made it listen."""
     state = handle._get_local_state()
     return bool(state == gcs_pb2.ActorTableData.DEAD) if state else None
 
 
-def is_restarting(handle: Any) -> bool:
+def is_restarting(handle: ActorHandle) -> bool:
     return bool(ray.is_initialized() and handle._get_local_state() == gcs_pb2.ActorTableData.RESTARTING)
 
 
-def is_weak(handle: Any) -> bool:
+def is_weak(handle: ActorHandle) -> bool:
     return bool(handle._ray_weak_ref)
 
 
-def weak_copy(handle: Any) -> Any:
+def weak_copy(handle: ActorHandle) -> ActorHandle:
     copy = object.__new__(type(handle))
     vars(copy).update(vars(handle), _ray_weak_ref=True)
     return copy
 
 
-def parameters(handle: Any, method: str) -> list[Any]:
-    """The parameters of an actor's method, which a handle knows without asking the actor. None if it has no such."""
+def parameters(handle: ActorHandle, method: str) -> list[inspect.Parameter]:
+    """Return a method's parameters, which a handle knows without asking its actor. There are none for no method."""
     return list(handle._ray_method_signatures.get(method, ()))
 
 
-def fill_class(cls: type, state: Any) -> None:
+def fill_class(cls: type, state: object) -> None:
     cloudpickle._class_setstate(cls, state)
 
 
-def is_class_reduction(reduction: Any) -> bool:
+def is_class_reduction(reduction: object) -> bool:
     return isinstance(reduction, tuple) and reduction[-1] is cloudpickle._class_setstate
 
 
-def bound_actor(method_node: DAGNode) -> Any:
-    """The handle that a method node was bound on. `None` if that was a `ClassNode`."""
+def bound_actor(method_node: DAGNode) -> ActorHandle | None:
+    """Return the handle that a method node was bound on. `None` if that was a `ClassNode`."""
     return method_node._get_actor_handle()
 
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import ray
 import ray.cloudpickle
+from ray.actor import ActorHandle
 from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
 
 from ..._codec.payloads import Payload
@@ -29,7 +30,7 @@ CONTROL = "_asyncdag"
 
 
 def reason(error: RayActorError) -> str:
-    """Ray's account of a death, less its table of ids."""
+    """Return Ray's account of a death, less its table of ids."""
     if isinstance(error, ActorUnavailableError):
         return ""
     lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
@@ -37,7 +38,7 @@ def reason(error: RayActorError) -> str:
 
 
 def connection() -> tuple[str, str] | None:
-    """Tells this process's present connection to Ray from any other. Each cluster's first driver has the same id."""
+    """Return a name for this process's connection to Ray. A driver's id alone is the same in every new cluster."""
     if not ray.is_initialized():
         return None
     context = ray.get_runtime_context()
@@ -65,7 +66,7 @@ async def _nothing(process: object) -> None:
     pass
 
 
-async def _through_restarts(handle: Any, call: Callable[..., Any]) -> Any:
+async def _through_restarts(handle: ActorHandle, call: Callable[..., ray.ObjectRef]) -> Any:
     """Repeat `call(max_task_retries=...)` until the actor answers, or has died for good.
 
     Ray's own retries back off for up to 5 s and print a warning each, and a call that was sent to the old process takes
@@ -91,7 +92,7 @@ async def _through_restarts(handle: Any, call: Callable[..., Any]) -> Any:
 
 
 class RayRef(ActorRef):
-    def __init__(self, handle: Any, made_in: tuple[str, str] | None = None) -> None:
+    def __init__(self, handle: ActorHandle, made_in: tuple[str, str] | None = None) -> None:
         self._handle = handle
         self._connection = made_in or connection()
         self.recipe: Payload = None
@@ -99,7 +100,7 @@ class RayRef(ActorRef):
         self.id = private.actor_id(handle)
         self.is_weak = private.is_weak(handle)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RayRef, (self._handle,)
 
     def spec(self) -> ActorSpec:
@@ -118,7 +119,7 @@ class RayRef(ActorRef):
     def token(self) -> bytes:
         return bytes(ray.cloudpickle.dumps(private.weak_copy(self._handle)))
 
-    def _call(self, method: str, *args: Any, **options: Any) -> Any:
+    def _call(self, method: str, *args: object, **options: object) -> ray.ObjectRef:
         if connection() != self._connection:  # Ray would start a cluster of its own, or look in another
             raise Gone("Ray has been shut down")
         return getattr(self._handle, method).options(concurrency_group=CONTROL, **options).remote(*args)
@@ -133,7 +134,7 @@ class RayRef(ActorRef):
             raise Gone(reason(error)) from None
         return answer
 
-    def submit(self, function: Callable[..., Awaitable[Payload]], *args: object, name: str) -> Any:
+    def submit(self, function: Callable[..., Awaitable[Payload]], *args: object, name: str) -> ray.ObjectRef:
         ref = self._call("call", function, args, name=name)
         parts[_Submitted].calls[ref] = self.id, self._connection
         return ref

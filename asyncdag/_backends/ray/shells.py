@@ -9,7 +9,6 @@ import os
 import pickle
 import sys
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 import ray
 from ray.exceptions import AsyncioActorExit
@@ -33,7 +32,7 @@ class _Decoded:
     def __init__(self, payload: Payload) -> None:
         self._payload = payload
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return restore, (self._payload,)
 
 
@@ -44,7 +43,7 @@ class Shell:
         prepare()
         if isinstance(config.recipe, ray.ObjectRef):
             config = config._replace(recipe=config.recipe.future().result())
-        self._calls: set[asyncio.Task[Any]] = set()
+        self._calls: set[asyncio.Task[object]] = set()
         handle = ray.get_runtime_context().current_actor
         self._process = ActorProcess(config, RayRef(handle), _exit)
         self._process.construct()
@@ -78,10 +77,10 @@ class Shell:
 
         loop.stop = stop_in_order  # type: ignore[method-assign]
 
-    async def ask(self, function: Callable[..., Awaitable[Any]], args: tuple[Any, ...]) -> Any:
+    async def ask(self, function: Callable[..., Awaitable[object]], args: tuple[object, ...]) -> object:
         return await function(self._process, *args)
 
-    async def call(self, function: Callable[..., Awaitable[Payload]], args: tuple[Any, ...]) -> Any:
+    async def call(self, function: Callable[..., Awaitable[Payload]], args: tuple[object, ...]) -> _Decoded:
         task = asyncio.current_task()
         assert task is not None
         self._calls.add(task)
@@ -99,12 +98,12 @@ def _exit() -> None:
         ray.actor.exit_actor()
 
 
-def shell_class(spec: ActorSpec) -> Any:
+def shell_class(spec: ActorSpec) -> ray.actor.ActorClass:
     return _shell_class(pickle.dumps(spec))
 
 
 @functools.lru_cache(maxsize=256)
-def _shell_class(pickled: bytes) -> Any:
+def _shell_class(pickled: bytes) -> ray.actor.ActorClass:
     """Make a Ray class with the user's class name, so that Ray's tables and logs show that."""
     spec: ActorSpec = pickle.loads(pickled)
 

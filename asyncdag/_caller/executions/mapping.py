@@ -98,7 +98,7 @@ class Mapper:
             self._changed.set()
 
     def _break_barriers(self) -> None:
-        """What they wait for will never come. A node's other calls break none, as the node may deal with a failure."""
+        """Break the scope's barriers. Only a map does so inside a node, which may deal with another call's failure."""
         if not self._broke and (scope := parts[Scopes].inheritable()) is not None:
             self._broke = True
             parts[Scopes].break_scope(scope)
