@@ -13,7 +13,7 @@ import pytest
 
 import asyncdag
 from asyncdag._actor.calls import Call
-from asyncdag._transport import copying, memory
+from asyncdag._transport import copying, memory, writing
 
 from .injecting import Injector, frame_of
 from .workloads import LARGE, PLACES, Direct, Mirror, ends
@@ -45,6 +45,7 @@ async def fail_a_finish(workload, graph, meeting):
 async def test_a_failure_at_any_step_of_finishing_ends_the_call_and_frees_its_slot(route, monkeypatch):
     if route == "socket":
         monkeypatch.setenv("ASYNCDAG_SHM_BYTES", "0")
+    monkeypatch.setattr(writing, "BATCH_SECONDS", -1)  # or it would depend on timing whether the write is a step
     workload, reader = Direct(0 if route == "small" else LARGE), Mirror.remote()
 
     def describe(value):
