@@ -224,7 +224,7 @@ class Call(Activity):
         for inlet, cost, payload in inputs:
             inlet.take(cost)
             if type(payload) is Inbox:
-                payload.stuck = False
+                payload.take_up(reading=True)
                 self._inboxes += (payload,)
                 payloads.append(ByReference(Reader(payload)))
             elif inlet.brings_data:

@@ -24,7 +24,7 @@ class Producer:
 
     def __init__(self, call: Activity, attempt_id: int, generator: AsyncGenerator[Any, None]) -> None:
         self.generator = generator
-        self.opened: dict[Outlet, SendWindow] = {}
+        self.opened: list[Outlet] = []
         self.readers: dict[int, tuple[Outlet, SendWindow]] = {}
         """Those that have not left, by edge."""
         self.closing = False
@@ -34,9 +34,9 @@ class Producer:
         self._interrupted = False
 
     def add_reader(self, outlet: Outlet) -> None:
-        window = self.opened[outlet] = SendWindow(STREAM_WINDOW)
+        self.opened.append(outlet)
         if outlet.link.open:
-            self.readers[outlet.edge.id] = outlet, window
+            self.readers[outlet.edge.id] = outlet, SendWindow(STREAM_WINDOW)
 
     @property
     def _deserted(self) -> bool:
@@ -75,6 +75,7 @@ class Producer:
                     cost = size if size > ITEM_COST else ITEM_COST
                     outlet.link.send_fields(ITEM, (outlet.port, edge, cost, attempt_id, payload))
                     window.room -= cost
+                    outlet.room -= cost  # which holds back only the streams that have yet to start
                     full = full or window.room <= 0
             now = perf_counter()
             writer.settle(not turned or now - before > BATCH_SECONDS)
@@ -105,7 +106,5 @@ class Producer:
             service.wake(self._waiter)
 
     def end(self, ending: Payload) -> None:
-        """Items that are still on their way now count against the edge, or ended streams would have no bound."""
-        for outlet, window in self.opened.items():
-            outlet.link.send(End(outlet.port, outlet.edge.id, window.unacked, self._attempt_id, ending))
-            outlet.charge(window.unacked)
+        for outlet in self.opened:
+            outlet.link.send(End(outlet.port, outlet.edge.id, self._attempt_id, ending))

@@ -33,6 +33,8 @@ class Join:
                 inlet, cost, payload = entry
                 self.inputs[position] = inlet, 0, SKIP if self.skipped and type(payload) is not Inbox else payload
                 inlet.take(cost)
+                if type(payload) is Inbox:
+                    payload.take_up(reading=False)
 
 
 class NodeRunner:

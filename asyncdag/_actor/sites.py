@@ -133,7 +133,6 @@ class SiteRunner(Receiver):
         self._inboxes[attempt_id, edge].add(cost, payload)
 
     def _on_end(self, link: Link, end: End) -> None:
-        self._inlets[link, end.edge].take(end.cost)
         self._inboxes.pop((end.attempt_id, end.edge)).end(end.ending)
 
     def _on_ack(self, link: Link, ack: Ack) -> None:

@@ -25,8 +25,11 @@ class Inbox:
         self.ended = self.left = self.cut = False
         self.ending: Payload = None
         self.source = inlet.edge.source_name
-        self.stuck = inlet.edge.late
-        """Whether the reader cannot start yet, and so has to take up items as they come."""
+        self._stuck = inlet.edge.late
+        """Whether the reader cannot start yet, and so must not hold up the stream."""
+        self._untaken: int | None = None if self._stuck else 0
+        """The cost of the items so far, which counts against the edge until the stream has been taken up."""
+        self._inlet = inlet
         self.loop = asyncio.get_running_loop()
         self._link = link = inlet.link
         self._leave = Leave(inlet.port, inlet.edge.id, attempt_id)
@@ -35,10 +38,20 @@ class Inbox:
         )
         self._waiter: asyncio.Future[None] | None = None
 
+    def take_up(self, *, reading: bool) -> None:
+        """Let the edge start other streams. From now only this stream's own window holds its items back."""
+        untaken, self._untaken = self._untaken, None
+        self._stuck = self._stuck and not reading
+        self._inlet.take(untaken or 0)
+
     def add(self, cost: int, payload: Payload) -> None:
+        if self._untaken is None:
+            self._inlet.take(cost)
+        else:
+            self._untaken += cost
         if self.left:
             return
-        if self.stuck:
+        if self._stuck:
             self._window.take(cost)
             cost = 0
         self.items.append((cost, payload))

@@ -34,6 +34,7 @@ _LIMITS: Mapping[int, int] = {
 
 _HEADER = struct.Struct("<BQQ")
 HEADER_SIZE = _HEADER.size
+_unpack_header = _HEADER.unpack_from
 
 header: Callable[[int, int, int], bytes] = _HEADER.pack
 """Takes the kind, the name and the length."""
@@ -47,14 +48,14 @@ class FrameError(Exception):
 
 
 class FrameParser:
-    """Its owner adds to `chunks`, or else writes into `space()` and adds to `counts`, and then calls `parse`.
+    """Its owner adds to `data`, or else writes into `space()` and adds to `counts`, and then calls `parse`.
 
     If a signal handler raises inside `parse`, nothing is lost, and it can be called again. Python runs handlers only at
     calls and at the ends of loops, and there are none of those among the statements that change the parser.
     """
 
     def __init__(self) -> None:
-        self.chunks: list[bytes] = []
+        self.data = b""
         self.partial: tuple[int, int, bytearray] | None = None
         """A frame whose body is being read straight into place."""
         self.counts: list[int] = []
@@ -67,26 +68,25 @@ class FrameParser:
 
     def parse(self) -> None:
         """Move what has been received, as far as it makes whole frames, to `frames`."""
+        data = self.data
+        while data:
+            try:
+                kind, name, length = _unpack_header(data)
+            except struct.error:  # the rest of it is still to come
+                return
+            if length > _LIMITS.get(kind, -1):
+                raise FrameError(f"no frame has kind {kind:#x} and {length:,} bytes")
+            end = HEADER_SIZE + length
+            body = data[HEADER_SIZE:end]
+            if (count := len(body)) < length:
+                whole = bytearray(length)
+                whole[:count] = body
+                self.partial, self.counts, self.data = (kind, name, whole), [count], b""
+                return
+            self.frames += ((kind, name, body),)
+            self.data = data = data[end:]
         if self.partial is not None:
             self.counts = [sum(self.counts)]
             if self.counts[0] == len(self.partial[2]):
                 self.frames += (self.partial,)
                 self.partial = None
-            return
-        data = b"".join(self.chunks)
-        found: list[Frame] = []
-        at, end = 0, len(data)
-        while end - at >= HEADER_SIZE:
-            kind, name, length = _HEADER.unpack_from(data, at)
-            if length > _LIMITS.get(kind, -1):
-                raise FrameError(f"no frame has kind {kind:#x} and {length:,} bytes")
-            start = at + HEADER_SIZE
-            at = start + length
-            if at > end:
-                body = bytearray(length)
-                body[: end - start] = data[start:]
-                self.partial, self.counts = (kind, name, body), [end - start]
-                break
-            found.append((kind, name, data[start:at]))
-        self.frames += found
-        self.chunks = [data[at:]] if at < end else []

@@ -54,8 +54,6 @@ class End(NamedTuple):
 
     port: int
     edge: int
-    cost: int
-    """That of its items that were still on their way, which now count against the edge."""
     attempt_id: int
     ending: Payload
     """`None`, `SKIP` or a failure."""

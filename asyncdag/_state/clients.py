@@ -61,7 +61,7 @@ class Client(Receiver):
         self._received: list[tuple[int, int]] = []
         """The answers that the state actor need keep no longer. They go with the next call, if that comes at once."""
         self._link: Link | None = None
-        self._connecting = self._has_connected = False
+        self._connecting = self._has_connected = self._acknowledging = False
         self._via = LoopAddress()
         hub.ports[self._port] = self
         hub.itself.on_lost[self] = lambda _: self._give_up(scope_closed)
@@ -70,11 +70,12 @@ class Client(Receiver):
         self, scope: ScopeName, ledger: int, key: Hashable, call: Invocation, node: Activity | None
     ) -> Reply:
         id, loop = next(self._ids), self._hub.loop
-        message = StateCall(STATE_PORT, self._port, id, scope.number, ledger, key, [], *call)
+        received, self._received = self._received, []
+        message = StateCall(STATE_PORT, self._port, id, scope.number, ledger, key, received, *call)
         pending = self._pending[id] = _Pending(message, loop.create_future())
         try:
             if self._link is not None:
-                self._send(self._link, pending)
+                self._link.send(message)
                 self._hub.writer.settle(len(self._pending) == 1)
             elif not self._connecting:
                 self._via = scope.via
@@ -82,14 +83,17 @@ class Client(Receiver):
             await pending.waiter
             while pending.reply is None and pending.error is None:
                 pending.waiter = loop.create_future()
-                await aside(pending.waiter, f"{call.name}.{call.method}, a remote object's method")
+                await aside(pending.waiter, f"{message.name}.{message.method}, a remote object's method")
         finally:
             unanswered = self._pending.pop(id, None) is not None
+            if pending.reply is None:  # it may never have been sent
+                self._received += received
             if unanswered and self._link is not None:
                 may_return = key is not None and node is not None and node.cancelled
                 self._link.send_now(Withdraw(STATE_PORT, self._port, id, scope.number, may_return))
             elif key is None:
-                if not self._received and not loop.is_closed():
+                if not self._acknowledging and not loop.is_closed():
+                    self._acknowledging = True
                     loop.call_soon(self._acknowledge, context=contextvars.Context())
                 self._received.append((scope.number, id))
         if pending.error is not None:
@@ -97,12 +101,9 @@ class Client(Receiver):
         assert pending.reply is not None
         return pending.reply
 
-    def _send(self, link: Link, pending: _Pending) -> None:
-        received, self._received = self._received, []
-        link.send(pending.message._replace(received=received) if received else pending.message)
-
     def _acknowledge(self) -> None:
         """This loop may never call again, or even turn."""
+        self._acknowledging = False
         if self._received and self._link is not None:
             received, self._received = self._received, []
             self._link.send_now(Received(STATE_PORT, self._port, received))
@@ -137,7 +138,7 @@ class Client(Receiver):
             self._link, self._connecting, self._has_connected = link, False, True
             link.on_lost[self] = self._lost
             for pending in self._pending.values():
-                self._send(link, pending)
+                link.send(pending.message)
             self._acknowledge()
             self._hub.writer.settle(alone=True)
         elif endpoint.death is not None:  # its owner starts another, which may fail to start as well

@@ -22,7 +22,7 @@ from .._transport import service
 from .._transport.hubs import Hubs, current_hub
 from .clients import Clients
 from .finding import StateService
-from .serving import Invocation, scope_closed
+from .serving import scope_closed
 
 
 async def _request(scope: ScopeName, number: int, name: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -39,7 +39,7 @@ async def _request(scope: ScopeName, number: int, name: str, method: str, /, *ar
     if isinstance(node, Call) and node.node.site.cache is not None and node.task is not None:
         ledger, key, attempt = _identify(node, scope, (scope.number, bool(number), name, method))
     client = current_hub().resident(Clients)[scope.owner]
-    reply = await client.request(scope, ledger, key, Invocation(number, name, method, attempt, arguments), node)
+    reply = await client.request(scope, ledger, key, (number, name, method, attempt, arguments), node)
     if not reply.succeeded:
         raise Failure.unpack(reply.payload).error()
     try:

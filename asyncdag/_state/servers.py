@@ -29,7 +29,7 @@ from .._protocol.messages import (
 )
 from .._transport.hubs import Hub, current_hub
 from .._transport.links import Link, Receiver
-from .serving import Invocation, Request, Scope, scope_closed
+from .serving import Request, Scope, scope_closed
 from .stores import Answer, Store, failed
 
 _Held: TypeAlias = tuple[Link, tuple[int, int], int, Answer]
@@ -68,9 +68,10 @@ class Server(Receiver):
             self._hub.supersede(link)
             self._unanswered[link] = {}
             link.on_lost[self] = self._lost
-        self._on_received(link, Received(call.port, call.reply_port, call.received))
-        invocation = Invocation(call.target, call.name, call.method, call.attempt, own(call.arguments))
-        request = Request(link, call.reply_port, call.id, call.scope, call.ledger, call.key, invocation)
+        _, port, id, scope, ledger, key, received, target, name, method, attempt, arguments = call
+        for old_scope, old_id in received:
+            self._forget(old_scope, (port, old_id))
+        request = Request(link, port, id, scope, ledger, key, (target, name, method, attempt, own(arguments)))
         self._unanswered[link][request.sender] = request
         self._admit(request)
 

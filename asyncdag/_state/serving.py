@@ -8,7 +8,7 @@ import inspect
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Generator, Hashable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from .._actor.context import is_destruction
 from .._codec.payloads import Payload
@@ -18,14 +18,8 @@ from .equality import same
 from .guards import Guard, guard_of
 from .stores import Answer, Remote, Store, destroyed, differs, failed, read_arguments, succeeded
 
-
-class Invocation(NamedTuple):
-    target: int
-    """The object's number, or 0 for the scope itself."""
-    name: str
-    method: str
-    attempt: int
-    arguments: Payload
+Invocation: TypeAlias = tuple[int, str, str, int, Payload]
+"""The last five fields of a `StateCall`."""
 
 
 def scope_closed() -> ScopeClosedError:

@@ -38,7 +38,7 @@ class Pipe:
         self.ended = False
         """Whether the end of the stream has been read."""
         self._send = self._send_secure if self.secure else connected.send
-        self._buffer = buffer
+        self._buffer, self._buffers = buffer, (buffer,)
         self._receive_into = self._secured(connected.recv_into) if self.secure else connected.recv_into
 
     def push(self) -> None:
@@ -47,9 +47,8 @@ class Pipe:
         try:
             while backlog:
                 head = backlog[0]
-                size = head.nbytes
                 (sent,) = map(self._send, (head,))
-                if sent == size:
+                if sent == head.nbytes:
                     del backlog[0]
                 else:
                     backlog[0] = head[sent:]
@@ -61,23 +60,25 @@ class Pipe:
             self.cut()  # the reader reports the loss, after what the peer had already sent
             backlog.clear()
 
-    def read(self, parser: FrameParser) -> bool:
-        """Give a parser what has arrived. Return whether there was anything."""
+    def read(self, parser: FrameParser) -> int:
+        """Give a parser what has arrived. Return the number of bytes."""
         try:
             if parser.partial is None:
-                (count,) = map(self._receive_into, (self._buffer,))
-                parser.chunks += (b"" + self._buffer[:count],)
-                self.ended = not count
+                (count,) = map(self._receive_into, self._buffers)
+                parser.data += self._buffer[:count]
             elif space := parser.space():
-                parser.counts += map(self._receive_into, (space,))
-                self.ended = not parser.counts[-1]
+                (count,) = map(self._receive_into, (space,))
+                parser.counts += (count,)
+            else:
+                return 0
         except _WOULD_BLOCK:
-            return False
+            return 0
         except OSError as error:
             if error.errno is None:
                 raise
-            self.ended = True
-        return not self.ended
+            count = 0
+        self.ended = not count
+        return count
 
     def _send_secure(self, data: memoryview) -> int:
         # A TLS write that would block tells no count, and must be repeated with the same bytes.

@@ -160,27 +160,29 @@ class SocketLink(Link):
         """Read once, and deliver what is complete. Return whether there may be more."""
         if self._reading or not self.open:
             return False
-        pipe, parser, poller = self.pipe, self._parser, self._poller
+        parser = self._parser
         self._reading = True
         try:
-            poller.read_at = perf_counter()
-            if more := pipe.read(parser):
-                self.heard = True
+            self._poller.read_at = perf_counter()
+            count = self.pipe.read(parser)
             parser.parse()
             frames = parser.frames
             while frames:
-                if frames[0][0] == BATCH:
-                    self._inbox += marshal.loads(frames[0][2])
+                kind, name, body = frames[0]
+                if kind == BATCH:
+                    self._inbox += marshal.loads(body)
                 else:
-                    self._on_frame(*frames[0])
+                    self._on_frame(kind, name, body)
                 del frames[0]
             self._deliver_all()
-            if more or self._dirty:
-                poller.note_traffic()
-            if pipe.ended:
+            if count or self._dirty:
+                self._poller.note_traffic()
+            if count:
+                self.heard = True
+                if self.pipe.secure and self.open and self.pipe.has_more():
+                    service.post(self.loop, self._read)
+            elif self.pipe.ended:
                 self.close()
-            elif pipe.secure and self.open and pipe.has_more():
-                service.post(self.loop, self._read)
         except (FrameError, MemoryError, EOFError, ValueError, TypeError):
             logger.exception("A link carried something that could not be read, and was closed.")
             self.close()
@@ -190,7 +192,7 @@ class SocketLink(Link):
             raise
         finally:
             self._reading = False
-        return more
+        return count > 0
 
     def _on_frame(self, kind: int, name: int, body: bytes | bytearray) -> None:
         if kind == ATTACHED:

@@ -35,7 +35,7 @@ def parse(data, reads):
     for size, runs in itertools.cycle(reads):
         if parser.partial is None:
             count = size
-            parser.chunks.append(data[:count])
+            parser.data += data[:count]
         else:
             count = min(size, len(parser.space()), len(data))
             parser.space()[:count] = data[:count]
@@ -120,7 +120,7 @@ def test_a_length_past_the_limit_is_refused_from_its_header(kind, length, size):
 
 def test_a_large_body_is_gathered_where_it_will_stay():
     parser = FrameParser()
-    parser.chunks.append(header(BLOB, 7, 2**20))
+    parser.data += header(BLOB, 7, 2**20)
     parser.parse()
     assert not parser.frames
     space = parser.space()

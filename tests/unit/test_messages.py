@@ -43,7 +43,7 @@ def examples(cls):
 def carry_as_blobs(message):
     sender, receiver = (Attachments(None, types.SimpleNamespace(), write=None) for _ in range(2))
     parser = FrameParser()
-    parser.chunks += sender.detach(KINDS[type(message)], message[:])
+    parser.data += b"".join(sender.detach(KINDS[type(message)], message[:]))
     parser.parse()
     *blobs, (kind, _, body) = parser.frames
     for blob in blobs:

@@ -15,7 +15,7 @@ from asyncdag._codec.values import decode, encode
 from asyncdag._state.equality import same
 from asyncdag._state.guards import guard_of, guarded
 from asyncdag._state.journal import Journal
-from asyncdag._state.serving import Invocation, Request, Scope
+from asyncdag._state.serving import Request, Scope
 from asyncdag._state.stores import Store
 
 WAITING = object()
@@ -39,7 +39,7 @@ class Bench:
         self._ids = itertools.count()
 
     def send(self, method, *args, key=None, ledger=0, attempt=0):
-        call = Invocation(self.number, "it", method, attempt, encode((args, {}), True))
+        call = self.number, "it", method, attempt, encode((args, {}), True)
         request = Request(None, 0, next(self._ids), 1, ledger, key, call)
         self.scope.serve(request)
         return request

@@ -63,7 +63,10 @@ def no_signal_warning() -> Iterator[None]:
 def skip_shutdown() -> None:
     """Keep a forked child from shutting Ray down as it exits, which would wait for threads that it does not have."""
     atexit.unregister(ray.shutdown)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object([worker.global_worker, worker._global_node, state.state]))
+    # Without a core worker, a handle that is freed does not tell the cluster, on the parent's socket, that it has gone.
+    core_worker = vars(worker.global_worker).pop("core_worker", None)
+    never_freed = [core_worker, worker.global_worker, worker._global_node, state.state]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(never_freed))
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):  # once Python has finished, end before Ray's C++ destructors
         libc.on_exit(libc._exit, None)

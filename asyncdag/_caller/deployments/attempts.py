@@ -48,6 +48,7 @@ class Attempt:
 
     def open_stream(self, inbox: Inbox) -> None:
         self.inbox = inbox
+        inbox.take_up(reading=True)
         inbox.left = self.concluded
         service.wake(self.waiter)
 

@@ -211,7 +211,6 @@ class Deployment(Receiver):
 
     def _on_end(self, link: Link, end: End) -> None:
         inlet = self._edges.inlets[link, end.edge]
-        inlet.take(end.cost)
         if attempt := self.attempts.by_id.get(end.attempt_id):
             if end.ending is not None and end.ending is not SKIP:
                 self.attempts.abandon(attempt, Failure.unpack(end.ending))

@@ -28,11 +28,24 @@ _MAX_NOT_TAKEN = 10
 
 
 class Execution:
-    # What few executions change.
-    delivered = False
+    # An execution pays for setting and testing these only if it is `detailed`.
     attempt_number = retries_spent = times_not_taken = 0
+    delivered = False
+    busy: Sequence[Endpoint] = ()
+    """The replicas that it is counted on."""
+    inherited: ScopeName | None = None
+    """Its scope, if that is not its own."""
+    outer: ScopeName | None = None
+    """As `ScopeName.outer`, if its scope is its own."""
     covered = True
     """Whether its failure breaks its scope's barriers, and its calls to remote objects are remembered."""
+    propagated: Propagated = ()
+    observer: Observer | None = None
+    variables: Payload = None
+    feeds: Sequence[Payload] | None = None
+    """Its inputs, once they have been captured for attempts that start later."""
+    cached_on: tuple[Route, ...] = ()
+    """The route of each attempt so far, if their loops keep its outputs."""
 
     def __init__(self, executor: Executor, targets: Targets, args: tuple[Any, ...]) -> None:
         self.executor = executor
@@ -43,19 +56,7 @@ class Execution:
         self.admitted = False
         self.attempt: Attempt | None = None
         self.replicas: Replicas = ()
-        self.inherited: ScopeName | None = None
-        """Its scope, if that is not its own."""
-        self.outer: ScopeName | None = None
-        """As `ScopeName.outer`, if its scope is its own."""
-        self.propagated: Propagated = ()
-        self.observer: Observer | None = None
-        self.variables: Payload = None
-        self.feeds: Sequence[Payload] | None = None
-        """Its inputs, once they have been captured for attempts that start later."""
-        self.busy: Sequence[Endpoint] = ()
-        """The replicas that it is counted on."""
-        self.cached_on: tuple[Route, ...] = ()
-        """The route of each attempt so far, if their loops keep its outputs."""
+        self.detailed = executor.detailed
 
     # The three ways to use one
 
@@ -125,19 +126,23 @@ class Execution:
     def begin(self, admit: bool = True) -> bool:
         """Take in the caller's context. Return whether the execution has been admitted without a wait."""
         executor = self.executor
-        self.number = self.scope = number = executor.scopes.new_number()
-        executor.scopes.broken[number] = False
-        activity = CURRENT.get()
-        if activity is not None or OPEN_SCOPE.get() is not None:
-            self.inherited = scope = executor.scopes.inheritable()
-            self.covered = scope is None or scope is OPEN_SCOPE.get()
-            self.outer = executor.scopes.outer() if scope is None else None
-        if executor.propagation.variables or (activity is not None and activity.propagated):
-            self.propagated = executor.propagation.gather(activity.propagated if activity else ())
-        if executor.observers.start is not None:
-            self.observer = executor.observers.start(self.plan.name, f"{service.PROCESS}-{number}")
+        scopes = executor.scopes
+        self.number = self.scope = number = scopes.new_number()
+        scopes.broken[number] = False
+        if CURRENT.get() or OPEN_SCOPE.get() or executor.propagation.variables or executor.observers.start:
+            self._inherit()
         self.admitted = admitted = admit and executor.admission.try_acquire()
         return admitted
+
+    def _inherit(self) -> None:
+        executor, activity = self.executor, CURRENT.get()
+        self.detailed = True
+        self.inherited = scope = executor.scopes.inheritable()
+        self.covered = scope is None or scope is OPEN_SCOPE.get()
+        self.outer = executor.scopes.outer() if scope is None else None
+        self.propagated = executor.propagation.gather(activity.propagated if activity else ())
+        if executor.observers.start is not None:
+            self.observer = executor.observers.start(self.plan.name, f"{service.PROCESS}-{self.number}")
 
     async def wait_for_admission(self) -> None:
         executor = self.executor
@@ -193,6 +198,8 @@ class Execution:
     def inputs(self, attempt_id: int) -> AttemptInputs:
         """Capture what an attempt sends. It is called at the moment of sending."""
         executor = self.executor
+        if not self.detailed:
+            return None, None, executor.pack(self.args)
         if executor.keeps:
             self.capture()
             assert self.attempt is not None
@@ -261,6 +268,7 @@ class Execution:
             if verdict is Verdict.RECOMPUTE:
                 executor.scopes.close(self.scope)
                 self.scope = executor.scopes.open()
+        self.detailed = True
         self.attempt_number = len(self.cached_on)  # one for each attempt that a loop may have seen
         if failure.is_fault and self.replicas and attempt.in_flight and not self.deployment.damaged:
             # A replica is stopping. The one that takes over cannot see when the old attempt's calls have ended.
@@ -302,6 +310,8 @@ class Execution:
         if self.admitted:
             executor.admission.release()
             self.admitted = False
+        if not self.detailed:
+            return
         if self.busy:
             self._release_replicas()
         if self.cached_on:

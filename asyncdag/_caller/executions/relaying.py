@@ -60,7 +60,7 @@ class _Relayed(Execution):
 
     def __init__(self, executor: Executor, endpoint: Endpoint, payload: Payload, context: Payload) -> None:
         super().__init__(executor, (endpoint,), ())
-        self.feeds = [payload]
+        self.feeds, self.detailed = [payload], True
         self._context = context
 
     def begin(self, admit: bool = True) -> bool:

@@ -125,7 +125,7 @@ async def trace(executor: Executor, targets: Targets, path: str | os.PathLike[st
                     found, notes = survey.found, survey.unanswered
                     await asyncio.to_thread(timelines.write, file, executor.plan, service.PROCESS, found, notes)
 
-        executor.trace = number
+        executor.trace, executor.detailed = number, True
         try:
             yield
         except GeneratorExit:
