@@ -214,3 +214,19 @@ async def test_a_factory_that_raises_fails_that_batch_only(workshop, ordinal):
     with pytest.raises(Boom, match="no task"):
         await soon(workshop.wrapped_batch(0))
     assert await soon(workshop.wrapped_batch(0)) is False
+
+
+class Abort(BaseException):
+    pass
+
+
+class AbortsWhenPickled:
+    def __reduce__(self):
+        raise Abort
+
+
+@pytest.mark.parametrize("return_exceptions", [False, True])
+async def test_map_raises_a_base_exception_from_pickling_an_input(a, return_exceptions):
+    async with asyncdag.compile(lambda value: a.echo.bind(value)) as graph:
+        with pytest.raises(Abort):
+            await soon(collect(graph.map([1, AbortsWhenPickled()], return_exceptions=return_exceptions)))

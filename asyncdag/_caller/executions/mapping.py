@@ -71,7 +71,7 @@ class Mapper:
 
     def _take(self) -> Any:
         job = self._jobs.popleft()
-        if not job.failed or self._return_exceptions:
+        if not job.failed or (self._return_exceptions and isinstance(job.outcome, Exception)):
             return job.outcome
         if isinstance(job.outcome, BrokenStateError):  # what broke the barrier says more
             raise self._first_error or self._input_error or job.outcome
@@ -112,7 +112,9 @@ class Mapper:
     async def _run(self, job: _Job, value: Any) -> None:
         try:
             job.outcome = await self._execute(value)
-        except Exception as error:
+        except BaseException as error:
+            if isinstance(error, GeneratorExit) or _being_cancelled():
+                raise
             job.outcome, job.failed = error, True
             self._break_barriers()
             if self._first_error is None and not self._return_exceptions and not isinstance(error, BrokenStateError):
