@@ -106,7 +106,7 @@ class Failure(NamedTuple):
         raised = self.exception.restore()
         if self.cause is Cause.RAISED:
             return raised
-        error = _ERRORS[self.cause](f"{self.message} {type(raised).__name__}: {text_of(raised)}")
+        error = _ERRORS[self.cause](f"{self.message} {_name_of(raised)}: {text_of(raised)}")
         set_attributes(error, {"__cause__": raised})
         return error
 
@@ -129,6 +129,10 @@ def _or_else(describe: Callable[[], T], default: T) -> T:
         return default
 
 
+def _name_of(error: BaseException) -> str:
+    return _or_else(lambda: "".join(type(error).__name__), "<nameless exception>")
+
+
 def text_of(error: BaseException) -> str:
     return _or_else(lambda: "".join(str(error)), "<exception str() failed>")
 
@@ -139,7 +143,7 @@ def traceback_of(error: BaseException) -> types.TracebackType | None:
 
 
 def _describe(error: BaseException, where: str) -> _Raised:
-    summary = f"{type(error).__name__}: {text_of(error)}"
+    summary = f"{_name_of(error)}: {text_of(error)}"
     frames = _or_else(lambda: "".join(traceback.format_tb(traceback_of(error))), "")
     text = _or_else(lambda: "".join(traceback.format_exception(error)), frames + summary)
     summary = _or_else(lambda: traceback.format_exception_only(error)[0].strip(), summary)
@@ -163,4 +167,4 @@ def unsendable(what: str, error: BaseException) -> Error:
 
 
 def unreadable(what: str, error: BaseException) -> Error:
-    return Error(f"{what} cannot be unpickled: {type(error).__name__}: {text_of(error)}")
+    return Error(f"{what} cannot be unpickled: {_name_of(error)}: {text_of(error)}")

@@ -97,6 +97,14 @@ class ExitsWhenUnpickled(Odd):
         return leave, ()
 
 
+class HidesNames(type):
+    __name__ = property(refuse)
+
+
+class HasNoName(Odd, metaclass=HidesNames):
+    pass
+
+
 class HoldsAnOddOne(ExceptionGroup):
     def __new__(cls):
         return super().__new__(cls, "several", [LooksAttributesUp(), ExitsWhenPickled()])
@@ -107,7 +115,7 @@ class HoldsAnOddOne(ExceptionGroup):
 
 KINDS = [*Odd.__subclasses__(), HoldsAnOddOne]
 
-pytestmark = pytest.mark.parametrize("kind", KINDS, ids=[kind.__name__ for kind in KINDS])
+pytestmark = pytest.mark.parametrize("kind", KINDS, ids=[kind.__qualname__ for kind in KINDS])
 
 
 async def outcome(awaitable):
