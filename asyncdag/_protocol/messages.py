@@ -227,6 +227,8 @@ class Withdraw(NamedTuple):
 
 
 class Waiting(NamedTuple):
+    """A call has been read, and no answer is coming soon."""
+
     port: int
     id: int
 

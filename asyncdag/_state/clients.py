@@ -7,14 +7,17 @@ import concurrent.futures
 import contextvars
 import functools
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
 from .._actor.context import Activity, ScopeName, aside
 from .._caller.deployments.endpoints import Endpoint
 from .._codec.failures import Cause, Failure
+from .._codec.payloads import size_of
 from .._errors import RecoveryFailed
 from .._parts import parts
 from .._protocol.addresses import STATE_PORT, LoopAddress, new_port
+from .._protocol.credit import EDGE_WINDOW, MESSAGE_COST, SendWindow
 from .._protocol.messages import Received, Reply, StateCall, Waiting, Withdraw
 from .._transport import service
 from .._transport.hubs import Hub
@@ -58,6 +61,10 @@ class Client(Receiver):
         self._port = new_port()
         self._ids = itertools.count()
         self._pending: dict[int, _Pending] = {}
+        self._unsent: OrderedDict[int, StateCall] = OrderedDict()
+        self._window = SendWindow(EDGE_WINDOW)
+        self._charged: dict[int, int] = {}
+        """The cost of each call that has been sent, and that the state actor has yet to show that it has read."""
         self._received: list[tuple[int, int]] = []
         """The answers that the state actor need keep no longer. They go with the next call, if that comes at once."""
         self._link: Link | None = None
@@ -74,9 +81,9 @@ class Client(Receiver):
         message = StateCall(STATE_PORT, self._port, id, scope.number, ledger, key, received, *call)
         pending = self._pending[id] = _Pending(message, loop.create_future())
         try:
+            self._unsent[id] = message
             if self._link is not None:
-                self._link.send(message)
-                self._hub.writer.settle(len(self._pending) == 1)
+                self._send_unsent(self._link)
             elif not self._connecting:
                 self._via = scope.via
                 self._connect()
@@ -85,10 +92,11 @@ class Client(Receiver):
                 pending.waiter = loop.create_future()
                 await aside(pending.waiter, f"{message.name}.{message.method}, a remote object's method")
         finally:
+            unsent = self._unsent.pop(id, None) is not None and not pending.lives
             unanswered = self._pending.pop(id, None) is not None
             if pending.reply is None:  # it may never have been sent
                 self._received += received
-            if unanswered and self._link is not None:
+            if unanswered and self._link is not None and not unsent:
                 may_return = key is not None and node is not None and node.cancelled
                 self._link.send_now(Withdraw(STATE_PORT, self._port, id, scope.number, may_return))
             elif key is None:
@@ -101,6 +109,19 @@ class Client(Receiver):
         assert pending.reply is not None
         return pending.reply
 
+    def _send_unsent(self, link: Link) -> None:
+        while self._unsent and self._window.room > 0:
+            id, message = self._unsent.popitem(last=False)
+            link.send(message)
+            self._charged[id] = cost = MESSAGE_COST + size_of(message.arguments)
+            self._window.room -= cost
+        self._hub.writer.settle(len(self._pending) == 1)
+
+    def _credit(self, link: Link, id: int) -> None:
+        self._window.room += self._charged.pop(id, 0)
+        if self._unsent:
+            self._send_unsent(link)
+
     def _acknowledge(self) -> None:
         """This loop may never call again, or even turn."""
         self._acknowledging = False
@@ -112,12 +133,14 @@ class Client(Receiver):
         if pending := self._pending.get(message.id):
             pending.lives = frozenset()
             service.wake(pending.waiter)
+        self._credit(link, message.id)
 
     def _on_reply(self, link: Link, reply: Reply) -> None:
         if pending := self._pending.get(reply.id):
             pending.reply = reply
             service.wake(pending.waiter)
             del self._pending[reply.id]
+        self._credit(link, reply.id)
 
     handlers = {Waiting: _on_waiting, Reply: _on_reply}
 
@@ -137,10 +160,10 @@ class Client(Receiver):
         if isinstance(link, Link):
             self._link, self._connecting, self._has_connected = link, False, True
             link.on_lost[self] = self._lost
-            for pending in self._pending.values():
-                link.send(pending.message)
+            self._unsent = OrderedDict((id, pending.message) for id, pending in self._pending.items())
+            self._window, self._charged = SendWindow(EDGE_WINDOW), {}
+            self._send_unsent(link)
             self._acknowledge()
-            self._hub.writer.settle(alone=True)
         elif endpoint.death is not None:  # its owner starts another, which may fail to start as well
             self._note_death(endpoint.ref.id)
             self._reconnect()

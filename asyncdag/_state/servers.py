@@ -114,6 +114,7 @@ class Server(Receiver):
         if request := self._unanswered.get(link, {}).pop((port, id), None):
             self._abandon(request, link, may_return)
         self._forget(scope, (port, id))
+        link.send(Waiting(port, id))  # in place of the answer, for the sake of its credit
 
     def _lost(self, link: Link) -> None:
         for request in self._unanswered.pop(link).values():
