@@ -18,6 +18,9 @@ class ProcessPart:
 class Parts(dict[type, object]):
     """One object for each class."""
 
+    absence = "asyncdag has been shut down. Call asyncdag.init() and make new actors."
+    """Why a session's parts are not there."""
+
     if TYPE_CHECKING:
 
         def __getitem__(self, kind: Callable[..., T], /) -> T: ...
@@ -26,7 +29,7 @@ class Parts(dict[type, object]):
 
     def __missing__(self, kind: type) -> object:
         if not issubclass(kind, ProcessPart):
-            raise RuntimeError("asyncdag has been shut down. Call asyncdag.init() and make new actors.")
+            raise RuntimeError(self.absence)
         return self.setdefault(kind, kind())
 
 

@@ -21,12 +21,14 @@ from ._protocol.addresses import OWNER_PORT
 from ._state.finding import OwnerPort, StateService
 from ._transport import service, settings
 from ._transport.hubs import Hubs
+from ._transport.listeners import Listeners
 from ._transport.memory import SegmentBudget
 from ._transport.service import Service
 
 T = TypeVar("T")
 
 _NAMESPACE = "asyncdag"
+_FORKED = "This process was forked after asyncdag.init, so it cannot use asyncdag. Fork first."
 
 
 class Session:
@@ -66,6 +68,8 @@ class Session:
     def disown(self) -> None:
         """In a forked child: leave the actors, the links and the backend to the parent."""
         self._hubs.disown()
+        for listener in parts[Listeners].snapshot():
+            listener.disown()
         self.backend.disown()
         self._withdraw()
 
@@ -101,11 +105,13 @@ class Sessions(ProcessPart):
     def in_forked_child(self) -> None:
         """Threads do not survive a fork, so the child must wait for none, and hold no lock of theirs."""
         self.lock = threading.RLock()
+        service.PROCESS = service.new_process_name()
         self.parents.append(parts.pop(Service, None))
         if (session := self.active) is not None:
             self.active = None
             self.parents.append(session)
             session.disown()
+            parts.absence = _FORKED
 
 
 def init(*, local: bool | None = None, **ray_init_options: Any) -> None:
@@ -123,7 +129,7 @@ def init(*, local: bool | None = None, **ray_init_options: Any) -> None:
             _check_repeat(sessions.active.options, options)
             return
         if any(isinstance(parent, Session) for parent in sessions.parents):
-            raise RuntimeError("This process was forked after asyncdag.init, so it cannot use asyncdag. Fork first.")
+            raise RuntimeError(_FORKED)
         settings.exported()
         service.loop()
         namespace = ray_init_options.get("namespace") or _NAMESPACE

@@ -15,9 +15,10 @@ import anyio
 import anyio.abc
 
 from .._interfaces import Backend
-from .._parts import parts
+from .._parts import ProcessPart, parts
 from .._protocol.addresses import Address
 from .._protocol.handshake import TIME_LIMIT
+from .._weak import WeakTable
 from . import service, settings
 from .connections import Connection, admit
 from .hubs import Hub
@@ -40,6 +41,7 @@ class Listener:
         tcp = _listen_on_tcp(backend.ip)
         unix = socket.socket(socket.AF_UNIX)
         self._sockets = [tcp, unix]
+        parts[Listeners][life] = self
         self._path = os.path.join(folder, life[:10])
         unix.bind(self._path)
         unix.listen(socket.SOMAXCONN)
@@ -96,6 +98,16 @@ class Listener:
             os.unlink(self._path)
         assert self._serving is not None
         service.post(service.loop(), self._serving.cancel)
+
+    def disown(self) -> None:
+        """In a forked child: close its copies of the sockets, or the actor would seem to listen after its death."""
+        self.open = False
+        for listening in self._sockets:
+            listening.close()
+
+
+class Listeners(WeakTable[str, Listener], ProcessPart):
+    """This process's, by life."""
 
 
 def _listen_on_tcp(host: str) -> socket.socket:

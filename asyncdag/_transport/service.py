@@ -7,6 +7,7 @@ import atexit
 import concurrent.futures
 import contextlib
 import contextvars
+import functools
 import logging
 import secrets
 import threading
@@ -17,8 +18,10 @@ from .._parts import ProcessPart, parts
 
 T = TypeVar("T")
 
-PROCESS = secrets.token_hex(8)
-"""Names this process among all that its cluster will ever have."""
+new_process_name = functools.partial(secrets.token_hex, 8)
+
+PROCESS = new_process_name()
+"""Names this process among all that its cluster will ever have. A forked child gets another."""
 
 TICK_SECONDS = 0.25
 

@@ -1,6 +1,8 @@
 """The rules of `init` and `shutdown` that need no Ray to be started."""
 
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -111,3 +113,15 @@ def test_a_bad_setting_is_refused_by_name(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=f"{name} must be .*{value!r}"):
         asyncdag.init(local=True)
+
+
+def test_children_forked_before_init_have_names_of_their_own():
+    program = """
+import os, asyncdag
+from asyncdag._transport import service
+if os.fork():
+    os.wait()
+print(service.PROCESS, flush=True)
+"""
+    names = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert len(set(names)) == 2

@@ -7,6 +7,8 @@ import logging
 import os
 import pathlib
 import stat
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -97,6 +99,24 @@ def test_no_signal_warning():
         assert not logger.filter(warning)
         assert logger.filter(logging.makeLogRecord({"msg": "Anything else"}))
     assert logger.filter(warning)
+
+
+def test_skip_shutdown_lets_a_forked_child_exit_and_leaves_the_parents_actors():
+    program = f"""
+import os, signal, sys, ray
+from asyncdag._backends.ray import private
+ray.init(address={ray.get_runtime_context().gcs_address!r}, log_to_driver=False)
+actor = ray.remote(type("Plain", (), {{"one": lambda self: 1}})).remote()
+ray.get(actor.one.remote())
+if (child := os.fork()) == 0:
+    signal.alarm(20)
+    private.skip_shutdown()
+    del actor
+    sys.exit(7)
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), ray.get(actor.one.remote()))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=False)
+    assert done.stdout.split() == ["7", "1"], done.stderr
 
 
 def test_sockets_folder():
