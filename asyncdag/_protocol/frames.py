@@ -1,13 +1,14 @@
-"""Cutting a byte stream into frames. A frame is a header, of its kind, a name and a length, and then its body."""
+"""Turning a byte stream into messages. It is made of frames: a kind, a name and a length, and then a body."""
 
 from __future__ import annotations
 
+import marshal
 import struct
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from .._codec.payloads import MAX_VALUE
+from .._codec.payloads import LARGE, MAX_VALUE
 
 BATCH = 0xA1
 """A list of messages."""
@@ -35,12 +36,21 @@ _LIMITS: Mapping[int, int] = {
 _HEADER = struct.Struct("<BQQ")
 HEADER_SIZE = _HEADER.size
 _unpack_header = _HEADER.unpack_from
+_loads = marshal.loads
 
 header: Callable[[int, int, int], bytes] = _HEADER.pack
 """Takes the kind, the name and the length."""
 
-Frame: TypeAlias = tuple[int, int, bytes | bytearray]
-"""The kind, the name and the body."""
+
+Body: TypeAlias = bytes | bytearray | None
+"""`None` for a blob that there was no memory for."""
+
+
+class _Partial(NamedTuple):
+    kind: int
+    name: int
+    length: int
+    body: bytearray | None
 
 
 class FrameError(Exception):
@@ -54,39 +64,66 @@ class FrameParser:
     calls and at the ends of loops, and there are none of those among the statements that change the parser.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_frame: Callable[[int, int, Body], None]) -> None:
+        """`on_frame` is given the kind, the name and the body of each frame that is not a batch."""
         self.data = b""
-        self.partial: tuple[int, int, bytearray] | None = None
+        self.partial: _Partial | None = None
         """A frame whose body is being read straight into place."""
         self.counts: list[int] = []
-        self.frames: deque[Frame] = deque()
+        self.messages: deque[tuple[int, Any]] = deque()
+        """The kind and the fields of each."""
+        self._on_frame = on_frame
 
     def space(self) -> memoryview:
         """Return what is missing of the partial frame."""
         assert self.partial is not None
-        return memoryview(self.partial[2])[sum(self.counts) :]
+        _, _, length, body = self.partial
+        count = sum(self.counts)
+        return memoryview(bytearray(min(length - count, LARGE))) if body is None else memoryview(body)[count:]
 
     def parse(self) -> None:
-        """Move what has been received, as far as it makes whole frames, to `frames`."""
-        data = self.data
-        while data:
+        """Take what has been received, as far as it makes whole frames."""
+        if self.partial is not None:
+            self._finish_partial(*self.partial)
+        while data := self.data:
             try:
                 kind, name, length = _unpack_header(data)
             except struct.error:  # the rest of it is still to come
                 return
-            if length > _LIMITS.get(kind, -1):
-                raise FrameError(f"no frame has kind {kind:#x} and {length:,} bytes")
             end = HEADER_SIZE + length
-            body = data[HEADER_SIZE:end]
-            if (count := len(body)) < length:
-                whole = bytearray(length)
-                whole[:count] = body
-                self.partial, self.counts, self.data = (kind, name, whole), [count], b""
+            if end > len(data):
+                self._begin_partial(kind, name, length)
                 return
-            self.frames += ((kind, name, body),)
-            self.data = data = data[end:]
-        if self.partial is not None:
-            self.counts = [sum(self.counts)]
-            if self.counts[0] == len(self.partial[2]):
-                self.frames += (self.partial,)
-                self.partial = None
+            if kind == BATCH:
+                self.messages += _loads(data[HEADER_SIZE:end])
+            else:
+                _check(kind, length)
+                self._on_frame(kind, name, data[HEADER_SIZE:end])
+            self.data = data[end:]
+
+    def _begin_partial(self, kind: int, name: int, length: int) -> None:
+        _check(kind, length)
+        count = len(self.data) - HEADER_SIZE
+        try:
+            body = bytearray(length)
+            body[:count] = self.data[HEADER_SIZE:]
+        except MemoryError:
+            if kind != BLOB:
+                raise
+            body = None
+        self.partial, self.counts, self.data = _Partial(kind, name, length, body), [count], b""
+
+    def _finish_partial(self, kind: int, name: int, length: int, body: bytearray | None) -> None:
+        self.counts = [sum(self.counts)]
+        if self.counts[0] < length:
+            return
+        if kind == BATCH and body is not None:
+            self.messages += _loads(body)
+        else:
+            self._on_frame(kind, name, body)
+        self.partial = None
+
+
+def _check(kind: int, length: int) -> None:
+    if length > _LIMITS.get(kind, -1):
+        raise FrameError(f"no frame has kind {kind:#x} and {length:,} bytes")

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import itertools
 import marshal
+import pickle
 import socket
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, NoReturn, TypeAlias
 
 from .._codec.payloads import LARGE, Buffer, BufferPayload
-from .._protocol.frames import ATTACHED, BLOB, RESEND, RETIRE, FrameError, header
+from .._protocol.frames import ATTACHED, BLOB, RESEND, RETIRE, Body, FrameError, header
 from .._protocol.messages import Fields
 from .memory import Borrower, Lender, Segment
 from .references import RefChannel
@@ -25,7 +26,7 @@ _MAX_PINNED = 16
 _Region: TypeAlias = tuple[int, int, bool]
 """Its name, its size, and whether it is a segment."""
 _Place: TypeAlias = tuple[int, int, int]
-"""Where a buffer is: which of the message's regions, the offset, and the size."""
+"""Where a buffer is: which of the message's regions, and where it starts and ends there."""
 _Field: TypeAlias = tuple[int, bytes | None, int, int]
 """A payload: which field, its pickle or `None` if that is a buffer, and its counts of buffers and of references."""
 
@@ -40,6 +41,17 @@ class Manifest(NamedTuple):
     regions: list[_Region]
     ticket: int | None
     """By which its references are known."""
+
+
+class _NoRoom:
+    """Stands for a value that its receiver had no memory for, so that only the call which reads it fails."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _raise_no_room, ()
+
+
+def _raise_no_room() -> NoReturn:
+    raise MemoryError("its receiver had no memory for it")
 
 
 def group_by_size(sizes: Sequence[int]) -> list[list[int]]:
@@ -64,7 +76,7 @@ class Attachments:
         self._lender = Lender(side, lambda name: write([header(RETIRE, name, 0)])) if side else None
         self._borrower = Borrower(side) if side else None
         self._names = itertools.count()
-        self._blobs: dict[int, bytearray] = {}
+        self._blobs: dict[int, bytearray | None] = {}
         self._asked: set[int] = set()
 
     # Sending
@@ -110,7 +122,7 @@ class Attachments:
             for index in group:
                 if padding := -size % _ALIGNMENT:
                     pieces.append(bytes(padding))
-                places[index] = len(regions), size + padding, sizes[index]
+                places[index] = len(regions), size + padding, size + padding + sizes[index]
                 pieces += buffers[index]
                 size += padding + sizes[index]
             name = next(self._names)
@@ -128,10 +140,10 @@ class Attachments:
 
     # Receiving
 
-    def on_frame(self, kind: int, name: int, body: bytes | bytearray) -> None:
+    def on_frame(self, kind: int, name: int, body: Body) -> None:
         """Take a frame that is about a region. Taking it twice does no harm."""
         if kind == BLOB:
-            self._blobs[name] = body if isinstance(body, bytearray) else bytearray(body)
+            self._blobs[name] = bytearray(body) if isinstance(body, bytes) else body
         elif kind == RETIRE and self._borrower:
             self._borrower.retired(name)
         elif kind == RESEND and self._lender and (contents := self._lender.contents(name)) is not None:
@@ -157,19 +169,26 @@ class Attachments:
     def attach(self, manifest: Manifest) -> list[object]:
         """Return the fields of a complete message, with its payloads in their places."""
         fields, payloads, places, regions, ticket = manifest
-        memory = [self._open(*region) for region in regions]
-        buffers: list[Buffer] = [memory[region][at : at + size] for region, at, size in places]
         refs = [] if ticket is None else self.refs.take(ticket)
+        memory = list(itertools.starmap(self._open, regions))
+        if None in memory:
+            for index, *_ in payloads:
+                fields[index] = (pickle.dumps(_NoRoom()),)
+            return fields
+        buffers: list[Buffer] = []
+        for region, start, end in places:
+            buffers.append(memory[region][start:end])  # type: ignore[index]
         for index, pickled, buffer_count, ref_count in payloads:
             ours, buffers = buffers[:buffer_count], buffers[buffer_count:]
             fields[index] = BufferPayload([pickled or ours.pop(0)], ours, refs[:ref_count])
             refs = refs[ref_count:]
         return fields
 
-    def _open(self, name: int, size: int, shared: bool) -> memoryview:
+    def _open(self, name: int, size: int, shared: bool) -> memoryview | None:
         if name in self._blobs:
             self._asked.discard(name)
-            return memoryview(self._blobs.pop(name))
+            blob = self._blobs.pop(name)
+            return None if blob is None else memoryview(blob)
         segment = self._borrower.find(name) if shared and self._borrower else None
         if segment is None or segment.capacity < size:
             raise FrameError(f"a message names region {name}, which has not been sent")

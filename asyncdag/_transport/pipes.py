@@ -10,6 +10,7 @@ is lost. So the socket is called through `map`, after which Python runs no handl
 from __future__ import annotations
 
 import contextlib
+import itertools
 import socket
 import ssl
 import threading
@@ -25,10 +26,12 @@ T = TypeVar("T")
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 _TLS_SLICE = 256 * 1024
+_READ_SIZE = 96 * 1024
+"""Under the size from which `malloc` asks the kernel each time."""
 
 
 class Pipe:
-    def __init__(self, connected: socket.socket, buffer: memoryview) -> None:
+    def __init__(self, connected: socket.socket) -> None:
         self.socket = connected
         self.descriptor = connected.fileno()
         self.lock = threading.RLock()
@@ -38,7 +41,9 @@ class Pipe:
         self.ended = False
         """Whether the end of the stream has been read."""
         self._send = self._send_secure if self.secure else connected.send
-        self._buffer, self._buffers = buffer, (buffer,)
+        self._chunks = map(
+            self._secured(connected.recv) if self.secure else connected.recv, itertools.repeat(_READ_SIZE)
+        )
         self._receive_into = self._secured(connected.recv_into) if self.secure else connected.recv_into
 
     def push(self) -> None:
@@ -60,25 +65,29 @@ class Pipe:
             self.cut()  # the reader reports the loss, after what the peer had already sent
             backlog.clear()
 
-    def read(self, parser: FrameParser) -> int:
-        """Give a parser what has arrived. Return the number of bytes."""
+    def read(self, parser: FrameParser) -> bool:
+        """Give a parser what has arrived. Return whether anything has."""
         try:
             if parser.partial is None:
-                (count,) = map(self._receive_into, self._buffers)
-                parser.data += self._buffer[:count]
+                for chunk in self._chunks:
+                    if not chunk:
+                        break
+                    parser.data += chunk
+                    return True
             elif space := parser.space():
                 (count,) = map(self._receive_into, (space,))
                 parser.counts += (count,)
+                if count:
+                    return True
             else:
-                return 0
+                return False
         except _WOULD_BLOCK:
-            return 0
+            return False
         except OSError as error:
             if error.errno is None:
                 raise
-            count = 0
-        self.ended = not count
-        return count
+        self.ended = True
+        return False
 
     def _send_secure(self, data: memoryview) -> int:
         # A TLS write that would block tells no count, and must be repeated with the same bytes.

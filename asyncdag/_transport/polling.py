@@ -8,10 +8,16 @@ import ctypes
 from time import perf_counter
 
 from . import service
-from .writing import WriteScheduler
+from .writing import BATCH_SECONDS, WriteScheduler
 
 _LATE_SECONDS = 12e-6
-"""A yield that takes this long has let another process run, so the core is not spare."""
+"""A yield that takes this long has let another process run, so there are more of those than cores."""
+_HOGGED_SECONDS = 300e-6
+"""One that takes this long has met a process that does not yield, and a message may have waited for that."""
+_MAX_STRETCH = 5
+"""The time that others use does not count as polling, but a poll lasts no more than this many times its length."""
+_SHORT_BATCH_SECONDS = 100e-6
+"""With a core to spare, the reader is awake, so a write is cheap and lets it work alongside."""
 _GAIN_SECONDS = 5e-6
 """About what polling saves each time that there is traffic."""
 _MAX_LOSS_SECONDS = 0.0015
@@ -25,45 +31,50 @@ class Poller:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, seconds: float) -> None:
         self.writer = WriteScheduler(self.note_traffic, service.call_later)
-        self.buffer = memoryview(bytearray(256 * 1024))
-        """All of the loop's links read into this."""
         self.read_at = 0.0
-        """When the loop last read one of them, and so knew of all that had messages."""
+        """When the loop last read one of its links, and so knew of all that had messages."""
         self._loop = loop
         self._context = contextvars.Context()
         self._seconds = seconds
         self._polling = seconds > 0
-        self._scheduled = self._traffic = False
-        self._poll_until = self._paused_until = self._loss = 0.0
+        self._noticed_at = self._poll_until = self._paused_until = self._loss = 0.0
         self._pause = _SHORTEST_PAUSE
 
     def note_traffic(self) -> None:
-        self._traffic = True
-        if not self._scheduled and (self._polling or self.writer.dirty):
+        if not self.writer.turn_due and (self._polling or self.writer.dirty):
             self._loop.call_soon(self._turn, context=self._context)
-            self._scheduled = True
+            self.writer.turn_due = True
 
     def _turn(self) -> None:
-        self._scheduled = False
-        if self.writer.dirty:
-            self.writer.flush()
+        writer = self.writer
+        writer.turn_due = False
+        if writer.dirty:
+            writer.flush()
         now = perf_counter()
-        if self._traffic and self._polling:
+        if self._polling and (self.read_at > self._noticed_at or writer.flushed_at > self._noticed_at):
             # Do not yield yet: the tasks that the traffic woke are about to run.
-            self._traffic = False
+            self._noticed_at = now
             self._loss = self._loss - _GAIN_SECONDS if self._loss > _GAIN_SECONDS else 0.0
             self._poll_until = now + self._seconds
         elif now < self._poll_until:
             # Yield the core: with more loops than cores, a bare spin starves the peer that we are waiting for.
             _sched_yield()
-            if (away := perf_counter() - now) > _LATE_SECONDS:
-                self._loss += away
-                if self._loss > _MAX_LOSS_SECONDS:
-                    self._back_off()
+            if (away := perf_counter() - now) < _LATE_SECONDS:
+                writer.batch_seconds = _SHORT_BATCH_SECONDS
+            else:
+                self._note_crowding(away)
         else:
             return
         self._loop.call_soon(self._turn, context=self._context)
-        self._scheduled = True
+        writer.turn_due = True
+
+    def _note_crowding(self, away: float) -> None:
+        self.writer.batch_seconds = BATCH_SECONDS
+        self._poll_until = min(self._poll_until + away, self._noticed_at + _MAX_STRETCH * self._seconds)
+        if away > _HOGGED_SECONDS:
+            self._loss += away
+            if self._loss > _MAX_LOSS_SECONDS:
+                self._back_off()
 
     def _back_off(self) -> None:
         """Stop polling for a while, as it costs more than it saves: a busy process takes a time slice at each yield."""
@@ -78,4 +89,4 @@ class Poller:
     def restart(self) -> None:
         """Forget the next turn, in case an interrupt ended it before it had begun."""
         if perf_counter() > self._poll_until:
-            self._scheduled = False
+            self.writer.turn_due = False

@@ -12,15 +12,14 @@ import functools
 import logging
 import marshal
 import threading
+import traceback
 import weakref
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
-from typing import Any
 
 from .._codec.payloads import BufferPayload
 from .._protocol.addresses import Address
-from .._protocol.frames import ATTACHED, BATCH, HEARTBEAT, FrameError, FrameParser, header
+from .._protocol.frames import ATTACHED, BATCH, HEARTBEAT, Body, FrameParser, header
 from .._protocol.messages import ITEM, TYPES, Fields
 from . import service
 from .attachments import Attachments, Manifest
@@ -32,6 +31,7 @@ from .references import RefChannel
 
 _MARSHAL_VERSION = 2  # later ones track repeated objects, which costs more than it saves here
 _MAX_OUTBOX = 256
+_dumps = marshal.dumps
 _new_message = tuple.__new__
 _view: Callable[[bytes], memoryview] = memoryview
 
@@ -51,19 +51,20 @@ class SocketLink(Link):
         super().__init__(ports, connection.peer, address)
         self.id = connection.id
         self.loop = loop
-        self.pipe = pipe = Pipe(connection.socket, poller.buffer)
+        self.pipe = pipe = Pipe(connection.socket)
         self.on_close: Callable[[], object] = lambda: None
         """Is called before the `on_lost` callbacks, which may dial again."""
         self.heard = True
         self._poller = poller
         self._caught_up_at = 0.0
+        self._writer = poller.writer
         self._dirty = poller.writer.dirty
         refs = RefChannel(connection.id, address, functools.partial(service.post, loop, self._read), pipe.cut)
         self.attachments = Attachments(connection.side, refs, self._send_frames)
         self._outbox: list[tuple[int, Fields]] = []
-        self._parser = FrameParser()
-        self._inbox: deque[tuple[int, Any]] = deque()
-        """The kind of each message, and its fields or its manifest."""
+        self._parser = FrameParser(self._on_frame)
+        self._inbox = self._parser.messages
+        """A message that has attachments is here with its kind inverted, and its manifest in place of its fields."""
         self._writing = self._reading = self._clogged = False
         # For a loop that is dropped without being closed.
         self._release = weakref.finalize(self, connection.close)
@@ -72,20 +73,18 @@ class SocketLink(Link):
     # Writing
 
     def send_fields(self, kind: int, fields: Fields) -> None:
-        if not self.open:
-            return
         outbox = self._outbox
-        if type(fields[-1]) is BufferPayload or type(fields[-2]) is BufferPayload:
+        if type(fields[-1]) is not BufferPayload and type(fields[-2]) is not BufferPayload:
+            if len(outbox) >= _MAX_OUTBOX:
+                self.flush()
+            self._dirty[self] = None
+            outbox += ((kind, fields),)
+        elif self.open:
             if outbox:
                 self.flush()
             frames = [*map(_view, self.attachments.detach(kind, fields))]
             self._dirty[self] = None
             self.pipe.backlog += frames
-            return
-        if outbox and len(outbox) >= _MAX_OUTBOX:
-            self.flush()
-        self._dirty[self] = None
-        outbox += ((kind, fields),)
 
     def beat(self) -> None:
         """Show the peer that the link works. Any thread may."""
@@ -99,11 +98,13 @@ class SocketLink(Link):
             self._writing = True
             try:
                 if count := len(outbox):  # the loop may be adding more, if this is another thread
-                    body = marshal.dumps(outbox[:count], _MARSHAL_VERSION)
+                    body = _dumps(outbox[:count], _MARSHAL_VERSION)
                     pipe.backlog += (_view(header(BATCH, 0, len(body)) + body),)
                     del outbox[:count]
                 pipe.push()
-            except ValueError:  # or every later write would meet the same message
+            except ValueError as error:  # or every later write would meet the same message
+                if _is_interrupt(error):
+                    raise
                 logger.exception("A message could not be written, so its link is cut.")
                 outbox.clear()
                 pipe.cut()
@@ -120,8 +121,8 @@ class SocketLink(Link):
     def _wait_for_room(self) -> None:
         if self.open:
             self.loop.add_writer(self.pipe.descriptor, self._on_room)
-            self._poller.writer.clogged[self] = None
-            self._poller.writer.watch()
+            self._writer.clogged[self] = None
+            self._writer.watch()
 
     def _on_room(self) -> None:
         with self.pipe.lock:
@@ -129,7 +130,7 @@ class SocketLink(Link):
             if not self.pipe.backlog:
                 self._clogged = False
                 self.loop.remove_writer(self.pipe.descriptor)
-                self._poller.writer.clogged.pop(self, None)
+                self._writer.clogged.pop(self, None)
 
     def is_idle(self) -> bool:
         return not (self._outbox or self.pipe.backlog or self.attachments.refs.parked)
@@ -160,69 +161,68 @@ class SocketLink(Link):
         """Read once, and deliver what is complete. Return whether there may be more."""
         if self._reading or not self.open:
             return False
-        parser = self._parser
+        pipe, inbox = self.pipe, self._inbox
         self._reading = True
         try:
             self._poller.read_at = perf_counter()
-            count = self.pipe.read(parser)
-            parser.parse()
-            frames = parser.frames
-            while frames:
-                kind, name, body = frames[0]
-                if kind == BATCH:
-                    self._inbox += marshal.loads(body)
-                else:
-                    self._on_frame(kind, name, body)
-                del frames[0]
-            self._deliver_all()
-            if count or self._dirty:
+            arrived = pipe.read(self._parser)
+            self._parser.parse()
+            while inbox:
+                kind, fields = inbox[0]
+                if kind < 0:
+                    if self._attach_first():
+                        continue
+                    break
+                del inbox[0]
+                try:
+                    if (receiver := self._ports.get(fields[0])) is not None:
+                        cls = TYPES[kind]
+                        receiver.handlers[cls](receiver, self, fields if kind <= ITEM else _new_message(cls, fields))
+                except BaseException as error:
+                    self.report(TYPES[kind]._make(fields), error)
+                    if not isinstance(error, Exception):
+                        raise
+            if not self._writer.turn_due and (arrived or self._dirty):
                 self._poller.note_traffic()
-            if count:
+            if arrived:
                 self.heard = True
-                if self.pipe.secure and self.open and self.pipe.has_more():
+                if pipe.secure and self.open and pipe.has_more():
                     service.post(self.loop, self._read)
-            elif self.pipe.ended:
+            elif pipe.ended:
                 self.close()
-        except (FrameError, MemoryError, EOFError, ValueError, TypeError):
+        except BaseException as error:
+            if _is_interrupt(error):
+                service.post(self.loop, self._read)
+                raise
             logger.exception("A link carried something that could not be read, and was closed.")
             self.close()
             return False
-        except BaseException:
-            service.post(self.loop, self._read)
-            raise
         finally:
             self._reading = False
-        return count > 0
+        return arrived
 
-    def _on_frame(self, kind: int, name: int, body: bytes | bytearray) -> None:
-        if kind == ATTACHED:
+    def _attach_first(self) -> bool:
+        """Return whether the first message has stopped waiting for its attachments. Those behind it wait too."""
+        inverted, manifest = self._inbox[0]
+        if not self.attachments.is_complete(manifest):
+            return False
+        try:
+            self._inbox[0] = ~inverted, self.attachments.attach(manifest)
+        except BaseException as error:
+            del self._inbox[0]
+            self.report(TYPES[~inverted]._make(manifest.fields), error)
+            if not isinstance(error, Exception):
+                raise
+        return True
+
+    def _on_frame(self, kind: int, name: int, body: Body) -> None:
+        if kind == ATTACHED and body is not None:
             message_kind, fields = marshal.loads(body)
             manifest = _new_message(Manifest, fields)
             self.attachments.announce(manifest)
-            self._inbox += ((message_kind, manifest),)
+            self._inbox += ((~message_kind, manifest),)
         elif kind != HEARTBEAT:
             self.attachments.on_frame(kind, name, body)
-
-    def _deliver_all(self) -> None:
-        """A message waits for its attachments, and those behind it wait too, so that the link keeps its order."""
-        inbox = self._inbox
-        while inbox:
-            kind, fields = inbox[0]
-            attached = type(fields) is Manifest
-            if attached and not self.attachments.is_complete(fields):
-                return
-            del inbox[0]
-            try:
-                if attached:
-                    manifest, fields = fields, fields.fields
-                    fields = self.attachments.attach(manifest)
-                if (receiver := self._ports.get(fields[0])) is not None:
-                    cls = TYPES[kind]
-                    receiver.handlers[cls](receiver, self, fields if kind <= ITEM else _new_message(cls, fields))
-            except BaseException as error:
-                self.report(TYPES[kind]._make(fields), error)
-                if not isinstance(error, Exception):
-                    raise
 
     # Ending
 
@@ -235,7 +235,7 @@ class SocketLink(Link):
             if not self.loop.is_closed():
                 self.loop.remove_reader(self.pipe.descriptor)
                 self.loop.remove_writer(self.pipe.descriptor)
-            self._poller.writer.clogged.pop(self, None)
+            self._writer.clogged.pop(self, None)
             self.pipe.close()
             self.attachments.close()
             self._release.detach()
@@ -248,3 +248,9 @@ class SocketLink(Link):
         self.open = False
         self.pipe.lock = threading.RLock()
         self._release()
+
+
+def _is_interrupt(error: BaseException) -> bool:
+    """Return whether an exception came from a signal handler, and so says nothing about the link."""
+    *_, (origin, _) = traceback.walk_tb(error.__traceback__)
+    return not isinstance(error, Exception) or not origin.f_globals.get("__name__", "").startswith("asyncdag.")

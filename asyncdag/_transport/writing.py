@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Protocol
 
 BATCH_SECONDS = 400e-6
-"""How long output may gather, on a busy loop, before it is worth a write of its own."""
+"""How long output may gather on a busy loop, unless that is known to have a core to itself."""
 BACKSTOP_SECONDS = 0.005
 
 
@@ -28,10 +28,14 @@ class WriteScheduler:
         """The links that have messages queued."""
         self.clogged: dict[Writable, None] = {}
         """Those whose sockets are full."""
+        self.turn_due = False
+        """Whether the loop has had a `note_traffic` that it has yet to act on."""
+        self.flushed_at = 0.0
+        self.batch_seconds = BATCH_SECONDS
         self._note_traffic = note_traffic
         self._call_elsewhere = call_elsewhere
         self._clock = clock
-        self._flushed_at = self._seen_at = 0.0
+        self._seen_at = 0.0
         self._watched = self._gathering = False
 
     def flush(self) -> None:
@@ -44,13 +48,14 @@ class WriteScheduler:
                 dirty[link] = None
                 self.watch()
                 raise
-        self._flushed_at = self._clock()
+        self.flushed_at = self._clock()
 
     def settle(self, alone: bool = False) -> None:
         """Write now if the sender is `alone` or enough has gathered, and otherwise at the end of this turn."""
-        if alone or self._clock() - self._flushed_at > BATCH_SECONDS:
+        if alone or self._clock() - self.flushed_at > self.batch_seconds:
             self.flush()
-            self._note_traffic()
+            if not self.turn_due:
+                self._note_traffic()
         elif not self._gathering:
             self.watch()
             self._note_traffic()
@@ -63,11 +68,11 @@ class WriteScheduler:
             self._look_later()
 
     def _look_later(self) -> None:
-        self._seen_at = self._flushed_at
+        self._seen_at = self.flushed_at
         self._call_elsewhere(BACKSTOP_SECONDS, self._backstop)
 
     def _backstop(self) -> None:
-        if self._flushed_at != self._seen_at:
+        if self.flushed_at != self._seen_at:
             self._look_later()
             return
         self._watched = self._gathering = False  # before looking, so that output which comes later asks for a new watch

@@ -13,6 +13,7 @@ import pytest
 
 import asyncdag
 from asyncdag._actor.calls import Call
+from asyncdag._protocol import frames
 from asyncdag._transport import copying, memory, writing
 
 from .injecting import Injector, frame_of
@@ -80,6 +81,19 @@ async def test_a_large_copy_is_whole_though_its_threads_cannot_start(startable, 
         assert np.array_equal(await mirror.echo(value), value)
     assert next(tries) > startable
     assert np.array_equal(await mirror.echo(value + 1), value + 1)
+
+
+async def test_a_value_that_its_receiver_has_no_memory_for_fails_only_its_own_call(monkeypatch):
+    def allocate(size):
+        if size > 2**20:
+            raise MemoryError
+        return bytearray(size)
+
+    monkeypatch.setenv("ASYNCDAG_SHM_BYTES", "0")
+    monkeypatch.setattr(frames, "bytearray", allocate, raising=False)
+    mirror = Mirror.options(max_concurrency=100).remote()
+    before, hit, after = await asyncio.gather(*map(mirror.echo, [1, bytes(2**21), 2]), return_exceptions=True)
+    assert (before, after) == (1, 2) and isinstance(hit, asyncdag.Error) and "no memory" in str(hit)
 
 
 def refusing(code):

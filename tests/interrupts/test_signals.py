@@ -30,12 +30,16 @@ class Alarm(TimeoutError):
     """What a handler of SIGALRM might raise. Unlike `KeyboardInterrupt`, it does not stop the loop."""
 
 
+class Objection(ValueError):
+    """The type of exception that bytes which cannot be read also cause."""
+
+
 @pytest.fixture(autouse=True)
 def _ignore_interrupts_in_finalisers(monkeypatch):
     """Python drops what is raised in one, and pytest would report that."""
     report = sys.unraisablehook
     monkeypatch.setattr(
-        sys, "unraisablehook", lambda raised: raised.exc_type in (Alarm, KeyboardInterrupt) or report(raised)
+        sys, "unraisablehook", lambda raised: raised.exc_type in (Alarm, Objection, KeyboardInterrupt) or report(raised)
     )
 
 
@@ -70,6 +74,7 @@ async def check_later_calls(workload, bystander, meeting):
     [
         *[(name, KeyboardInterrupt, asyncio.SelectorEventLoop) for name in WORKLOADS],
         *[(name, Alarm, uvloop.Loop) for name in WORKLOADS],
+        ("small", Objection, uvloop.Loop),
         ("small", KeyboardInterrupt, uvloop.Loop),
         ("reused segments", KeyboardInterrupt, uvloop.Loop),
     ],

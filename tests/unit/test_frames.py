@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import marshal
 
 import pytest
 from hypothesis import given, settings
@@ -20,7 +21,10 @@ def frames_of(kind):
     return st.tuples(st.just(kind), st.integers(0, 2**64 - 1), st.binary(max_size=min(LIMITS[kind], 100)))
 
 
-some_frames = st.lists(st.sampled_from([*LIMITS, BATCH, ATTACHED, BLOB]).flatmap(frames_of), max_size=8)
+batches = st.binary(max_size=100).map(lambda content: (BATCH, 0, marshal.dumps([content], 2)))
+
+others = st.sampled_from([ATTACHED, BLOB, RESEND, RETIRE, HEARTBEAT, ATTACHED, BLOB]).flatmap(frames_of)
+some_frames = st.lists(batches | others, max_size=8)
 reads = st.lists(st.tuples(st.integers(1, 20) | st.integers(1, 1000), st.integers(0, 2)), min_size=1, max_size=8)
 """The size of each read, and how often the parser runs after it. An interrupt can make that none, or two."""
 
@@ -31,7 +35,7 @@ def join(sent):
 
 def parse(data, reads):
     """Read as a link does."""
-    parser = FrameParser()
+    parser = FrameParser(lambda *frame: parser.messages.append(frame))
     for size, runs in itertools.cycle(reads):
         if parser.partial is None:
             count = size
@@ -43,8 +47,9 @@ def parse(data, reads):
         data = data[count:]
         for _ in range(runs if data and count else 1):
             parser.parse()
-        while parser.frames:
-            yield parser.frames.popleft()
+        while parser.messages:
+            found = parser.messages.popleft()
+            yield found if type(found) is tuple else (BATCH, 0, marshal.dumps([found], 2))
         if not data:
             return
 
@@ -86,7 +91,11 @@ def test_bytes_that_stop_short_give_only_whole_frames(sent, reads, length):
 
 
 @seeded
-@given(some_frames, reads, st.lists(st.tuples(st.integers(0, 900), st.integers(0, 2), st.binary(max_size=2))))
+@given(
+    st.lists(others, max_size=8),
+    reads,
+    st.lists(st.tuples(st.integers(0, 900), st.integers(0, 2), st.binary(max_size=2))),
+)
 def test_damaged_bytes_are_refused_at_the_first_bad_header(sent, reads, damage):
     data = bytearray(join(sent))
     for at, removed, inserted in damage:
@@ -119,12 +128,24 @@ def test_a_length_past_the_limit_is_refused_from_its_header(kind, length, size):
 
 
 def test_a_large_body_is_gathered_where_it_will_stay():
-    parser = FrameParser()
+    found = []
+    parser = FrameParser(lambda *frame: found.append(frame))
     parser.data += header(BLOB, 7, 2**20)
     parser.parse()
-    assert not parser.frames
+    assert not found
     space = parser.space()
     parser.counts.append(len(space))
     parser.parse()
-    ((_, name, body),) = parser.frames
+    ((_, name, body),) = found
     assert name == 7 and body is space.obj and len(body) == 2**20
+
+
+def test_a_blob_that_there_is_no_memory_for_is_passed_over(monkeypatch):
+    def allocate(size):
+        if size > 2**16:
+            raise MemoryError
+        return bytearray(size)
+
+    monkeypatch.setattr(frames, "bytearray", allocate, raising=False)
+    data = join([(BLOB, 7, bytes(2**20)), (RETIRE, 8, b"")])
+    assert list(parse(data, [(100_000, 1)])) == [(BLOB, 7, None), (RETIRE, 8, b"")]

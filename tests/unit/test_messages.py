@@ -42,10 +42,11 @@ def examples(cls):
 
 def carry_as_blobs(message):
     sender, receiver = (Attachments(None, types.SimpleNamespace(), write=None) for _ in range(2))
-    parser = FrameParser()
+    frames = []
+    parser = FrameParser(lambda *frame: frames.append(frame))
     parser.data += b"".join(sender.detach(KINDS[type(message)], message[:]))
     parser.parse()
-    *blobs, (kind, _, body) = parser.frames
+    *blobs, (kind, _, body) = frames
     for blob in blobs:
         receiver.on_frame(*blob)
     message_kind, fields = marshal.loads(body)
