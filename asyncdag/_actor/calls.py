@@ -4,70 +4,66 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import time
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Hashable, Sequence
+from contextvars import ContextVar
 from time import perf_counter
 from types import CoroutineType
 from typing import Any, TypeAlias, cast
 
 from .._codec.failures import Failure, unreadable, unsendable
-from .._codec.payloads import ByReference, Payload
+from .._codec.payloads import Payload
 from .._codec.values import decode, encode
 from .._errors import Return
 from .._graph.plans import CALLER, Carries
 from .._interfaces import Backend, Gone
 from .._parts import parts
-from .._protocol.addresses import Replicas
-from .._protocol.messages import SKIP, PackedContext, Returned, Stopping
+from .._protocol.messages import SKIP, Returned, Stopping
 from .._transport.links import UNREAD_SECONDS
 from .._transport.writing import BATCH_SECONDS
 from .caching import CacheEntry, ResultCache
 from .context import CURRENT, Activity, Around, CallInfo, ExecutionContext, ScopeName, is_destruction
-from .edges import Inlet
-from .nodes import BoundNode
+from .edges import Heading, Inlet, Outlet
+from .forks import exit_child
+from .nodes import BoundNode, arguments
 from .producers import Producer
 from .propagation import Propagation
 from .records import Span
 from .streams import Inbox, Reader
 
-Heading: TypeAlias = tuple[int, Replicas, PackedContext | None, Payload]
-"""What every `Put` of an attempt says: its id, its replicas, its context and its variables."""
 Input: TypeAlias = tuple[Inlet, int, Payload | Inbox]
 """What an edge brought, with the cost that is still to be acknowledged."""
 
+_set_current = CURRENT.set  # or each call would make a bound method
 logger = logging.getLogger("asyncdag")
 
 
 class Call(Activity):
     __slots__ = (
-        "_around",
         "_began",
         "_calls",
         "_entry",
         "_inboxes",
         "_inputs",
         "_outlets",
-        "_persisted",
         "_queued",
-        "attempt_id",
-        "context",
+        "heading",
         "node",
         "ordinals",
         "producer",
-        "replicas",
         "started",
-        "variables",
     )
 
     def __init__(
-        self, node: BoundNode, calls: dict[int, Call], heading: Heading, inputs: list[Input], cancelled: bool
+        self, node: BoundNode, calls: dict[int, Call], heading: Heading, inputs: Sequence[Input], cancelled: bool
     ) -> None:
         """It is in `calls` until it is over."""
         self.node = node
-        self.resources = resources = node.site.resources
+        self.resources = resources = node.resources
         self.limiter = node.limiter
-        self.attempt_id, self.replicas, self.context, self.variables = heading
+        self.heading = heading
         self.cancelled = cancelled
         self.started = self.entitled = self.held = False
         self.waits = 0
@@ -79,16 +75,14 @@ class Call(Activity):
         """How many calls it has made to each method of each remote object."""
         self._calls = calls
         self._inputs = inputs
-        self._outlets = node.outlets[self.replicas]
+        self._outlets = node.outlets[heading[1]]
         self._inboxes: tuple[Inbox, ...] = ()
-        self._around: Around | None = None
         self._entry: CacheEntry | None = None
-        self._persisted = resources.persisted
         self._began = 0.0
         self._queued = perf_counter()
-        calls[self.attempt_id] = self
+        calls[heading[0]] = self
         resources.active += 1
-        main = self._main()
+        main = self._main(resources.persisted)
         try:
             self.task = resources.loop.create_task(main, name=node.name, context=resources.context.copy())
         except Exception as error:  # from the user's task factory
@@ -99,10 +93,10 @@ class Call(Activity):
 
     def execution(self) -> ExecutionContext:
         site = self.node.site
-        if self.context is None:
-            number = self.attempt_id
+        number, _, context, _ = self.heading
+        if context is None:
             return ExecutionContext(number, 0, ScopeName(site.owner, number), 0 if site.cache is None else -number, 0)
-        return ExecutionContext.unpack(self.context)
+        return ExecutionContext.unpack(context)
 
     def info(self) -> CallInfo:
         execution, resources = self.execution(), self.resources
@@ -128,7 +122,8 @@ class Call(Activity):
             if self.started and self.task is not None and not (self.producer and self.producer.closing):
                 self.task.cancel()
 
-    async def _main(self) -> None:
+    async def _main(self, persisted: dict[ContextVar[Any], Any]) -> None:
+        """`persisted` is what its context was copied with."""
         node = self.node
         outputs: list[Payload] | None = None
         try:
@@ -136,7 +131,7 @@ class Call(Activity):
                 await asyncio.sleep(0)
             if not self.cancelled:
                 self.started = True
-                CURRENT.set(self)
+                _set_current(self)
                 if (cache := node.site.cache) is not None:
                     while (older := self._older_call(cache)) is not None:
                         await self.aside(asyncio.wait([older]), "its earlier attempt to end")
@@ -149,9 +144,8 @@ class Call(Activity):
                         self.entitled = self.held = self.limiter.try_acquire()
                     if not self.held:
                         await self._wait_for_slot()
-                    args, kwargs = self._begin()
-                    result: Any = self._invoke(args, kwargs) if self._around is None else self._observe(args, kwargs)
-                    del args, kwargs
+                    around = self._begin(persisted)
+                    result: Any = self._invoke() if around is None else self._observe(around)
                     if type(result) is CoroutineType:
                         result = await result
                     outputs = node.pack(result) if node.batcher is None else list(result)
@@ -160,13 +154,16 @@ class Call(Activity):
         except BaseException as error:
             if is_destruction(error, self.task):
                 raise
+            if os.getpid() != self.resources.pid:
+                exit_child(error)
             self._finish(None, error)
         else:
             self._finish(outputs, None)
 
     def _older_call(self, cache: ResultCache) -> asyncio.Task[None] | None:
         """Cancel the call of an earlier attempt, if that is still running, and return its task."""
-        number, attempt = (self.attempt_id, 0) if self.context is None else self.context[:2]
+        attempt_id, _, context, _ = self.heading
+        number, attempt = (attempt_id, 0) if context is None else context[:2]
         entry = self._entry = cache.entry(self.node.site.link.peer, number, self.node.plan.id, attempt)
         if attempt < entry.attempt:  # a straggler, from a link whose loss this loop has yet to see
             self.cancelled = True
@@ -179,98 +176,103 @@ class Call(Activity):
     def _claim(self) -> list[Payload] | None:
         """Return the outputs of an earlier attempt, or else become the call that makes them."""
         assert self._entry is not None
-        return self._entry.claim(self, self.attempt_id if self.context is None else self.context[3])
+        attempt_id, _, context, _ = self.heading
+        return self._entry.claim(self, attempt_id if context is None else context[3])
 
     async def _wait_for_slot(self) -> None:
         self.waiting = "a slot" if self.node.batcher is None else "its batch"
         await self.limiter.acquire()
         self.entitled = self.held = True
         self.waiting = ""
-        while slow := next((outlet for outlet in self._outlets if outlet.holds_back(self.attempt_id)), None):
-            await self.aside(slow.wait(self.attempt_id), "a reader to take its earlier results")
+        attempt_id = self.heading[0]
+        while slow := next((outlet for outlet in self._outlets if outlet.holds_back(attempt_id)), None):
+            await self.aside(slow.wait(attempt_id), "a reader to take its earlier results")
 
-    def _begin(self) -> tuple[Sequence[Any], dict[str, Any]]:
-        """Do what comes just before the method, and return its arguments."""
-        node, resources = self.node, self.resources
+    def _begin(self, persisted: dict[ContextVar[Any], Any]) -> Around | None:
+        """Do what comes just before the method. Return what an observer wants that to run in."""
+        node, around = self.node, None
         now = perf_counter()
-        if now - resources.hub.poller.read_at > UNREAD_SECONDS:
+        if now - node.poller.read_at > UNREAD_SECONDS:
             node.site.link.catch_up()
             if self.cancelled:
                 raise asyncio.CancelledError
-        if self._persisted is not resources.persisted:  # since this call's context was copied
-            for variable, value in resources.persisted.items():
+        if persisted is not self.resources.persisted:
+            for variable, value in self.resources.persisted.items():
                 variable.set(value)
-        if self.variables is not None:
+        if self.heading[3] is not None:
             try:
-                self.propagated, self._around = decode(self.variables)
+                self.propagated, around = decode(self.heading[3])
             except Exception as error:
                 raise unreadable(f"A variable propagated to {node.name}", error) from error
             parts[Propagation].apply(self.propagated)
-        if not node.quick and resources.hub.writer.dirty:
-            resources.hub.writer.flush()  # finished results must not wait behind this call
+        if not node.quick and node.writer.dirty:
+            node.writer.flush()  # finished results must not wait behind this call
         self._began = now
-        values = []
-        try:
-            for payload in self._take_inputs():
-                values.append(decode(payload))
-        except Exception as error:
-            raise unreadable(f"An argument of {node.name}", error) from error
-        return node.arguments(values) if node.has_templates else (values, {})
+        return around
 
-    def _take_inputs(self) -> list[Payload]:
-        """Acknowledge the inputs, and return those that bring data."""
-        inputs, self._inputs = self._inputs, []
-        payloads: list[Payload] = []
+    def _take_inputs(self, wanted: bool) -> list[Any]:
+        """Acknowledge the inputs, and return the values that they bring if those are wanted."""
+        inputs, self._inputs = self._inputs, ()
+        values: list[Any] = []
+        problem = None
         for inlet, cost, payload in inputs:
             inlet.take(cost)
             if type(payload) is Inbox:
                 payload.take_up(reading=True)
                 self._inboxes += (payload,)
-                payloads.append(ByReference(Reader(payload)))
-            elif inlet.brings_data:
-                payloads.append(payload)  # type: ignore[arg-type]
-        return payloads
+                values.append(Reader(payload))
+            elif wanted and inlet.brings_data:
+                try:
+                    values.append(decode(payload))  # type: ignore[arg-type]
+                except BaseException as error:  # the other inputs must still be acknowledged
+                    problem, wanted = error, False
+        if problem is None:
+            return values
+        if not isinstance(problem, Exception):
+            raise problem
+        raise unreadable(f"An argument of {self.node.name}", problem) from problem
 
-    def _invoke(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _invoke(self) -> Any:
         """Return the result, or a coroutine that gives it. For a batch method, that is the outputs."""
-        node = self.node
+        node, values = self.node, self._take_inputs(True)
         if node.batcher is not None:
+            args, kwargs = arguments(node.plan, values)
             (item,) = args or kwargs.values()
             return node.batcher.submit(self, item, node.pack, self._queued)
-        result = node.method(*args, **kwargs)
-        if not node.streams:
-            return result
-        self.producer = Producer(self, self.attempt_id, result)
+        result = node.run(*values)
+        return self._produce(result) if node.streams else result
+
+    def _produce(self, generator: AsyncGenerator[Any, None]) -> Coroutine[None, None, None]:
+        self.producer = Producer(self, self.heading[0], generator)
         for outlet in self._outlets:
             if outlet.edge.carries is Carries.STREAM:
-                outlet.put(self.attempt_id, self.replicas, self.context, self.variables, None)
+                outlet.put(self.heading, None)
                 self.producer.add_reader(outlet)
-        return self.producer.run(node.name, node.by_reference_in)
+        return self.producer.run(self.node.pack_item)
 
-    async def _observe(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        assert self._around is not None
-        with self._around(self.info()):
-            result = self._invoke(args, kwargs)
+    async def _observe(self, around: Around) -> Any:
+        with around(self.info()):
+            result = self._invoke()
             return await result if type(result) is CoroutineType else result
 
     # Ending
 
     def _finish(self, outputs: list[Payload] | None, error: BaseException | None) -> None:
         """End the call. Whatever raises in here, the caller hears of the attempt and the slot is given back."""
-        site, resources = self.node.site, self.resources
+        node, resources = self.node, self.resources
         resources.active -= 1
         # Send first, and tidy up while the reader is at work.
         try:
             try:
                 ended = perf_counter()
-                if not site.dropped:
+                if not node.site.dropped:
                     self._send(None if self.cancelled else outputs, error)
                     try:
-                        resources.hub.writer.settle(not resources.active)
+                        node.writer.settle(not resources.active)
                     except Exception:  # the messages are queued whole, and the writer will try again
                         logger.exception("Messages could not be written.")
             finally:
-                del self._calls[self.attempt_id]
+                del self._calls[self.heading[0]]
                 self.task = self.producer = None
                 if self._entry is not None:
                     self._entry.release(self)
@@ -279,75 +281,81 @@ class Call(Activity):
                     resources.idle.set()
                 self.give_up_slot()
             if self._inputs:
-                self._take_inputs()
-            for inbox in self._inboxes:
-                inbox.leave(cut=True)
+                self._take_inputs(False)
+            if self._inboxes:
+                for inbox in self._inboxes:
+                    inbox.leave(cut=True)
             if self._began:
-                self._record(ended, outputs is not None and not self.cancelled)
+                self._record(ended, outputs)
         except BaseException as reason:
-            logger.exception("A call of %s could not be finished.", self.node.name)
-            site.abort(reason)
+            logger.exception("A call of %s could not be finished.", node.name)
+            node.site.abort(reason)
             self.give_up_slot()
 
     def _send(self, outputs: list[Payload] | None, error: BaseException | None) -> None:
         """Send each edge its one message: a value, or else a skip after the news of its cause."""
-        outlets, ending = self._outlets, None
-        if error is not None and not self.cancelled and (ending := self._report(error)) is not None:
-            outputs = []
-        if self.producer is not None:
-            self.producer.end(SKIP if outputs is None else ending)
-            outlets = [outlet for outlet in outlets if outlet not in self.producer.opened]
-            outputs = None if outputs is None else [None] * len(outlets)  # its other edges are signals
-        attempt_id, replicas, context, variables = self.attempt_id, self.replicas, self.context, self.variables
-        sent = 0
+        outlets, sent = self._outlets, 0
+        if error is not None or self.producer is not None:
+            outlets, outputs = self._wind_up(outputs, error)
         for outlet in outlets:
             if outputs is not None:
                 try:
-                    outlet.put(attempt_id, replicas, context, variables, outputs[sent])
+                    outlet.put(self.heading, outputs[sent])
                     sent += 1
                     continue
                 except Exception as reason:  # such as no memory for the copy
-                    outputs = None
-                    self.node.site.fail(
-                        attempt_id, Failure.raised(reason, f"asyncdag, sending on from {self.node.name}")
-                    )
-            outlet.put(attempt_id, replicas, context, variables, SKIP)
+                    outputs, where = None, f"asyncdag, sending on from {self.node.name}"
+                    self.node.site.fail(self.heading[0], Failure.raised(reason, where))
+            outlet.put(self.heading, SKIP)
+
+    def _wind_up(
+        self, outputs: list[Payload] | None, error: BaseException | None
+    ) -> tuple[list[Outlet], list[Payload] | None]:
+        """Report an error, and end a stream. Return the edges that still need a message, and their outputs."""
+        ending = None if error is None or self.cancelled else self._report(error)
+        if self.producer is None:
+            return self._outlets, outputs
+        skipped = outputs is None and ending is None
+        self.producer.end(SKIP if skipped else ending)
+        signals = [outlet for outlet in self._outlets if outlet not in self.producer.opened]
+        return signals, None if skipped else [None] * len(signals)
 
     def _report(self, error: BaseException) -> Payload:
         """Tell the caller of an exception. Or return it, as the ending for the readers of this call's stream."""
-        node, site = self.node, self.node.site
+        node, site, attempt_id = self.node, self.node.site, self.heading[0]
         if (returned := _find_return(error)) is not None:
             try:
-                site.link.send(Returned(site.caller_port, self.attempt_id, encode(returned.value)))
+                site.link.send(Returned(site.caller_port, attempt_id, encode(returned.value)))
                 return None
             except BaseException as reason:
                 error = unsendable(f"The value that {node.name} gave to Return", reason)
         node.tally.errors += 1
         if type(error) is Gone:
-            site.fail(self.attempt_id, Failure.died(node.plan.actor, error.reason))
+            site.fail(attempt_id, Failure.died(node.plan.actor, error.reason))
         elif (exit := self.resources.actor.exit) is not None and parts[Backend].is_exit(error):
-            site.link.send(Stopping(site.caller_port, site.port, self.attempt_id, True, "exit_actor() was called"))
+            site.link.send(Stopping(site.caller_port, site.port, attempt_id, True, "exit_actor() was called"))
             exit()
         else:
             failure = Failure.raised(error, f"node {node.name}, on actor {node.plan.actor}")
             ordered = any(edge.carries is Carries.SIGNAL and edge.target != CALLER for edge in node.plan.outlets)
             if self.producer and self.producer.readers and not ordered:
                 return failure.pack()  # its readers raise it, after the items that it gave
-            site.fail(self.attempt_id, failure)
+            site.fail(attempt_id, failure)
         return None
 
-    def _record(self, ended: float, succeeded: bool) -> None:
-        node, began = self.node, self._began
+    def _record(self, ended: float, outputs: list[Payload] | None) -> None:
+        node, began, context = self.node, self._began, self.heading[2]
         running = ended - began
         node.quick = running < BATCH_SECONDS
         tally = node.tally
         tally.calls += 1
         tally.queued += began - self._queued
         tally.running += running
-        if self.context is not None and self.context[-1]:
+        if context is not None and context[-1]:
             number, attempt, _, _, trace = self.execution()
             start = time.time() - (perf_counter() - began)
             times = start - (began - self._queued), start, start + running
+            succeeded = outputs is not None and not self.cancelled
             node.site.record.add_span(trace, Span(number, attempt, node.plan.id, *times, succeeded))
 
 

@@ -11,7 +11,7 @@ from .._codec.failures import unsendable
 from .._codec.payloads import SIZED, ByReference, Payload, size_of
 from .._codec.values import encode
 from .._graph.placeholders import selector
-from .._graph.plans import Carries, Edge
+from .._graph.plans import CALLER, Carries, Edge
 from .._protocol.addresses import Replicas, SitePorts
 from .._protocol.credit import EDGE_WINDOW, MESSAGE_COST, ReceiveWindow, SendWindow
 from .._protocol.messages import PUT, Ack, PackedContext
@@ -20,13 +20,16 @@ from .._transport.links import Link
 _NOTHING = object()
 _MAX_ROUTES = 1024
 
-
+Heading: TypeAlias = tuple[int, Replicas, PackedContext | None, Payload]
+"""What every `Put` of an attempt says: its id, its replicas, its context and its variables."""
 Pack: TypeAlias = Callable[[Any], list[Payload]]
 
 
 def packer(edges: Sequence[Edge], what: str, by_reference_in: int | None = None) -> Pack:
     """Return a function from a value to each edge's payload. Readers at the site `by_reference_in` get no copy."""
     steps = [(selector(edge.parts), edge.target_site == by_reference_in and bool(edge.parts)) for edge in edges]
+    if len(steps) == 1 and not steps[0][1]:
+        return _packer_for_one(steps[0][0], what)
 
     def pack(value: Any) -> list[Payload]:
         payloads: list[Payload] = []
@@ -47,6 +50,17 @@ def packer(edges: Sequence[Edge], what: str, by_reference_in: int | None = None)
     return pack
 
 
+def _packer_for_one(select: Callable[[Any], Any] | None, what: str) -> Pack:
+    def pack(value: Any) -> list[Payload]:
+        part = value if select is None else select(value)
+        try:
+            return [encode(part)]
+        except Exception as error:
+            raise unsendable(what, error) from error
+
+    return pack
+
+
 class Outlet(SendWindow):
     """Sends along one edge, to one replica."""
 
@@ -59,26 +73,29 @@ class Outlet(SendWindow):
         self.port = port
         self._id = edge.id
         self._newest = -1
+        """The latest attempt that has sent something with a size."""
         self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
 
-    def put(
-        self, attempt_id: int, replicas: Replicas, context: PackedContext | None, variables: Payload, payload: Payload
-    ) -> None:
-        cost = MESSAGE_COST + size_of(payload) if type(payload) in SIZED else MESSAGE_COST
+    def put(self, heading: Heading, payload: Payload) -> None:
+        attempt_id, replicas, context, variables = heading
+        cost = MESSAGE_COST
         if variables is not None:
+            variables = None if self.edge.target == CALLER else variables
             cost += size_of(variables)
-        if attempt_id > self._newest:
-            self._newest = attempt_id
-        if self._waiting:
-            self._wake_next()
+        if type(payload) in SIZED:
+            cost += size_of(payload)
+            if attempt_id > self._newest:
+                self._newest = attempt_id
+                if self._waiting:
+                    self._wake_next()
         # Last, and with no call after it, so that if this method raises, nothing has been sent.
         self.link.send_fields(PUT, (self.port, self._id, cost, attempt_id, replicas, context, variables, payload))
         self.room -= cost
 
     def holds_back(self, attempt_id: int) -> bool:
         """Return whether an attempt's call has to wait before it starts."""
-        # One that has been overtaken goes on: the reader may be unable to take up the others until it has this one.
-        return self.full and attempt_id > self._newest
+        # One that has been overtaken may overdraw, as a join may need it before it can take up the others.
+        return self.room <= (0 if attempt_id > self._newest else -self.limit)
 
     async def wait(self, attempt_id: int) -> None:
         """Wait until `holds_back` may have changed."""
@@ -110,13 +127,10 @@ class _OrderOutlet(Outlet):
 
     __slots__ = ()
 
-    def put(
-        self, attempt_id: int, replicas: Replicas, context: PackedContext | None, variables: Payload, payload: Payload
-    ) -> None:
+    def put(self, heading: Heading, payload: Payload) -> None:
         if self.edge.carries is Carries.TURN:
-            super().put(attempt_id + 1, replicas, None, None, None)
-        else:
-            super().put(attempt_id, replicas, context, variables, None)
+            heading = heading[0] + 1, heading[1], None, None
+        super().put(heading, None)
 
 
 class Inlet(ReceiveWindow):

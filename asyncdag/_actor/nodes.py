@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._codec.failures import Failure, unreadable
-from .._graph.plans import Node, SitePlan
+from .._graph.plans import Carries, Node, SitePlan
 from .._graph.templates import Slot, fill
 from .._protocol.addresses import SitePorts
 from .._protocol.messages import Failed, Install, SiteFailed
@@ -56,35 +57,42 @@ class SiteContext:
 
 class BoundNode:
     def __init__(self, site: SiteContext, plan: Node, batchers: Batchers) -> None:
+        resources = site.resources
         self.site = site
+        self.resources, self.poller, self.writer = resources, resources.hub.poller, resources.hub.writer
         self.plan = plan
         self.name = plan.name
         self.streams = plan.streams
         self.tally = site.record.tallies[plan.id]
-        self.method: Callable[..., Any]
-        self.method = (
-            getattr(site.resources.actor.instance, plan.method) if isinstance(plan.method, str) else plan.method
-        )
         self.batcher = batchers.of(plan) if plan.batching else None
-        self.limiter = self.batcher.places if self.batcher else site.resources.limiter
+        self.limiter = self.batcher.places if self.batcher else resources.limiter
         self.outlets = RoutedOutlets(site.edges, plan.outlets)
-        self.by_reference_in = None if plan.copy else plan.site
-        self.pack = packer(plan.outlets, f"The result of {plan.name}", self.by_reference_in)
+        by_reference_in = None if plan.copy else plan.site
+        self.pack = packer(plan.outlets, f"The result of {plan.name}", by_reference_in)
+        streams = [edge for edge in plan.outlets if edge.carries is Carries.STREAM]
+        self.pack_item = packer(streams, f"An item of {plan.name}", by_reference_in)
         self.quick = False
         """Whether its last call was so short that other calls' results can wait for the next one."""
+        method = getattr(resources.actor.instance, plan.method) if isinstance(plan.method, str) else plan.method
         in_order = tuple(Slot(position, 0) for position, edge in enumerate(plan.inlets) if edge.parts)
-        self.has_templates = bool(plan.kwargs) or plan.args != in_order
-        """Otherwise its arguments are just what its inlets bring."""
+        has_templates = plan.kwargs or plan.args != in_order
+        self.run: Callable[..., Any] = functools.partial(_run, method, plan) if has_templates else method
+        """Calls the method, given the values that the inlets brought."""
 
-    def arguments(self, values: list[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        """Return the method's arguments, given the values that its inlets brought."""
-        plan = self.plan
-        if plan.args is None:
-            args, kwargs = values[0]
-            return args, kwargs
-        inlets = [(value,) if len(edge.parts) == 1 else value for edge, value in zip(plan.inlets, values, strict=False)]
-        try:
-            args = [fill(template, inlets) for template in plan.args]
-            return args, {name: fill(template, inlets) for name, template in plan.kwargs.items()}
-        except Exception as error:
-            raise unreadable(f"A constant of {plan.name}", error) from error
+
+def _run(method: Callable[..., Any], plan: Node, /, *values: Any) -> Any:
+    args, kwargs = arguments(plan, values)
+    return method(*args, **kwargs)
+
+
+def arguments(plan: Node, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Return a method's arguments, given the values that its inlets brought."""
+    if plan.args is None:
+        args, kwargs = values[0]
+        return args, kwargs
+    inlets = [(value,) if len(edge.parts) == 1 else value for edge, value in zip(plan.inlets, values, strict=False)]
+    try:
+        args = [fill(template, inlets) for template in plan.args]
+        return args, {name: fill(template, inlets) for name, template in plan.kwargs.items()}
+    except Exception as error:
+        raise unreadable(f"A constant of {plan.name}", error) from error

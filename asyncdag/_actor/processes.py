@@ -37,6 +37,7 @@ class ActorProcess:
         self.ref = ref
         self.life = secrets.token_hex(12)
         self.listener = Listener()
+        self._sites: dict[Callable[[], bool], int] = {}
         self.loops: dict[str | None, ActorLoop] = {}
         self.itself: object = None
         """Holds on to what the actor needs to call itself."""
@@ -71,7 +72,7 @@ class ActorProcess:
     def adopt(self, group: str | None) -> None:
         """Make the running loop this group's."""
         hub, handle = current_hub(), functools.cache(lambda: self._config.handle(self.ref))
-        actor = ActorIdentity(self.spec.name, self._instance, handle, self.begin_exit)
+        actor = ActorIdentity(self.spec.name, self._sites, self._instance, handle, self.begin_exit)
         loop = hub.ports[LOOP_PORT] = self.loops[group] = ActorLoop(
             LoopResources(hub, actor, group, self.spec.limits[group])
         )

@@ -13,7 +13,7 @@ from .._protocol.messages import ITEM, End
 from .._transport import service
 from .._transport.writing import BATCH_SECONDS
 from .context import Activity
-from .edges import Outlet, packer
+from .edges import Outlet, Pack
 
 _TURN_SECONDS = 0.001
 """How long a producer that never awaits may keep its loop from turning."""
@@ -42,9 +42,9 @@ class Producer:
     def _deserted(self) -> bool:
         return bool(self.opened) and not self.readers
 
-    async def run(self, name: str, by_reference_in: int | None) -> None:
+    async def run(self, pack: Pack) -> None:
         try:
-            await self._pump(f"An item of {name}", by_reference_in)
+            await self._pump(pack)
         except asyncio.CancelledError:
             if not self._interrupted or self._call.cancelled:
                 raise
@@ -54,14 +54,13 @@ class Producer:
             self.closing = True
             await self.generator.aclose()
 
-    async def _pump(self, what: str, by_reference_in: int | None) -> None:
+    async def _pump(self, pack: Pack) -> None:
         call, attempt_id, readers = self._call, self._attempt_id, self.readers
         writer = call.resources.hub.writer
-        edges = [outlet.edge for outlet in self.opened]
-        pack, ids = packer(edges, what, by_reference_in), [edge.id for edge in edges]
+        ids = [outlet.edge.id for outlet in self.opened]
         turned = 0.0
         writer.settle()
-        while readers or not edges:
+        while readers or not ids:
             before = perf_counter()
             try:
                 item = await anext(self.generator)

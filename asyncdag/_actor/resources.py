@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import os
 import threading
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
@@ -18,6 +19,8 @@ class ActorIdentity(NamedTuple):
     """The actor that a loop belongs to. The loop of a caller, which runs only calls to plain Ray actors, has none."""
 
     name: str
+    sites: dict[Callable[[], bool], int]
+    """For each site on any of its loops: a function that tells whether that is busy, and its deployment's port."""
     instance: object = None
     handle: Callable[[], object] = lambda: None
     exit: Callable[[], object] | None = None
@@ -27,7 +30,7 @@ class LoopResources:
     def __init__(self, hub: Hub, actor: ActorIdentity, group: str | None, limit: int) -> None:
         self.hub = hub
         self.loop = hub.loop
-        self.thread = threading.get_ident()
+        self.pid, self.thread = os.getpid(), threading.get_ident()
         self.actor = actor
         self.group = group
         self.address = LoopAddress()
@@ -42,14 +45,14 @@ class LoopResources:
         """Whether it refuses new calls, and whether it refuses even those that its own nodes lead to."""
         self.idle = asyncio.Event()
         """Is set when the last call ends on a loop that is stopping."""
-        self.tasks: set[asyncio.Task[None]] = set()
+        self.tasks: set[asyncio.Task[object]] = set()
 
     def persist(self, variable: ContextVar[Any], value: Any) -> None:
         context = self.context.copy()
         context.run(variable.set, value)
         self.context, self.persisted = context, {**self.persisted, variable: value}
 
-    def start_task(self, coroutine: Coroutine[None, None, None], name: str) -> None:
+    def start_task(self, coroutine: Coroutine[None, None, object], name: str) -> None:
         """Start a task in the loop's own context. The lifespan is not left before it ends."""
         try:
             task = self.loop.create_task(coroutine, name=name, context=self.context.copy())

@@ -5,14 +5,17 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from time import perf_counter
+from typing import cast
 
 from .._graph.plans import Carries
 from .._protocol.messages import SKIP, Stopping
-from .calls import Call, Heading, Input
+from .calls import Call, Input
+from .edges import Heading
 from .nodes import BoundNode
 from .streams import Inbox
 
 _PATIENCE_SECONDS, _MAX_PATIENCE_SECONDS = 1.0, 10.0
+_GRACE_SECONDS, _GRACE_FACTOR = 5.0, 4
 
 
 class Join:
@@ -39,7 +42,7 @@ class Join:
 
 class NodeRunner:
     def __init__(self, node: BoundNode, is_held_up: Callable[[], bool]) -> None:
-        """`is_held_up` tells whether the calls at the node's site may be waiting for later executions."""
+        """`is_held_up` tells whether the node's actor may be waiting for later executions."""
         self.node = node
         self.calls: dict[int, Call] = {}
         self.joins: dict[int, Join] = {}
@@ -49,20 +52,18 @@ class NodeRunner:
         self._arity = len(node.plan.inlets)
         self._patience = _PATIENCE_SECONDS
         self._timer: asyncio.TimerHandle | None = None
-        self._moved_at = 0.0
+        self._moved_at = self._stalled = 0.0
+        self._grace = _GRACE_SECONDS
 
     def receive(self, heading: Heading, entry: Input, cancelled: bool) -> None:
-        inputs = [entry]
-        if self._arity > 1:
-            join = self._join(heading, entry, cancelled)
-            if join.missing:
-                return
-            heading, inputs, cancelled = join.heading, join.inputs, join.skipped  # type: ignore[assignment]
         resources = self._resources
         if resources.stopping and not cancelled and (resources.leaving or entry[0].link is not resources.hub.itself):
             site, cancelled = self.node.site, True
             site.link.send(Stopping(site.caller_port, site.port, heading[0], False, "it was stopped"))
-        Call(self.node, self.calls, heading, inputs, cancelled)
+        if self._arity == 1:
+            Call(self.node, self.calls, heading, (entry,), cancelled)
+        elif not (join := self._join(heading, entry, cancelled)).missing:
+            Call(self.node, self.calls, join.heading, cast(list[Input], join.inputs), join.skipped)
 
     def _join(self, heading: Heading, entry: Input, cancelled: bool) -> Join:
         attempt_id, inlet = heading[0], entry[0]
@@ -79,11 +80,12 @@ class NodeRunner:
             now = perf_counter()
             if 2 * (now - self._moved_at) > self._patience:  # slow is not stuck
                 self._patience = min(2 * (now - self._moved_at), _MAX_PATIENCE_SECONDS)
-            self._moved_at = now
+            self._moved_at, self._stalled = now, 0.0
         elif join.skipped:
             join.take_up()
         elif self._timer is None:
-            self._moved_at, self._patience = perf_counter(), _PATIENCE_SECONDS
+            self._moved_at, self._stalled = perf_counter(), 0.0
+            self._patience, self._grace = _PATIENCE_SECONDS, _GRACE_SECONDS
             self._timer = self._resources.loop.call_later(self._patience, self._check_joins)
         return join
 
@@ -92,10 +94,18 @@ class NodeRunner:
         holding = [join for join in self.joins.values() if any(entry and entry[1] for entry in join.inputs)]
         self._timer = self._resources.loop.call_later(self._patience, self._check_joins) if holding else None
         if perf_counter() - self._moved_at >= self._patience - 0.01:
-            self._moved_at, held_up = perf_counter(), self._is_held_up()
+            self._moved_at, held_up = perf_counter(), self._is_held_up() or self._has_run_out_of_grace()
             for join in holding:
                 if held_up or not self._lacks_only_its_turn(join):
                     join.take_up()
+
+    def _has_run_out_of_grace(self) -> bool:
+        """A running call may be slow, or be waiting for later executions. Assume the second, ever more reluctantly."""
+        self._stalled += self._patience
+        if self._stalled < self._grace:
+            return False
+        self._grace *= _GRACE_FACTOR
+        return True
 
     def _lacks_only_its_turn(self, join: Join) -> bool:
         """In a sequential graph, that is like waiting for a slot."""

@@ -53,6 +53,7 @@ class SiteRunner(Receiver):
     def start(self) -> None:
         site = self.site
         site.resources.hub.ports[site.port] = self
+        site.resources.actor.sites[self._is_busy] = site.caller_port
         site.link.on_lost[self] = lambda _: self.drop(for_good=False)
         for runner in self.runners.values():
             for edge in runner.node.plan.inlets:
@@ -66,6 +67,7 @@ class SiteRunner(Receiver):
             return
         site.dropped = True
         site.resources.hub.ports.pop(site.port, None)
+        site.resources.actor.sites.pop(self._is_busy, None)
         site.link.on_lost.pop(self, None)
         for port, link in site.edges.links.items():
             link.on_lost.pop((self, port), None)
@@ -76,9 +78,15 @@ class SiteRunner(Receiver):
             runner.close()
 
     def _is_held_up(self) -> bool:
-        """Return whether a call here has stood aside for something other than room for its result."""
-        calls = [call for runner in self.runners.values() for call in runner.calls.values()]
-        return any(call.waits for call in calls) and not any(outlet.full for outlet in self.site.edges.outlets.values())
+        """Return whether none of this deployment's sites on the actor is busy."""
+        sites = self.site.resources.actor.sites.copy()
+        return not any(is_busy() for is_busy, deployment in sites.items() if deployment == self.site.caller_port)
+
+    def _is_busy(self) -> bool:
+        """Return whether a call here runs, or waits only for a slot or for room. Any thread may ask."""
+        calls = [call for runner in self.runners.values() for call in list(runner.calls.values())]
+        clogged = any(outlet.full for outlet in list(self.site.edges.outlets.values()))
+        return any(clogged or not call.waits for call in calls)
 
     def on_error(self, link: Link, message: Message, error: BaseException) -> None:
         self.site.abort(error)
@@ -118,14 +126,19 @@ class SiteRunner(Receiver):
 
     def _on_put(self, link: Link, put: Put) -> None:
         _, edge_id, cost, attempt_id, replicas, context, variables, payload = put
-        inlet = self._inlets.get((link, edge_id)) or self.site.edges.open_inlet(link, edge_id, replicas)
+        try:
+            inlet = self._inlets[link, edge_id]
+        except KeyError:
+            inlet = self.site.edges.open_inlet(link, edge_id, replicas)
         value: Payload | Inbox = payload
-        if payload is not SKIP:  # the news of a skip's cause may have been lost with its sender
+        if payload is SKIP:  # it gets no receipt, as the news of its cause may have been lost with its sender
+            cancelled = True
+        else:
+            cancelled = attempt_id in self._cancelled
             if inlet.streams:
                 value = self._inboxes[attempt_id, edge_id] = Inbox(inlet, attempt_id)
             elif link is not self.site.link:
                 self.receipts.append((attempt_id, edge_id))
-        cancelled = payload is SKIP or attempt_id in self._cancelled
         self.runners[inlet.target].receive((attempt_id, replicas, context, variables), (inlet, cost, value), cancelled)
 
     def _on_item(self, link: Link, item: Item) -> None:

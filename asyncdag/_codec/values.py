@@ -6,13 +6,14 @@ import functools
 import pickle
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 from .._parts import parts
 from . import arrays, exceptions, variables
 from .payloads import LARGE, MAX_VALUE, Buffer, BufferPayload, ByReference, Payload, own
 
 _ATOMS = frozenset([type(None), bool, float])
+_WRAPPED = frozenset([tuple, BufferPayload, ByReference])
 _PICKLE_START = pickle.PROTO[0]
 _SMALL_INT = 1 << 1024
 
@@ -153,6 +154,8 @@ def encode(value: Any, in_band: bool = False) -> Payload:
 
 def decode(payload: Payload) -> Any:
     """Decode a payload. The value takes over the payload's buffers."""
+    if type(payload) not in _WRAPPED:
+        return payload
     if type(payload) is tuple:
         return pickle.loads(payload[0])
     if type(payload) is BufferPayload:
@@ -164,7 +167,7 @@ def decode(payload: Payload) -> Any:
             return pickle.loads(chunks[0] if len(chunks) == 1 else b"".join(chunks), buffers=payload.buffers)
         finally:
             _refs.reset(token)
-    return payload.value if type(payload) is ByReference else payload
+    return cast(ByReference, payload).value
 
 
 def capture(value: object) -> Payload:

@@ -31,10 +31,6 @@ class SendWindow:
     def full(self) -> bool:
         return self.room <= 0
 
-    @property
-    def unacked(self) -> int:
-        return self.limit - self.room
-
     def charge(self, cost: int) -> None:
         self.room -= cost
 

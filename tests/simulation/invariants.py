@@ -52,7 +52,9 @@ def check_nothing_is_left(world, graphs):
         for deployment in executor.deployments():
             assert deployment.closed or not deployment.retired
             assert not deployment.attempts.by_id
-            assert deployment.closed or not any(r.abandoned.unacked for r in deployment.installer.routes.values())
+            assert deployment.closed or not any(
+                r.abandoned.room < EDGE_WINDOW for r in deployment.installer.routes.values()
+            )
     caller = world.caller.resident(CallerLoop)
     assert not caller.queue.attempts() and not caller.retrying
     assert not any(actor.endpoint.busy for actor in world.actors)
@@ -61,7 +63,7 @@ def check_nothing_is_left(world, graphs):
 
 def check_site(site):
     assert not site._inboxes and not site._cancelled
-    assert not any(outlet.unacked >= EDGE_WINDOW // 2 for outlet in site.site.edges.outlets.values()), "credit is lost"
+    assert not any(outlet.room <= EDGE_WINDOW // 2 for outlet in site.site.edges.outlets.values()), "credit is lost"
     for runner in site.runners.values():
         assert not runner.calls
         if batcher := runner.node.batcher:

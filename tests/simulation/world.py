@@ -52,7 +52,7 @@ class Life:
         self.over = False
         self.loops = {}
         self._stopping = None
-        identity = ActorIdentity(actor.id, actor.make())
+        identity = ActorIdentity(actor.id, {}, actor.make())
         for group, limit in actor.spec().limits.items():
             hub = MemoryHub(world.loop, f"{self.address.life}/{group}", self)
             hub.ports[LOOP_PORT] = self.loops[group] = ActorLoop(LoopResources(hub, identity, group, limit))

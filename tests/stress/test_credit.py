@@ -6,6 +6,7 @@ import pytest
 from support import Boom, Counter, cancel, collect, start
 
 import asyncdag
+from asyncdag._actor import runners
 
 from .gauges import MIB, Load, Watched, round_trips, soon, stalled, steady
 
@@ -32,6 +33,7 @@ class Stage(Watched):
     async def pour(self, size, count):
         for _ in range(count):
             yield Load(self.board, size)
+        self.board.note("pour", "end")
 
     def use(self, load, *after):
         return load.use()
@@ -58,6 +60,16 @@ class Stage(Watched):
         await counter.add()
         await counter.meet(parties)
         return load and load.use()
+
+    async def make_and_arrive(self, size):
+        self.board.note("arrivals", "one")
+        await (await asyncdag.current_state().get("arrivals")).add()
+        return Load(self.board, size)
+
+    async def await_arrivals(self, parties, unseen, result):
+        counter = await asyncdag.current_state().get("arrivals")
+        await (self.board.until("arrivals", "one", parties) if unseen else counter.meet(parties))
+        return result
 
 
 class NarrowStage(Stage, max_concurrency=1):
@@ -183,13 +195,62 @@ async def test_ended_streams_count_against_the_edge_while_their_reader_waits_for
         occupant = start(narrow.hold("slot"))
         await board.until("slot", "start")
         executions = []
-        for _ in range(20):
+        for number in range(20):
             executions.append(start(graph.execute()))
-            await steady(board, source)
+            if number * 12 * MIB < WINDOW:  # one at a time, as all that begin while there is room run on
+                await board.until("pour", "end", number + 1)
+        await steady(board, source)
         peak = board.peak
         board.open("slot")
         assert await soon(asyncio.gather(occupant, *executions)) == [None] + [12 * MIB] * 20
     assert peak * MIB < BOUND
+
+
+async def test_a_later_execution_that_is_cancelled_does_not_lift_the_bound(source, narrow, board):
+    count = overflowing(MIB)
+    async with asyncdag.compile(lambda: narrow.use_when_open.bind(source.make.bind(MIB))) as graph:
+        *earlier, last = [start(graph.execute()) for _ in range(count + 1)]
+        await steady(board, source)
+        await cancel(last)
+        assert await release_when_steady(earlier, board, source) == [MIB] * count
+    assert board.peak * MIB < BOUND
+
+
+async def test_executions_that_have_been_overtaken_overdraw_by_one_window_at_most(source, narrow, a, board):
+    count = 2 * overflowing(MIB)
+    graph = await asyncdag.compile(lambda gate: narrow.use_when_open.bind(source.make.bind(MIB, a.hold.bind(gate))))
+    async with graph:
+        board.open("last")
+        executions = [start(graph.execute(gate)) for gate in ["earlier"] * count + ["last"]]
+        await steady(board, source)
+        board.open("earlier")
+        await board.until("earlier", "end", count)
+        assert await release_when_steady(executions, board, source) == [MIB] * (count + 1)
+    assert board.peak * MIB < WINDOW + BOUND
+
+
+class Sink:
+    def stall(self, board):
+        board.note("stall", "start")
+        board.gate("stall").result(timeout=60)
+
+    def use(self, blob):
+        return len(blob)
+
+
+async def test_calls_that_are_given_up_on_do_not_pile_up_for_a_stalled_remote_object(board, held):
+    async with asyncdag.open_state() as state:
+        sink = await state.create("sink", Sink)
+        stall = start(sink.stall(board))
+        await board.until("stall", "start")
+        for _ in range(3 * overflowing(MIB)):
+            call = start(sink.use(bytes(MIB)))
+            await asyncio.sleep(0)
+            await cancel(call)
+        peak, later = held(), asyncio.gather(*[sink.use(bytes(size)) for size in range(3)])
+        board.open("stall")
+        assert await soon(asyncio.gather(stall, later)) == [None, [0, 1, 2]]
+    assert peak * MIB < 2 * BOUND  # a segment may be twice the size of its contents
 
 
 # No deadlock
@@ -225,6 +286,24 @@ async def test_a_join_behind_a_barrier_takes_up_more_than_the_window(source, rea
         await state.create("arrivals", Counter)
         results = await soon(asyncio.gather(*[graph.execute(Load(board, MIB)) for _ in range(count)]))
     assert results == [MIB] * count
+
+
+@pytest.mark.parametrize("wait", ["barrier", "barrier on another loop", "unseen"])
+async def test_a_sequential_node_that_waits_for_later_executions_lets_them_by(source, reader, board, wait, monkeypatch):
+    count = overflowing(MIB)
+    if wait == "unseen":
+        monkeypatch.setattr(runners, "_GRACE_SECONDS", 1)
+    else:
+        monkeypatch.setattr(runners, "_GRACE_SECONDS", 3600)
+
+    def pipeline():
+        size = reader.use.bind(source.make_and_arrive.bind(MIB))
+        group = "compute" if wait == "barrier on another loop" else None
+        return reader.await_arrivals.options(concurrency_group=group).bind(count, wait == "unseen", size)
+
+    async with asyncdag.compile(pipeline, sequential=True) as graph, asyncdag.open_state() as state:
+        await state.create("arrivals", Counter)
+        assert await soon(asyncio.gather(*[graph.execute() for _ in range(count)])) == [MIB] * count
 
 
 async def test_a_join_completes_though_its_two_inputs_come_in_opposite_orders(source, narrow, reader, a, board):

@@ -20,7 +20,7 @@ def test_only_the_ack_that_makes_room_says_so():
     window = SendWindow(100)
     window.charge(150)
     assert [window.ack(cost) for cost in (50, 1, 99)] == [False, True, False]
-    assert window.unacked == 0
+    assert window.room == window.limit
 
 
 def test_an_oversized_value_passes_alone():
@@ -29,7 +29,7 @@ def test_an_oversized_value_passes_alone():
     sender.charge(10_000)
     assert sender.full
     reader.take(10_000)
-    assert not sender.full and sender.unacked == 0
+    assert not sender.full and sender.room == sender.limit
 
 
 def test_small_messages_are_acknowledged_in_instalments():
@@ -59,4 +59,4 @@ def test_in_any_order_the_bytes_are_bounded_and_the_sender_is_never_stuck(limit)
         possible = [step for can, step in steps if can]
         assert possible, "the window is full, with nothing left to acknowledge"
         choose.choice(possible)()
-        assert sum(unread) <= sender.unacked < limit + largest
+        assert sum(unread) <= limit - sender.room < limit + largest

@@ -9,9 +9,9 @@ import concurrent.futures
 import contextvars
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
-from ..._actor.edges import Edges
+from ..._actor.edges import Edges, Heading
 from ..._actor.limits import UNLIMITED
 from ..._actor.loops import ActorLoop
 from ..._actor.resources import ActorIdentity, LoopResources
@@ -32,7 +32,6 @@ from ..._protocol.messages import (
     Forget,
     Item,
     Message,
-    PackedContext,
     PeerLost,
     Put,
     Ready,
@@ -52,12 +51,10 @@ from .queues import LaunchQueue
 RETIRED = Failure(Cause.LINK_LOST, "The plan is being installed anew.")
 """Concludes an attempt that was waiting on a deployment which ended through no fault of that attempt's actors."""
 
-AttemptInputs: TypeAlias = tuple[PackedContext | None, Payload, Sequence[Payload]]
-"""An attempt's context, its variables, and a payload for each of the plan's feeds."""
-
 
 class InputSource(Protocol):
-    def inputs(self, attempt_id: int) -> AttemptInputs: ...
+    def inputs(self, attempt: Attempt) -> tuple[Heading, Sequence[Payload]]:
+        """Return what all of an attempt's messages say, and a payload for each of the plan's feeds."""
 
 
 class CallerLoop:
@@ -69,7 +66,7 @@ class CallerLoop:
         """The executions whose outputs the actors are keeping."""
         self._hub = hub
         self._ended: dict[Route, list[int]] = {}
-        hub.ports[CALLER_LOOP_PORT] = ActorLoop(LoopResources(hub, ActorIdentity("the caller"), None, UNLIMITED))
+        hub.ports[CALLER_LOOP_PORT] = ActorLoop(LoopResources(hub, ActorIdentity("the caller", {}), None, UNLIMITED))
 
     def forget(self, route: Route, execution: int) -> None:
         """Have a route's loops drop an execution's outputs. They are told once for all that end in this turn."""
@@ -96,6 +93,8 @@ class Deployment(Receiver):
         self.port = new_port()
         self.hub = hub
         self.loop = hub.loop
+        self.new_future = hub.loop.create_future
+        self._writer = hub.writer
         self.caller = hub.resident(CallerLoop)
         self.retired = self.closed = False
         self.damaged = False
@@ -150,14 +149,14 @@ class Deployment(Receiver):
             return
         if self._ordered:
             attempt.id, self._turns = self._turns, self._turns + 1  # its inputs have been captured, so none is skipped
-        attempt_id, sent = attempt.id, 0
-        context, variables, payloads = source.inputs(attempt_id)
+        heading, payloads = source.inputs(attempt)
+        sent = 0
         try:
             self.attempts.add(attempt)
             for outlet in route.feeds:
-                outlet.put(attempt_id, route.replicas, context, variables, payloads[sent])
+                outlet.put(heading, payloads[sent])
                 sent += 1
-            self.hub.writer.settle(len(self.attempts.by_id) <= 1)
+            self._writer.settle(len(self.attempts.by_id) <= 1)
         except BaseException:
             # Some of its edges may have had their message, and others not. No other attempt is harmed by that.
             self.damaged = True
@@ -184,15 +183,18 @@ class Deployment(Receiver):
             if placement.link is not None:
                 placement.link.send(message(placement.port))
         if self.loop.is_closed():
-            self.hub.writer.flush()
+            self._writer.flush()
         else:
-            self.hub.writer.settle(len(self.attempts.by_id) <= 1)
+            self._writer.settle(len(self.attempts.by_id) <= 1)
 
     # Messages
 
     def _on_put(self, link: Link, put: Put) -> None:
         _, edge_id, cost, attempt_id, replicas, _, _, payload = put
-        inlet = self._edges.inlets.get((link, edge_id)) or self._edges.open_inlet(link, edge_id, replicas)
+        try:
+            inlet = self._edges.inlets[link, edge_id]
+        except KeyError:
+            inlet = self._edges.open_inlet(link, edge_id, replicas)
         inlet.take(cost)
         if (attempt := self.attempts.by_id.get(attempt_id)) is None:
             return

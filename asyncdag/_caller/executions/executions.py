@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from asyncio import Future
+from asyncio import get_running_loop
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from ..._actor.context import CURRENT, OPEN_SCOPE, ScopeName, aside
+from ..._actor.edges import Heading
 from ..._actor.propagation import Propagated
 from ..._codec.failures import unreadable, unsendable
 from ..._codec.payloads import Payload, own
@@ -18,17 +19,20 @@ from ..._observe.observers import Observer
 from ..._protocol.addresses import Replicas
 from ..._transport import service
 from ..deployments.attempts import Attempt
-from ..deployments.deployments import RETIRED, AttemptInputs, InputSource
+from ..deployments.deployments import RETIRED, InputSource
 from ..deployments.endpoints import Endpoint, Targets
 from ..deployments.installing import Route
 from .executors import Executor
 
+_activity, _open_scope = CURRENT.get, OPEN_SCOPE.get  # or each call would make a bound method
+_NO_POOLS: Replicas = ()
 _MAX_NOT_TAKEN = 10
 """An attempt that was not taken costs no retry, but that cannot go on for ever."""
 
 
 class Execution:
     # An execution pays for setting and testing these only if it is `detailed`.
+    replicas: Replicas = ()
     attempt_number = retries_spent = times_not_taken = 0
     delivered = False
     busy: Sequence[Endpoint] = ()
@@ -55,7 +59,6 @@ class Execution:
         self.number = self.scope = 0
         self.admitted = False
         self.attempt: Attempt | None = None
-        self.replicas: Replicas = ()
         self.detailed = executor.detailed
 
     # The three ways to use one
@@ -129,7 +132,7 @@ class Execution:
         scopes = executor.scopes
         self.number = self.scope = number = scopes.new_number()
         scopes.broken[number] = False
-        if CURRENT.get() or OPEN_SCOPE.get() or executor.propagation.variables or executor.observers.start:
+        if _activity() or _open_scope() or executor.propagation.variables or executor.observers.start:
             self._inherit()
         self.admitted = admitted = admit and executor.admission.try_acquire()
         return admitted
@@ -154,15 +157,22 @@ class Execution:
             del executor.unadmitted[self.number]
 
     def start_attempt(self, source: InputSource | None) -> Attempt:
-        executor = self.executor
-        if executor.pool_targets:
-            self._choose_replicas()
-        deployment, route = executor.route(self.targets, self.replicas)
-        attempt_id = self.number if self.attempt is None else executor.scopes.new_number()
+        executor, attempt_id, replicas = self.executor, self.number, _NO_POOLS
+        if self.detailed:
+            if executor.pool_targets:
+                replicas = self._choose_replicas()
+            if self.attempt is not None:
+                attempt_id = executor.scopes.new_number()
+        deployment = executor.latest()
+        if (
+            deployment is None
+            or deployment.loop is not get_running_loop()
+            or deployment.retired
+            or (route := deployment.routes.get(replicas)) is None
+        ):
+            deployment, route = executor.route(self.targets, replicas)
         self.deployment = deployment
-        self.attempt = attempt = Attempt(
-            attempt_id, self.number, route, executor.output_count, Future(loop=deployment.loop)
-        )
+        self.attempt = attempt = Attempt(attempt_id, self.number, route, executor.output_count, deployment.new_future())
         deployment.submit(attempt, source)
         return attempt
 
@@ -177,7 +187,7 @@ class Execution:
             if attempt.taken or attempt.failure is None or not await self.recover(attempt):
                 return attempt
 
-    def _choose_replicas(self) -> None:
+    def _choose_replicas(self) -> Replicas:
         if self.busy:
             self._release_replicas()
         previous, choices = self.replicas, []
@@ -189,32 +199,32 @@ class Execution:
         self.replicas, self.busy = tuple(choices), busy
         for replica in busy:
             replica.busy += 1
+        return self.replicas
 
     def _release_replicas(self) -> None:
         busy, self.busy = self.busy, ()
         for replica in busy:
             replica.busy -= 1
 
-    def inputs(self, attempt_id: int) -> AttemptInputs:
+    def inputs(self, attempt: Attempt) -> tuple[Heading, Sequence[Payload]]:
         """Capture what an attempt sends. It is called at the moment of sending."""
         executor = self.executor
         if not self.detailed:
-            return None, None, executor.pack(self.args)
+            return (attempt.id, (), None, None), executor.pack(self.args)
         if executor.keeps:
             self.capture()
-            assert self.attempt is not None
-            self.cached_on += (self.attempt.route,)
+            self.cached_on += (attempt.route,)
             executor.scopes.broken[-self.number] = False  # its ledger
             self.deployment.caller.retrying.add(self.number)
         feeds = executor.pack(self.args) if self.feeds is None else self.feeds
         if (self.propagated or self.observer) and self.variables is None:
             self._capture_variables()
-        if attempt_id == self.scope and not (self.inherited or self.outer or executor.trace):
-            return None, self.variables, feeds
+        if attempt.id == self.scope and not (self.inherited or self.outer or executor.trace):
+            return (attempt.id, self.replicas, None, self.variables), feeds
         owner, scope, via, outer = self.inherited or (service.PROCESS, self.scope, b"", self.outer)
         ledger = -self.number if self.covered and executor.keeps else 0
         context = self.number, self.attempt_number, owner, scope, via, outer and outer[:3], ledger, executor.trace
-        return context, self.variables, feeds
+        return (attempt.id, self.replicas, context, self.variables), feeds
 
     def capture(self) -> None:
         """Capture the inputs now, for attempts that start later."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import weakref
 from asyncio import get_running_loop
+from collections.abc import Callable, Iterable
 
 from ..._actor.edges import packer
 from ..._actor.limits import UNLIMITED, Limiter
@@ -20,9 +21,15 @@ from ..._transport import service
 from ..._transport.hubs import current_hub
 from ..._weak import WeakTable
 from ..deployments.deployments import Deployment
-from ..deployments.endpoints import Targets
+from ..deployments.endpoints import Endpoint, Targets
 from ..deployments.installing import Program, Route
 from .scopes import Scopes
+
+
+def check_alive(endpoints: Iterable[Endpoint]) -> None:
+    for endpoint in endpoints:
+        if endpoint.death is not None:
+            raise endpoint.death.error()
 
 
 class Executor:
@@ -51,6 +58,8 @@ class Executor:
         # Weakly, so that a loop which is dropped can take its deployments with it.
         self._current: dict[int, weakref.ref[Deployment]] = {}
         """By the id of the loop."""
+        self.latest: Callable[[], Deployment | None] = lambda: None
+        """Returns the one that `route` last chose."""
         self._deployments: WeakTable[int, Deployment] = WeakTable()
 
     @property
@@ -71,13 +80,13 @@ class Executor:
         if deployment is None or deployment.retired:
             deployment = None
         elif replicas in deployment.routes:
+            self.latest = weakref.ref(deployment)
             return deployment, deployment.routes[replicas]
         self.check_open()
         choices = dict(zip(self.pool_targets, replicas, strict=True))
         endpoints = [target.replicas[choices.get(index, 0)] for index, target in enumerate(targets)]
-        for endpoint in endpoints:
-            if endpoint.death is not None:
-                raise endpoint.death.error()
+        if not self.plan.sequential:  # whose attempts are made on a thread that must not unpickle the cause
+            check_alive(endpoints)
         deployment = deployment or self._deploy()
         return deployment, deployment.add_route(replicas, endpoints)
 

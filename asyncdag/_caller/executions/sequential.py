@@ -19,7 +19,7 @@ from ..._transport import service
 from ..deployments.attempts import Attempt
 from ..deployments.endpoints import Targets
 from .executions import Execution
-from .executors import Executor
+from .executors import Executor, check_alive
 
 
 class Sequencer:
@@ -81,6 +81,8 @@ class SequentialExecution(Execution):
             unadmitted[self.number] = "its actors to start, or to take earlier inputs"
             while sequencer.unsent.full:
                 await service.wait(sequencer.room)
+            self.executor.check_open()
+            check_alive([target.replicas[0] for target in self.targets])
             self.capture()
             cost = MESSAGE_COST + sum(map(size_of, self.feeds or ()))
             self._watcher, self.observer = self.observer, None

@@ -112,7 +112,8 @@ class Graph(Generic[P, R_co]):
         name = self._executor.plan.name
         if not self._streams:
             raise TypeError(f"The result of {name} is not a stream. Use await graph.execute(...).")
-        return Stream(self._execution(self._executor, self._targets, self._bind(args, kwargs)).stream(self), name)
+        inputs = self._bind(args, kwargs) if kwargs or len(args) != self._count else args
+        return Stream(self._execution(self._executor, self._targets, inputs).stream(self), name)
 
     @overload
     def map(
