@@ -3,13 +3,14 @@
 import asyncio
 import collections
 import contextlib
+import time
 
 import pytest
 from support import Flaky, cancel, collect, start
 
 import asyncdag
 
-from .gauges import MIB, Watched, round_trips, soon
+from .gauges import MIB, Watched, round_trips, soon, stalled
 
 
 class Grinder(Watched):
@@ -88,7 +89,7 @@ async def test_stop_waits_for_calls_whose_tasks_have_been_made_but_have_not_run(
 
 
 @pytest.mark.parametrize("sequential", [False, True])
-async def test_stop_lets_the_executions_that_were_begun_before_it_finish(grinder, sequential):
+async def test_stop_lets_the_executions_that_were_sent_to_its_actor_finish(grinder, sequential):
     def pipeline(blob):
         return grinder.add.bind(grinder.weigh.bind(blob))
 
@@ -96,6 +97,42 @@ async def test_stop_lets_the_executions_that_were_begun_before_it_finish(grinder
         executions = [graph.execute(bytes(50_000)) for _ in range(200)]
         *weights, _ = await soon(asyncio.gather(*executions, asyncdag.stop(grinder)))
     assert weights == [50_001] * 200
+
+
+async def test_stop_ends_though_a_sequential_graph_always_has_a_backlog(a, board):
+    async def client():
+        with pytest.raises(asyncdag.ActorDiedError):
+            while True:
+                await graph.execute()
+                board.note("client", "served")
+
+    async with asyncdag.compile(lambda: a.apply.bind(time.sleep, 0.001), sequential=True) as graph:
+        clients = asyncio.gather(*[client() for _ in range(8)])
+        await board.until("client", "served", 20)
+        await soon(asyncio.gather(asyncdag.stop(a), clients))
+
+
+@pytest.mark.parametrize("sequential", [False, True])
+async def test_stop_does_not_wait_for_executions_that_another_actor_holds_up(a, b, board, sequential):
+    graph = await asyncdag.compile(lambda blob: (a.echo.bind(), b.apply.bind(len, blob)), sequential=sequential)
+    async with graph, stalled(b, board):
+        executions = asyncio.gather(*[graph.execute(bytes(16 * MIB)) for _ in range(12)], return_exceptions=True)
+        await round_trips(a)
+        await soon(asyncdag.stop(a))
+    assert isinstance((await executions)[-1], asyncdag.Error)
+
+
+class Quitter(Grinder, max_concurrency=1):
+    async def quit_behind(self, count, size):
+        itself = asyncdag.current().actor
+        self.calls = [start(itself.weigh(bytes(size))) for _ in range(count)]
+        await asyncdag.stop(itself)
+        return "stopping"
+
+
+async def test_a_call_that_stops_its_own_actor_does_not_wait_for_the_calls_behind_it(board):
+    assert await soon(Quitter.remote(board).quit_behind(6, 32 * MIB)) == "stopping"
+    await board.until("weigh", "run", 6)
 
 
 async def test_leaving_a_pools_block_lets_its_calls_finish(board):

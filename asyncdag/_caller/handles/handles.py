@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar, cast
 
 from ..._actor.context import CURRENT
+from ..._actor.resources import LoopResources
+from ..._codec.failures import Failure
 from ..._errors import BindError, CompileError
 from ..._graph.capturing import make_template
 from ..._graph.foreign import ForeignGraphs
@@ -200,20 +203,30 @@ async def stop(handle: object) -> None:
 
 
 async def _stop(endpoints: Iterable[Endpoint]) -> None:
-    activity = CURRENT.get()
     alive = [endpoint for endpoint in endpoints if endpoint.death is None]
-    try:
-        if alive:
-            await asyncio.sleep(0)  # for the calls whose tasks have been made, and have yet to run
-            await send_earlier_calls({endpoint.ref.id for endpoint in alive})
-    finally:
-        stopping = {endpoint: service.spawn(stop_actor(endpoint.ref)) for endpoint in alive}
-    # A call that stops its own actor cannot wait, as the actor waits for that call.
-    itself = activity and activity.resources.actor.handle()
-    failures = [await service.wait(future) for endpoint, future in stopping.items() if Handle(endpoint) != itself]
+    if (activity := CURRENT.get()) is not None:
+        # A call that stops its own actor cannot wait, as the actor waits for that call.
+        for itself in [endpoint for endpoint in alive if Handle(endpoint) == activity.resources.actor.handle()]:
+            alive.remove(itself)
+            service.post(activity.resources.loop, _stop_own_actor, activity.resources, itself)
+    stopping = await _begin_stopping(alive) if alive else []
+    failures = [await service.wait(future) for future in stopping]
     for failure in failures:
         if failure is not None:
             raise failure.error()
+
+
+def _stop_own_actor(resources: LoopResources, endpoint: Endpoint) -> None:
+    resources.start_task(_begin_stopping([endpoint]), f"{endpoint.spec.name} (stopping)")
+
+
+async def _begin_stopping(endpoints: list[Endpoint]) -> list[concurrent.futures.Future[Failure | None]]:
+    try:
+        await asyncio.sleep(0)  # for the calls whose tasks have been made, and have yet to run
+        await send_earlier_calls({endpoint.ref.id for endpoint in endpoints})
+    finally:
+        stopping = [service.spawn(stop_actor(endpoint.ref)) for endpoint in endpoints]
+    return stopping
 
 
 def kill(handle: object, restart: bool = False) -> None:

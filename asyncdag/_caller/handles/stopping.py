@@ -19,6 +19,7 @@ from ..._transport import service
 from ..._transport.hubs import Hubs, current_hub
 from ..deployments.deployments import CallerLoop
 from ..deployments.endpoints import Endpoint, Endpoints
+from ..deployments.installing import Route
 from ..executions.executors import Executor
 
 _STOP_SECONDS = 5.0
@@ -85,9 +86,17 @@ def mark_dead(actor: str, reason: str) -> None:
 async def send_earlier_calls(actors: Container[str]) -> None:
     """Wait until the running loop has sent the calls to these actors that were waiting for a link or for room."""
     for attempt in current_hub().resident(CallerLoop).queue.attempts():
-        endpoints = [placement.endpoint for placement in attempt.route.placements]
-        if attempt.dequeued and any(endpoint and endpoint.ref.id in actors for endpoint in endpoints):
+        if attempt.dequeued and _waits_only_for(attempt.route, actors):
             await attempt.dequeued.wait()
+
+
+def _waits_only_for(route: Route, actors: Container[str]) -> bool:
+    """Return whether a route uses some of these actors, and no other actor keeps it shut."""
+    others = [one for one in route.placements if not (one.endpoint and one.endpoint.ref.id in actors)]
+    if not others or len(others) == len(route.placements):
+        return not others
+    full = {outlet.port for outlet in route.feeds if outlet.full}
+    return route.ready and not route.abandoned.full and not any(placement.port in full for placement in others)
 
 
 def _fence(actor: str) -> list[str]:
