@@ -8,14 +8,16 @@ import os
 import threading
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from .._protocol.addresses import LoopAddress
 from .._transport.hubs import Hub
 from .limits import Limiter
 
 
-class ActorIdentity(NamedTuple):
+@dataclass(slots=True, eq=False, repr=False)
+class ActorIdentity:
     """The actor that a loop belongs to. The loop of a caller, which runs only calls to plain Ray actors, has none."""
 
     name: str
@@ -24,6 +26,14 @@ class ActorIdentity(NamedTuple):
     instance: object = None
     handle: Callable[[], object] = lambda: None
     exit: Callable[[], object] | None = None
+
+    def method(self, name: str) -> Callable[..., Any]:
+        """Return a function that looks a method up at each call, as it may have been patched or rebound since."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return getattr(self.instance, name)(*args, **kwargs)
+
+        return call
 
 
 class LoopResources:
