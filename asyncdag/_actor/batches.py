@@ -202,6 +202,5 @@ class Batchers:
         name, actor = node.method, self._resources.actor
         assert isinstance(name, str) and node.batching is not None
         if name not in self._by_method:
-            method = getattr(actor.instance, name)
-            self._by_method[name] = Batcher(self._resources, f"{actor.name}.{name}", method, node.batching)
+            self._by_method[name] = Batcher(self._resources, f"{actor.name}.{name}", actor.method(name), node.batching)
         return self._by_method[name]

@@ -73,7 +73,7 @@ class BoundNode:
         self.pack_item = packer(streams, f"An item of {plan.name}", by_reference_in)
         self.quick = False
         """Whether its last call was so short that other calls' results can wait for the next one."""
-        method = getattr(resources.actor.instance, plan.method) if isinstance(plan.method, str) else plan.method
+        method = resources.actor.method(plan.method) if isinstance(plan.method, str) else plan.method
         in_order = tuple(Slot(position, 0) for position, edge in enumerate(plan.inlets) if edge.parts)
         has_templates = plan.kwargs or plan.args != in_order
         self.run: Callable[..., Any] = functools.partial(_run, method, plan) if has_templates else method

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from .._errors import CompileError
+from .callables import is_method, layers, signature_of
 
 RESERVED = ("remote", "options", "lifespan")
 GROUP_MARK = "__asyncdag_group__"
 BATCH_MARK = "__asyncdag_batch__"
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_ANYTHING = tuple(inspect.signature(lambda *args, **kwargs: None).parameters.values())
+_ONE_ITEM = (inspect.Parameter("item", inspect.Parameter.POSITIONAL_ONLY),)
 
 
 class Batching(NamedTuple):
@@ -72,30 +77,44 @@ def positional_counts(signature: inspect.Signature) -> range:
 def describe_class(cls: type, limits: Mapping[str | None, int], restarts: bool) -> ActorSpec:
     methods = {}
     for name in dir(cls):
-        if name.startswith("_") or name in RESERVED:
-            continue
-        member = inspect.getattr_static(cls, name)
-        wraps_function = callable(member) and inspect.isfunction(inspect.unwrap(member))
-        if wraps_function or isinstance(member, classmethod):
-            methods[name] = _describe_method(cls, name, member)
+        if not name.startswith("_") and name not in RESERVED and is_method(member := inspect.getattr_static(cls, name)):
+            methods[name] = _describe_method(cls, name, layers(member))
     spec = ActorSpec(cls.__name__, methods, limits, restarts)
     for method in methods.values():
         spec.check_group(method.name, method.group)
     return spec
 
 
-def _describe_method(cls: type, name: str, member: object) -> MethodSpec:
-    function = getattr(cls, name)
-    parameters = list(inspect.signature(function).parameters.values())
-    if not isinstance(member, staticmethod | classmethod) and parameters and parameters[0].kind in _POSITIONAL:
-        del parameters[0]
-    # Annotations and defaults stay behind: they could name what another process cannot import.
-    signature = inspect.Signature(
-        [p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else None) for p in parameters]
-    )
-    streams = inspect.isasyncgenfunction(function) or inspect.isasyncgenfunction(inspect.unwrap(function))
-    batching = getattr(function, BATCH_MARK, None)
-    if batching and (streams or len(parameters) != 1 or parameters[0].kind not in _POSITIONAL):
-        raise TypeError(f"{cls.__name__}.{name} is a batch method, so it must take one list and return a list.")
-    group = getattr(function, GROUP_MARK, None)
-    return MethodSpec(name, signature, group, streams, batching, positional_counts(signature))
+def _describe_method(cls: type, name: str, chain: list[object]) -> MethodSpec:
+    # A plain wrapper hands on the result of what it wraps, so the outermost `async def` decides.
+    asynchronous = (layer for layer in chain if type(layer) is FunctionType and layer.__code__.co_flags & _ASYNC)
+    streams = inspect.isasyncgenfunction(next(asynchronous, None))
+    batching: Batching | None = _mark(chain, BATCH_MARK)
+    # Only the outermost layer says what a call may pass: a decorator can add parameters, or supply them.
+    parameters = _parameters(chain[0], follow_wrapped=False)
+    if batching:
+        decorated = any(type(layer) not in (classmethod, staticmethod) for layer in chain[:-1])
+        parameters = _parameters(chain[0], follow_wrapped=True)
+        takes_one = len(parameters) == 1 and parameters[0].kind in _POSITIONAL
+        if streams or not (takes_one or decorated):
+            raise TypeError(f"{cls.__name__}.{name} is a batch method, so it must take one list and return a list.")
+        parameters = parameters if takes_one else _ONE_ITEM
+    # Defaults stay behind: they could name what another process cannot import.
+    signature = inspect.Signature([p if p.default is p.empty else p.replace(default=None) for p in parameters])
+    return MethodSpec(name, signature, _mark(chain, GROUP_MARK), streams, batching, positional_counts(signature))
+
+
+def _mark(chain: list[object], name: str) -> Any:
+    return next((getattr(layer, name) for layer in chain if hasattr(layer, name)), None)
+
+
+def _parameters(member: Any, follow_wrapped: bool) -> Sequence[inspect.Parameter]:
+    """Return what a method takes on an instance. Only a function is sure to say how it binds, and what it accepts."""
+    function = member.__func__ if type(member) in (classmethod, staticmethod) else member
+    if follow_wrapped:
+        function = inspect.unwrap(function)
+    if type(function) is not FunctionType:
+        return _ANYTHING
+    parameters = list(signature_of(function, follow_wrapped=False).parameters.values())
+    takes_self = type(member) is not staticmethod and parameters and parameters[0].kind in _POSITIONAL
+    return parameters[1:] if takes_self else parameters

@@ -9,6 +9,7 @@ from typing import Any
 
 from .._errors import CompileError
 from .._parts import parts
+from .callables import signature_of
 from .capturing import make_template
 from .foreign import ForeignGraphs
 from .placeholders import TRACE, Binding, Inputs, Placeholder, Trace, check_size, origin
@@ -32,8 +33,7 @@ def trace(source: Any) -> Traced:
     name = getattr(source, "__name__", "graph")
     if inspect.iscoroutinefunction(source) or inspect.isasyncgenfunction(source):
         raise CompileError(f"{name} only describes the graph, so it must be a plain def that calls .bind().")
-    signature = inspect.signature(source)
-    signature = inspect.Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])
+    signature = signature_of(source, follow_wrapped=True)
     running = Trace()
     token = TRACE.set(running)
     try:

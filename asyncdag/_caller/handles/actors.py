@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, Self, TypeV
 
 from ..._codec.failures import unsendable
 from ..._codec.values import capture
+from ..._graph.callables import signature_of
 from ..._graph.specs import describe_class
 from ..._interfaces import ActorConfig
 from ..._parts import parts
@@ -65,7 +66,7 @@ class Launcher(Generic[P, A]):
         """Start an actor, and return its handle without waiting for it."""
         cls = self._cls
         try:
-            inspect.signature(cls).bind(*args, **kwargs)
+            signature_of(cls, follow_wrapped=False).bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{cls.__name__}.__init__: {error}") from None
         options = {k: v for k, v in self._options.items() if k not in ("concurrency_groups", "max_concurrency")}

@@ -6,6 +6,7 @@ import math
 from collections.abc import AsyncIterator, Callable
 from typing import Any, overload
 
+from ..._graph.callables import is_method
 from ..._graph.specs import BATCH_MARK, GROUP_MARK, Batching
 from .actors import check_count
 from .signatures import Async, BatchDecorator, Function, M, Method, MethodDecorator, P, R, StreamMethod
@@ -13,7 +14,7 @@ from .signatures import Async, BatchDecorator, Function, M, Method, MethodDecora
 
 def _marker(name: str, value: object) -> Callable[[Any], Any]:
     def mark(function: Any) -> Any:
-        if not callable(getattr(function, "__func__", function)):
+        if not is_method(function):
             raise TypeError(f"This decorator takes a method, or options by keyword, not {function!r}.")
         if value is not None:
             setattr(getattr(function, "__func__", function), name, value)
