@@ -9,6 +9,7 @@ import pathlib
 import stat
 import subprocess
 import sys
+import typing
 
 import psutil
 import pytest
@@ -212,6 +213,22 @@ def test_is_class_reduction_and_fill_class(tmp_path):
     assert not private.is_class_reduction(reduce(dict))
     private.fill_class(Empty, reduce(Local)[2])
     assert Empty.answer == 42
+
+
+def test_goes_by_name():
+    assert private.goes_by_name(inspect.unwrap)
+    assert not private.goes_by_name(lambda: None)
+
+
+def test_what_can_be_imported_can_still_go_by_value(tmp_path):
+    with (tmp_path / "pickle").open("wb") as file:
+        make, arguments, *_ = private.function_by_value(ray.cloudpickle.Pickler(file), inspect.unwrap)
+    assert make(*arguments).__code__ is inspect.unwrap.__code__
+    assert private.is_class_reduction(private.class_by_value(Worker))
+    make, arguments = private.module_by_value(stat)
+    assert make(*arguments).S_IFDIR == stat.S_IFDIR
+    make, arguments = private.type_variable_by_value(variable := typing.TypeVar("variable"))
+    assert make(*arguments) is variable
 
 
 def test_bound_actor(plain):

@@ -9,6 +9,7 @@ import ctypes
 import inspect
 import logging
 import os
+import types
 from collections.abc import Iterator
 
 import ray
@@ -128,6 +129,28 @@ def weak_copy(handle: ActorHandle) -> ActorHandle:
 def parameters(handle: ActorHandle, method: str) -> list[inspect.Parameter]:
     """Return a method's parameters, which a handle knows without asking its actor. There are none for no method."""
     return list(handle._ray_method_signatures.get(method, ()))
+
+
+def function_by_value(pickler: ray.cloudpickle.Pickler, function: object) -> tuple[object, ...]:
+    return tuple(pickler._dynamic_function_reduce(function))
+
+
+def class_by_value(cls: type) -> tuple[object, ...]:
+    return tuple(cloudpickle._dynamic_class_reduce(cls))
+
+
+def module_by_value(module: types.ModuleType) -> tuple[object, ...]:
+    contents = {name: value for name, value in vars(module).items() if name != "__builtins__"}
+    return cloudpickle.dynamic_subimport, (module.__name__, contents)
+
+
+def type_variable_by_value(variable: object) -> tuple[object, ...]:
+    return cloudpickle._make_typevar, cloudpickle._decompose_typevar(variable)
+
+
+def goes_by_name(definition: object) -> bool:
+    """Return whether cloudpickle, left to itself, pickles a function by its name."""
+    return bool(cloudpickle._should_pickle_by_reference(definition))
 
 
 def fill_class(cls: type, state: object) -> None:
