@@ -16,6 +16,7 @@ from collections.abc import Awaitable, Callable, Generator, Mapping
 from typing import Any, TypeVar
 
 from .._actor.processes import ActorProcess
+from .._codec.names import CachedFunction, has_name
 from .._codec.payloads import Payload
 from .._codec.values import SymbolicValue, ValuePickler, restore
 from .._graph.foreign import ForeignGraphs
@@ -46,9 +47,9 @@ class _Pickler(ValuePickler):
             raise SymbolicValue("it holds a node of a Ray DAG, which only .bind() accepts")
         if isinstance(value, LocalRef | LocalFuture | _Carried | types.ModuleType):
             return self.carry(value)
-        if not isinstance(value, type | types.FunctionType) or _has_name(value):
+        if not isinstance(value, type | types.FunctionType | CachedFunction) or has_name(value):
             return NotImplemented
-        if isinstance(value, type) or not value.__closure__:
+        if not isinstance(value, types.FunctionType) or not value.__closure__:
             return self.carry(value)
         cells = [cell.cell_contents for cell in value.__closure__]
         return _open_function, (_Carried(value),), cells, None, None, _close_function
@@ -71,13 +72,6 @@ def _open_function(carried: _Carried) -> Any:
 def _close_function(function: Any, contents: list[Any]) -> None:
     for cell, content in zip(function.__closure__, contents, strict=True):
         cell.cell_contents = content
-
-
-def _has_name(value: Any) -> bool:
-    found = sys.modules.get(value.__module__)
-    for part in value.__qualname__.split("."):
-        found = getattr(found, part, None)
-    return found is value
 
 
 class _Life:

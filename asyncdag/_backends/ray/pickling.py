@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import secrets
 import sys
 import threading
 import types
 import weakref
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 import ray.cloudpickle
 from ray.actor import ActorHandle
 from ray.dag import DAGNode
 
+from ..._codec.names import CachedFunction, has_name
 from ..._codec.payloads import Payload
 from ..._codec.values import SymbolicValue, ValuePickler, decode
 from ..._parts import ProcessPart, parts
-from . import private
+from . import definitions, private
 from .importing import importable
 
 
@@ -33,10 +33,12 @@ class _Classes(ProcessPart):
         self.by_name: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-@functools.cache
-def _choose_mode(name: str) -> None:
-    if name != "__main__" and name in sys.modules and not importable(name):
-        ray.cloudpickle.register_pickle_by_value(sys.modules[name])
+def _is_only_here(module: object) -> bool:
+    """Return whether workers lack a module that cloudpickle takes them to have.
+
+    Telling cloudpickle so, by `register_pickle_by_value`, would change the user's own Ray calls too.
+    """
+    return isinstance(module, str) and module != "__main__" and module in sys.modules and not importable(module)
 
 
 class _Definer(ValuePickler, ray.cloudpickle.Pickler):  # type: ignore[misc]
@@ -54,16 +56,25 @@ class _Definer(ValuePickler, ray.cloudpickle.Pickler):  # type: ignore[misc]
             return self.carry(value)
         if kind is types.FunctionType or issubclass(kind, type):
             return NotImplemented if _is_known(value) else self._reduce_definition(value)
-        if kind is types.ModuleType:
-            _choose_mode(value.__name__)
-        elif issubclass(kind, DAGNode):
+        if (reduce := definitions.REDUCERS.get(kind)) is not None:
+            return reduce(value)
+        if kind is CachedFunction and not (importable(value.__module__) and has_name(value)):
+            return definitions.reduce_cached_function(value)
+        if kind is types.ModuleType and _is_only_here(value.__name__):
+            return private.module_by_value(value)
+        if kind is TypeVar and _is_only_here(value.__module__):
+            return private.type_variable_by_value(value)
+        if issubclass(kind, DAGNode):
             raise SymbolicValue("it holds a node of a Ray DAG, which only .bind() accepts")
         return NotImplemented
 
     def _reduce_definition(self, value: Any) -> object:
-        if isinstance(value.__module__, str):
-            _choose_mode(value.__module__)
-        reduction = ray.cloudpickle.Pickler.reducer_override(self, value)
+        only_here = _is_only_here(value.__module__)
+        if type(value) is types.FunctionType and (only_here or not private.goes_by_name(value)):
+            return private.function_by_value(self, definitions.with_readable_annotations(value))
+        reduction: Any = (
+            private.class_by_value(value) if only_here else ray.cloudpickle.Pickler.reducer_override(self, value)
+        )
         if reduction is NotImplemented and type(value).__hash__ is not None:
             parts[_Classes].by_name.add(value)
         elif private.is_class_reduction(reduction):

@@ -1,0 +1,18 @@
+"""What pickle sends by its name."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+CachedFunction = type(functools.cache(abs))
+"""What `lru_cache` makes. It asks to go by its name, whether or not that leads to it."""
+
+
+def has_name(value: Any) -> bool:
+    """Return whether a class or a function is what its module and name lead to."""
+    found = sys.modules.get(value.__module__)
+    for part in getattr(value, "__qualname__", "").split("."):
+        found = getattr(found, part, None)
+    return found is value

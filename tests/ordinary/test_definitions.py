@@ -1,0 +1,76 @@
+"""Classes and functions that go by value."""
+
+import dataclasses
+import functools
+import importlib
+import sys
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+import pytest
+
+import asyncdag
+
+if TYPE_CHECKING:
+    from decimal import Decimal
+
+T = TypeVar("T")
+
+
+class Box(Generic[T]):
+    def __init__(self, content):
+        self.content = content
+
+
+async def test_the_users_own_ray_calls_pickle_as_they_did_before(on_ray, worker):
+    import ray.cloudpickle
+
+    before = ray.cloudpickle.dumps(Box)
+    assert (await worker.echo(Box[int](1))).content == 1
+    assert ray.cloudpickle.dumps(Box) == before
+    assert not ray.cloudpickle.list_registry_pickle_by_value()
+
+
+async def test_a_module_that_workers_cannot_import_can_be_used_as_a_whole(worker, tmp_path, monkeypatch):
+    (tmp_path / "rates_only_here.py").write_text("RATE = 3\n\ndef scale(x):\n    return RATE * x\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    rates = importlib.import_module("rates_only_here")
+    try:
+        assert await worker.apply(lambda x: rates.scale(x), 2) == 6
+    finally:
+        del sys.modules[rates.__name__]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once before Python 3.14")
+async def test_an_annotation_may_name_what_only_a_type_checker_imports():
+    @dataclasses.dataclass
+    class Price:
+        amount: Decimal
+
+    @functools.cache
+    def doubled(amount: Decimal) -> list[Decimal]:
+        return 2 * amount
+
+    def passed_on(function):
+        return functools.wraps(function)(lambda *args: function(*args))
+
+    class Till(asyncdag.Actor):
+        total: Decimal | None
+
+        def __init__(self, total: Decimal) -> None:
+            self.total = total
+
+        def add(self, price: Price, *, tip: Decimal = 0) -> Decimal:
+            return Price(self.total + doubled(price.amount) + tip)
+
+        @staticmethod
+        @passed_on
+        def amount(price: Price) -> Decimal:
+            return price.amount
+
+    till = Till.remote(1)
+
+    def pay(price: Price) -> Decimal:
+        return till.amount.bind(till.add.bind(price))
+
+    async with asyncdag.compile(pay) as graph:
+        assert await graph.execute(Price(2)) == 5
