@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextvars
+import ctypes
 import functools
 import logging
 import secrets
@@ -27,6 +28,8 @@ from .resources import ActorIdentity, LoopResources
 
 _FAREWELL_SECONDS = 1.0
 """How long an actor lives on after it has been asked how it ended, so that the answers get out."""
+
+_call_finalizer = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_CallFinalizer", ctypes.pythonapi))
 
 logger = logging.getLogger("asyncdag")
 
@@ -94,8 +97,22 @@ class ActorProcess:
             service.resolve(loop.entered, None)
         try:
             await loop.finish_writing()
+            if group is None:
+                await self._finalize()
         finally:
             self._ended[group].set_result(None)
+
+    async def _finalize(self) -> None:
+        """Run `__del__` and let go of the object, on the thread that made it, once no loop has a use for it."""
+        for group, ended in self._ended.items():
+            if group is not None:
+                await service.wait(ended)
+        if self.failure is None and not self.stopped.done():
+            # A task or a cycle may still hold it. This is the collector's own way, so `__del__` runs only once.
+            self._context.run(_call_finalizer, self._instance)
+            for loop in self.loops.values():
+                loop.resources.actor.instance = None
+            self._instance = None
 
     def _fail(self, error: BaseException, where: str) -> None:
         if self.failure is None and not self.stopped.done():
