@@ -24,6 +24,7 @@ from .references import CONTROL, RayRef
 
 _NO_LIMIT = 2**31 - 1  # the user's limits are enforced by our loops; Ray's would hold up our own calls
 _STOP_SECONDS = 5.0
+_MAX_LABEL = 200
 
 
 class _Decoded:
@@ -37,6 +38,8 @@ class _Decoded:
 
 
 class Shell:
+    _label = ""
+
     def __init__(self, prepare: Callable[[], object], config: ActorConfig) -> None:
         for name, value in config.settings.items():
             os.environ.setdefault(name, value)
@@ -48,10 +51,15 @@ class Shell:
         self._process = ActorProcess(config, RayRef(handle), _exit)
         self._process.construct()
         self._adopt(None)
+        self._label = _label(self._process.loops[None].resources.actor.instance)
         for group in config.spec.limits:
             if group is not None:
                 service.post(private.group_loop(group), self._adopt, group)
         service.tickers().add(self._check_loops)
+
+    def __repr__(self) -> str:
+        """Ray asks for this after `__init__`, and puts it before each line that the actor prints."""
+        return self._label or type(self).__name__
 
     def _check_loops(self) -> None:
         """`sys.exit()` in a task ends only its loop's thread, and would leave that loop's callers waiting for ever."""
@@ -91,6 +99,16 @@ class Shell:
         if self._calls:  # Ray would answer them with the actor's death
             await asyncio.wait(self._calls, timeout=_STOP_SECONDS)
         ray.actor.exit_actor()
+
+
+def _label(instance: object) -> str:
+    """Return an object's own `repr`, if it has one that works, as one short line."""
+    if instance is None or type(instance).__repr__ is object.__repr__:
+        return ""
+    try:
+        return " ".join(repr(instance)[:_MAX_LABEL].split())
+    except Exception:  # it may need what only the lifespan sets
+        return ""
 
 
 def _exit() -> None:
