@@ -4,10 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias
+
+from .payloads import Payload
 
 _HEAP_TYPE = 1 << 9
+
+_Encode: TypeAlias = Callable[[object, bool], Payload]
+
+
+class _Salvage(NamedTuple):
+    """A second try at an exception that does not pickle whole."""
+
+    encode: _Encode
+    trying: frozenset[int]
+    """The exceptions whose attributes are being tried."""
+    notes: list[str]
+
+
+_salvage: ContextVar[_Salvage | None] = ContextVar("asyncdag.salvage", default=None)
 
 
 def _builtin_base(cls: Any) -> Any:
@@ -19,16 +36,61 @@ def _builtin_base(cls: Any) -> Any:
 def reduce(error: BaseException) -> object:
     cls = type(error)
     base = _builtin_base(cls)
-    custom = cls.__reduce__ is not base.__reduce__ or isinstance(cls.__reduce_ex__, types.FunctionType)
-    if custom or cls is base or base.__module__ != "builtins":
+    if base.__module__ != "builtins":
         return NotImplemented
-    _, args, *rest = base.__reduce__(error)
+    if (salvage := _salvage.get()) is not None:
+        if id(error) in salvage.trying:
+            return tuple, ()  # an attribute leads back to its exception, which is no flaw
+        if not _pickles(error, salvage.encode, None):
+            return _reduce_partly(error, salvage)
+    custom = cls.__reduce__ is not base.__reduce__ or isinstance(cls.__reduce_ex__, types.FunctionType)
+    if custom or cls is base:
+        return NotImplemented
+    args, state = _take_apart(error)
+    return _create, (cls, args), state, None, None, set_attributes
+
+
+def _take_apart(error: BaseException) -> tuple[tuple[object, ...], dict[str, object]]:
+    """Return the arguments for an exception's builtin base, and its attributes."""
+    _, args, *rest = _builtin_base(type(error)).__reduce__(error)
     if isinstance(error, BaseExceptionGroup):
         args = error.message, list(error.exceptions)
     state = {**(rest[0] if rest else {}), "args": error.args}
     if isinstance(slots := object.__getstate__(error), tuple):
         state.update(slots[1])
-    return _create, (cls, args), state, None, None, set_attributes
+    return args, state
+
+
+def encode_partly(error: BaseException, encode: _Encode) -> tuple[Payload, list[str]]:
+    """Encode an exception, and those within it, less the attributes that do not pickle. Return notes of those too."""
+    salvage = _Salvage(encode, frozenset(), [])
+    return _encode_under(salvage, error, encode), salvage.notes
+
+
+def _encode_under(salvage: _Salvage | None, value: object, encode: _Encode) -> Payload:
+    token = _salvage.set(salvage)
+    try:
+        return encode(value, True)
+    finally:
+        _salvage.reset(token)
+
+
+def _pickles(value: object, encode: _Encode, salvage: _Salvage | None) -> bool:
+    try:
+        _encode_under(salvage, value, encode)
+    except Exception:
+        return False
+    return True
+
+
+def _reduce_partly(error: BaseException, salvage: _Salvage) -> object:
+    args, state = _take_apart(error)
+    trial = _Salvage(salvage.encode, salvage.trying | {id(error)}, [])
+    lost = [name for name, value in state.items() if name != "args" and not _pickles(value, salvage.encode, trial)]
+    if lost:
+        salvage.notes.append(f"Left out of {type(error).__name__}, as they cannot be pickled: {', '.join(lost)}.")
+    # None, since the class's own `__str__` or `__getattr__` may count on their being there.
+    return _create, (type(error), args), {**state, **dict.fromkeys(lost)}, None, None, set_attributes
 
 
 def _create(cls: type, args: tuple[Any, ...]) -> Any:
@@ -39,6 +101,6 @@ def _create(cls: type, args: tuple[Any, ...]) -> Any:
     return error
 
 
-def set_attributes(error: BaseException, state: Mapping[str, object]) -> None:
+def set_attributes(target: object, state: Mapping[str, object]) -> None:
     for name, value in state.items():
-        object.__setattr__(error, name, value)  # a frozen dataclass refuses setattr
+        object.__setattr__(target, name, value)  # a frozen dataclass refuses setattr

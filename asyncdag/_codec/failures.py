@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 from .._errors import ActorDiedError, Error, GraphClosedError, LinkLostError, RemoteTraceback
-from .exceptions import set_attributes
+from .exceptions import encode_partly, set_attributes
 from .payloads import Payload
 from .values import decode, encode
 
@@ -154,7 +154,12 @@ def _describe(error: BaseException, where: str) -> _Raised:
     try:
         return _Raised(where, summary, text, notes, encode(error, True), "")
     except BaseException as reason:
-        return _Raised(where, summary, text, notes, None, f"cannot be pickled ({text_of(reason)})")
+        flaw = f"cannot be pickled ({text_of(reason)})"
+    try:
+        pickled, left_out = encode_partly(error, encode)
+    except BaseException:
+        return _Raised(where, summary, text, notes, None, flaw)
+    return _Raised(where, summary, text, [*notes, *left_out], pickled, "")
 
 
 def _notes(error: BaseException) -> list[str]:
