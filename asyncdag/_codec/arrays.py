@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from .exceptions import set_attributes
 from .payloads import LARGE, MAX_VALUE, Buffer, BufferPayload
 
 Lend: TypeAlias = Callable[[memoryview], object]
@@ -60,16 +61,42 @@ def _numpy() -> Any:
 def _reduce_tensor(tensor: Any, lend: Lend) -> object:
     torch = sys.modules["torch"]
     plain = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    if not plain or vars(tensor) or not tensor.numel() or "numpy" not in sys.modules:
+    if not plain or "numpy" not in sys.modules:
         return NotImplemented
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
-    memory = memoryview(flat.view(torch.uint8).numpy())
-    return _tensor, (lend(memory), tensor.dtype, tuple(tensor.shape), tensor.requires_grad)
+    buffer, strides = None, tensor.stride()
+    if tensor.numel():
+        packed = _packed(tensor.detach())
+        flat, strides = packed.as_strided((_span(packed),), (1,)), packed.stride()
+        # Not `.numpy()`, after which the sender's storage could never be resized.
+        buffer = lend(memoryview(_numpy().from_dlpack(flat.view(torch.uint8))))
+    arguments = buffer, tensor.dtype, tuple(tensor.shape), strides, tensor.requires_grad
+    return _tensor, arguments, vars(tensor) or None, None, None, set_attributes
 
 
-def _tensor(buffer: Buffer, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
+def _span(tensor: Any) -> int:
+    """Return how many elements of its storage lie between a tensor's first and its last, both included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _packed(tensor: Any) -> Any:
+    """Return the tensor, or if it has gaps a copy without them. Its dimensions keep their order, and stay expanded."""
+    if tensor.is_contiguous():
+        return tensor.resolve_conj().resolve_neg()
+    strides = tensor.stride()
+    sizes = [size if stride else 1 for size, stride in zip(tensor.shape, strides, strict=True)]
+    core = tensor.as_strided(sizes, strides).resolve_conj().resolve_neg()
+    return (core.clone() if _span(core) > core.numel() else core).expand(tensor.shape)
+
+
+def _tensor(
+    buffer: Buffer | None, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool
+) -> Any:
     import torch
 
+    if buffer is None:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu", requires_grad=requires_grad)
     # Through NumPy, which keeps the buffer's memory alive for as long as the tensor's storage.
     flat = torch.from_numpy(_numpy().frombuffer(buffer, "u1"))
-    return flat.view(dtype).reshape(shape).detach().requires_grad_(requires_grad)
+    if len(buffer) < LARGE:
+        flat = flat.clone()  # torch resizes only memory of its own
+    return flat.view(dtype).as_strided(shape, strides).detach().requires_grad_(requires_grad)
