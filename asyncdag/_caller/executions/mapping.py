@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable
+from time import perf_counter
 from typing import Any
 
 from ..._actor.context import OPEN_SCOPE, ScopeName
@@ -14,6 +15,10 @@ from ..._errors import BrokenStateError
 from ..._parts import parts
 from ..._transport import service
 from .scopes import Scopes
+
+_READING_SECONDS = 0.001
+_TURNS = 6
+"""Enough turns of the loop to send an input, and to take a result from its link to the caller's `async for`."""
 
 
 class _Job:
@@ -37,6 +42,8 @@ class Mapper:
         self._running: dict[_Job, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
         self._feeding = True
+        self._asked_at = self._reading = 0.0
+        """When the inputs were last asked for one, and how long they have taken since the loop last had its turns."""
         self._input_error: BaseException | None = None
         self._first_error: BaseException | None = None
         self._scope = 0
@@ -80,14 +87,13 @@ class Mapper:
     async def _feed(self, inputs: Iterable[Any] | AsyncIterable[Any]) -> None:
         try:
             await self._room.acquire()
+            self._asked_at = perf_counter()
             if isinstance(inputs, AsyncIterable):
                 async for value in inputs:
-                    self._start(value)
-                    await self._room.acquire()
+                    await self._admit(value)
             else:
                 for value in inputs:
-                    self._start(value)
-                    await self._room.acquire()
+                    await self._admit(value)
         except BaseException as error:
             if isinstance(error, GeneratorExit) or _being_cancelled():
                 raise
@@ -96,6 +102,19 @@ class Mapper:
         finally:
             self._feeding = False
             self._changed.set()
+
+    async def _admit(self, value: Any) -> None:
+        """Start an execution, and wait until the next input may be read."""
+        self._reading += perf_counter() - self._asked_at
+        self._start(value)
+        # An iterator that blocks would hold the loop until the window is full. It cannot be moved to a thread, as some
+        # belong to their own, like SQLite's cursors.
+        if self._reading > _READING_SECONDS:
+            self._reading = 0.0
+            for _ in range(_TURNS):
+                await asyncio.sleep(0)
+        await self._room.acquire()
+        self._asked_at = perf_counter()
 
     def _break_barriers(self) -> None:
         """Break the scope's barriers. Only a map does so inside a node, which may deal with another call's failure."""
