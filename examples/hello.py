@@ -6,6 +6,7 @@ import asyncdag
 
 
 class Tokenizer(asyncdag.Actor):
+    @asyncdag.method
     async def split(self, text: str) -> list[str]:
         return text.lower().split()
 
@@ -22,7 +23,7 @@ class Model(asyncdag.Actor, concurrency_groups={"compute": 1}, max_restarts=3):
 async def main() -> None:
     tokenizer, model = Tokenizer.remote(), Model.remote(["hello", "async", "world"])
 
-    def pipeline(text):
+    def pipeline(text: str) -> list[int]:
         return model.embed.bind(tokenizer.split.bind(text))
 
     async with asyncdag.compile(pipeline) as graph:
