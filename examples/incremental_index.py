@@ -26,7 +26,7 @@ class BadFile(Exception):
 
 
 class Reader(asyncdag.Actor, max_concurrency=1, max_restarts=3):
-    def __init__(self, where: str | None, sep: str, encoding: str) -> None:
+    def __init__(self, where: str | None, sep: str | None, encoding: str) -> None:
         self.where, self.sep, self.encoding = where, sep, encoding
         # With more fields in a row than in the header, pandas would drop the rest and only warn.
         warnings.simplefilter("error", pd.errors.ParserWarning)
@@ -39,7 +39,13 @@ class Reader(asyncdag.Actor, max_concurrency=1, max_restarts=3):
 
     def _load(self, path: Path) -> pd.DataFrame:
         try:
-            frame = pd.read_csv(path, sep=self.sep, encoding=self.encoding, index_col=False)
+            engine = "c" if self.sep else "python"  # the slower one, but only it can find the separator
+            frame = pd.read_csv(
+                path, sep=self.sep, engine=engine, skipinitialspace=True, encoding=self.encoding, index_col=False
+            )
+            # In a title, or in the header of a single column, pandas takes a space or a letter for the separator.
+            if self.sep is None and len(frame.columns) > 1 and len(frame) and frame.iloc[:, 1:].isna().all(axis=None):
+                raise ValueError(f"of its columns {list(frame.columns)}, only the first has values. Give --sep.")
         except Exception as error:
             raise BadFile(f"Cannot read {path}: {str(error).strip()}") from error
         if self.where is None:
@@ -105,8 +111,8 @@ def parse_options() -> argparse.Namespace:
     add("--head", type=positive, metavar="N", help="stop when there are N rows")
     add("-o", "--output", type=Path, metavar="FILE", help="write the result here (default: standard output)")
     add("--readers", type=positive, default=min(4, os.cpu_count() or 1), metavar="N", help="default: %(default)s")
-    add("--sep", default=",", help="the files' field separator (default: a comma)")
-    add("--encoding", default="utf-8", help="the files' encoding (default: %(default)s)")
+    add("--sep", help="the field separator (default: pandas finds it in each header; give it for a single column)")
+    add("--encoding", default="utf-8-sig", help="the files' encoding (default: UTF-8)")
     return parser.parse_args()
 
 

@@ -64,6 +64,16 @@ def test_a_file_that_cannot_be_read_ends_the_run_with_its_name(cluster, files, t
     assert not (tmp_path / "out.csv").exists()
 
 
+def test_each_file_may_have_its_own_separator(cluster, tmp_path):
+    paths = []
+    for number, separator in enumerate([",", ";", "\t", ", ", "; "]):
+        rows = [["item name", "price"], ['"tea, green; loose"', "3"], ["cocoa", "7.5"]]
+        paths.append(tmp_path / f"{number}.csv")
+        paths[-1].write_text("".join(separator.join(row) + "\n" for row in rows), encoding="utf-8-sig")
+    table = pd.read_csv(io.StringIO(output_of(TOOL, *paths, "--where", "price < 4", "--readers", 1, env=cluster)))
+    assert table.to_dict("list") == {"row": [*range(5)], "item name": ["tea, green; loose"] * 5, "price": [3] * 5}
+
+
 def test_a_filter_that_does_not_fit_names_the_file_and_its_columns(cluster, tmp_path):
     (path := tmp_path / "euros.csv").write_bytes("café;cost\ntea;3\n".encode("cp1252"))
     result = run(TOOL, path, "--sep", ";", "--encoding", "cp1252", "--where", "price > 4", env=cluster)
