@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
 import marshal
@@ -63,10 +64,11 @@ def _reduce_tensor(tensor: Any, lend: Lend) -> object:
     plain = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
     if not plain or "numpy" not in sys.modules:
         return NotImplemented
-    buffer, strides = None, tensor.stride()
+    buffer: object = b""
+    strides = tensor.stride()
     if tensor.numel():
-        packed = _packed(tensor.detach())
-        flat, strides = packed.as_strided((_span(packed),), (1,)), packed.stride()
+        packed, span = _packed(tensor.detach() if tensor.requires_grad else tensor)
+        flat, strides = packed.as_strided((span,), (1,)), packed.stride()
         # Not `.numpy()`, after which the sender's storage could never be resized.
         buffer = lend(memoryview(_numpy().from_dlpack(flat.view(torch.uint8))))
     arguments = buffer, tensor.dtype, tuple(tensor.shape), strides, tensor.requires_grad
@@ -78,25 +80,25 @@ def _span(tensor: Any) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def _packed(tensor: Any) -> Any:
-    """Return the tensor, or if it has gaps a copy without them. Its dimensions keep their order, and stay expanded."""
+def _packed(tensor: Any) -> tuple[Any, int]:
+    """Return the tensor, copied if it has gaps, and its span. Its dimensions keep their order, and stay expanded."""
     if tensor.is_contiguous():
-        return tensor.resolve_conj().resolve_neg()
+        return tensor.resolve_conj().resolve_neg(), tensor.numel()
     strides = tensor.stride()
     sizes = [size if stride else 1 for size, stride in zip(tensor.shape, strides, strict=True)]
     core = tensor.as_strided(sizes, strides).resolve_conj().resolve_neg()
-    return (core.clone() if _span(core) > core.numel() else core).expand(tensor.shape)
+    if _span(core) > core.numel():
+        core = core.clone()
+    return core.expand(tensor.shape), _span(core)
 
 
-def _tensor(
-    buffer: Buffer | None, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool
-) -> Any:
+def _tensor(buffer: Buffer, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool) -> Any:
     import torch
 
-    if buffer is None:
-        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu", requires_grad=requires_grad)
+    if len(buffer) < LARGE:  # torch resizes only memory of its own
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu", requires_grad=requires_grad)
+        ctypes.memmove(tensor.data_ptr(), bytes(buffer), len(buffer))
+        return tensor
     # Through NumPy, which keeps the buffer's memory alive for as long as the tensor's storage.
     flat = torch.from_numpy(_numpy().frombuffer(buffer, "u1"))
-    if len(buffer) < LARGE:
-        flat = flat.clone()  # torch resizes only memory of its own
     return flat.view(dtype).as_strided(shape, strides).detach().requires_grad_(requires_grad)
