@@ -6,7 +6,7 @@ from support import Worker
 import asyncdag
 
 
-@pytest.fixture(scope="package", params=["local", "ray"])
+@pytest.fixture(scope="package", autouse=True, params=["local", "ray"])
 def backend(request):
     if request.param == "local":
         asyncdag.init(local=True)
@@ -14,11 +14,6 @@ def backend(request):
         asyncdag.init(num_cpus=8)
     yield request.param
     asyncdag.shutdown()
-
-
-@pytest.fixture(autouse=True)
-def _stop_what_the_test_made(backend, asyncdag_runtime):
-    pass
 
 
 @pytest.fixture(scope="package")
