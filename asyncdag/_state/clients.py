@@ -25,6 +25,8 @@ from .._transport.links import Link, Receiver
 from .finding import StateService
 from .serving import Invocation, scope_closed
 
+_new_message = tuple.__new__  # a named tuple's own is written in Python
+
 _MAX_DEATHS = 8
 """A call that has seen this many lives of the state actor end, with no word from any, is taken to be what ends them."""
 _IDLE_SECONDS = 60.0
@@ -78,25 +80,27 @@ class Client(Receiver):
     ) -> Reply:
         id, loop = next(self._ids), self._hub.loop
         received, self._received = self._received, []
-        message = StateCall(STATE_PORT, self._port, id, scope.number, ledger, key, received, *call)
+        message = _new_message(StateCall, (STATE_PORT, self._port, id, scope.number, ledger, key, received, *call))
         pending = self._pending[id] = _Pending(message, loop.create_future())
         try:
-            self._unsent[id] = message
-            if self._link is not None:
-                self._send_unsent(self._link)
-            elif not self._connecting:
-                self._via = scope.via
-                self._connect()
+            if self._link is not None and not self._unsent and self._window.room > 0:
+                self._send(self._link, id, message)
+            else:
+                self._unsent[id] = message
+                if self._link is None and not self._connecting:
+                    self._via = scope.via
+                    self._connect()
             await pending.waiter
             while pending.reply is None and pending.error is None:
                 pending.waiter = loop.create_future()
                 await aside(pending.waiter, f"{message.name}.{message.method}, a remote object's method")
         finally:
-            unsent = self._unsent.pop(id, None) is not None and not pending.lives
             unanswered = self._pending.pop(id, None) is not None
             if pending.reply is None:  # it may never have been sent
                 self._received += received
-            if unanswered and self._link is not None and not unsent:
+                if self._unsent.pop(id, None) and not pending.lives:
+                    unanswered = False
+            if unanswered and self._link is not None:
                 may_return = key is not None and node is not None and node.cancelled
                 self._link.send_now(Withdraw(STATE_PORT, self._port, id, scope.number, may_return))
             elif key is None:
@@ -109,18 +113,21 @@ class Client(Receiver):
         assert pending.reply is not None
         return pending.reply
 
-    def _send_unsent(self, link: Link) -> None:
-        while self._unsent and self._window.room > 0:
-            id, message = self._unsent.popitem(last=False)
-            link.send(message)
-            self._charged[id] = cost = MESSAGE_COST + size_of(message.arguments)
-            self._window.room -= cost
+    def _send(self, link: Link, id: int, message: StateCall) -> None:
+        cost = MESSAGE_COST + size_of(message.arguments)
+        link.send(message)
+        self._charged[id] = cost
+        self._window.room -= cost
         self._hub.writer.settle(len(self._pending) == 1)
 
     def _credit(self, link: Link, id: int) -> None:
         self._window.room += self._charged.pop(id, 0)
         if self._unsent:
             self._send_unsent(link)
+
+    def _send_unsent(self, link: Link) -> None:
+        while self._unsent and self._window.room > 0:
+            self._send(link, *self._unsent.popitem(last=False))
 
     def _acknowledge(self) -> None:
         """This loop may never call again, or even turn."""
@@ -164,6 +171,7 @@ class Client(Receiver):
             self._window, self._charged = SendWindow(EDGE_WINDOW), {}
             self._send_unsent(link)
             self._acknowledge()
+            self._hub.writer.settle(alone=True)
         elif endpoint.death is not None:  # its owner starts another, which may fail to start as well
             self._note_death(endpoint.ref.id)
             self._reconnect()
