@@ -7,7 +7,7 @@ import contextvars
 import inspect
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Set, Sized
+from collections.abc import Mapping, Set, Sized
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -20,7 +20,7 @@ from .._transport import service
 from .context import CURRENT, Activity, CallInfo, is_destruction
 from .edges import Pack
 from .limits import Limiter
-from .resources import LoopResources
+from .resources import LoopResources, MethodGetter
 
 
 class _Item(NamedTuple):
@@ -64,13 +64,13 @@ class Batch(Activity):
             if self.task is not None:
                 self.task.cancel()
 
-    async def run(self, method: Callable[..., Any]) -> None:
+    async def run(self, get_method: MethodGetter) -> None:
         CURRENT.set(self)
         try:
             if not self.cancelled:
                 self.task = asyncio.current_task()
                 self.resources.hub.writer.flush()
-                results = method([item.value for item in self.items.values()])
+                results = get_method()([item.value for item in self.items.values()])
                 self.answer(self._checked(await results if inspect.iscoroutine(results) else results))
         except BaseException as error:
             if is_destruction(error, self.task):
@@ -109,12 +109,12 @@ class Batch(Activity):
 class Batcher:
     """Serves one method on one loop, for all graphs and direct calls."""
 
-    def __init__(self, resources: LoopResources, name: str, method: Callable[..., Any], batching: Batching) -> None:
+    def __init__(self, resources: LoopResources, name: str, get_method: MethodGetter, batching: Batching) -> None:
         self.places = Limiter(batching.max_size)
         """Those in the next batch. A call has one in place of a slot, so others wait with their inputs not taken up."""
         self._resources = resources
         self._name = name
-        self._method = method
+        self._get_method = get_method
         self._batching = batching
         self._waiting: OrderedDict[_Answer, _Item] = OrderedDict()
         self.running: dict[_Answer, Batch] = {}
@@ -185,7 +185,7 @@ class Batcher:
         batch = Batch(self._resources, self._name, items)
         self.running.update(dict.fromkeys(items, batch))
         try:
-            self._resources.start_task(batch.run(self._method), self._name)
+            self._resources.start_task(batch.run(self._get_method), self._name)
         except Exception as error:
             batch.answer([error] * len(items))
             batch.give_up_slot()
@@ -202,5 +202,6 @@ class Batchers:
         name, actor = node.method, self._resources.actor
         assert isinstance(name, str) and node.batching is not None
         if name not in self._by_method:
-            self._by_method[name] = Batcher(self._resources, f"{actor.name}.{name}", actor.method(name), node.batching)
+            get_method = actor.method_getter(name)
+            self._by_method[name] = Batcher(self._resources, f"{actor.name}.{name}", get_method, node.batching)
         return self._by_method[name]

@@ -239,7 +239,11 @@ class Call(Activity):
             args, kwargs = arguments(node.plan, values)
             (item,) = args or kwargs.values()
             return node.batcher.submit(self, item, node.pack, self._queued)
-        result = node.run(*values)
+        if node.has_templates:
+            args, kwargs = arguments(node.plan, values)
+            result = node.get_method()(*args, **kwargs)
+        else:
+            result = node.get_method()(*values)
         return self._produce(result) if node.streams else result
 
     def _produce(self, generator: AsyncGenerator[Any, None]) -> Coroutine[None, None, None]:

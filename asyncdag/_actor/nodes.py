@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .._codec.failures import Failure, unreadable
@@ -17,7 +16,7 @@ from .batches import Batchers
 from .caching import ResultCache
 from .edges import Edges, RoutedOutlets, packer
 from .records import Record
-from .resources import LoopResources
+from .resources import LoopResources, MethodGetter
 
 logger = logging.getLogger("asyncdag")
 
@@ -73,16 +72,13 @@ class BoundNode:
         self.pack_item = packer(streams, f"An item of {plan.name}", by_reference_in)
         self.quick = False
         """Whether its last call was so short that other calls' results can wait for the next one."""
-        method = resources.actor.method(plan.method) if isinstance(plan.method, str) else plan.method
+        method = plan.method
+        self.get_method: MethodGetter = (
+            resources.actor.method_getter(method) if isinstance(method, str) else lambda: method
+        )
         in_order = tuple(Slot(position, 0) for position, edge in enumerate(plan.inlets) if edge.parts)
-        has_templates = plan.kwargs or plan.args != in_order
-        self.run: Callable[..., Any] = functools.partial(_run, method, plan) if has_templates else method
-        """Calls the method, given the values that the inlets brought."""
-
-
-def _run(method: Callable[..., Any], plan: Node, /, *values: Any) -> Any:
-    args, kwargs = arguments(plan, values)
-    return method(*args, **kwargs)
+        self.has_templates = bool(plan.kwargs) or plan.args != in_order
+        """Whether its arguments are other than the values that its inlets bring."""
 
 
 def arguments(plan: Node, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import functools
+import operator
 import os
 import threading
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from .._protocol.addresses import LoopAddress
 from .._transport.hubs import Hub
 from .limits import Limiter
+
+MethodGetter: TypeAlias = Callable[[], Callable[..., Any]]
+"""Looks a method up. That is done at each call, as it may have been patched or rebound since the last."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -27,13 +32,8 @@ class ActorIdentity:
     handle: Callable[[], object] = lambda: None
     exit: Callable[[], object] | None = None
 
-    def method(self, name: str) -> Callable[..., Any]:
-        """Return a function that looks a method up at each call, as it may have been patched or rebound since."""
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return getattr(self.instance, name)(*args, **kwargs)
-
-        return call
+    def method_getter(self, name: str) -> MethodGetter:
+        return functools.partial(operator.attrgetter(f"instance.{name}"), self)
 
 
 class LoopResources:
