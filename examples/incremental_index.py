@@ -7,6 +7,7 @@ how many the files before it kept. The result is that of `pandas.concat(..., ign
 import argparse
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -37,15 +38,18 @@ class Reader(asyncdag.Actor, max_concurrency=1, max_restarts=3):
         start = await index.offset(position, len(frame))  # the reader takes its next file while this waits
         return frame.set_axis(pd.RangeIndex(start, start + len(frame), name="row"))
 
+    def _parse(self, path: Path) -> pd.DataFrame:
+        read = functools.partial(pd.read_csv, path, skipinitialspace=True, encoding=self.encoding, index_col=False)
+        if self.sep is not None:
+            return read(sep=self.sep)
+        # In the name of a lone column, pandas would take a letter for the separator. A pipe cannot be read twice.
+        if path.is_file() and len(read(sep="[,;\t]", engine="python", nrows=0).columns) == 1:
+            return read()
+        return read(sep=None, engine="python")
+
     def _load(self, path: Path) -> pd.DataFrame:
         try:
-            engine = "c" if self.sep else "python"  # the slower one, but only it can find the separator
-            frame = pd.read_csv(
-                path, sep=self.sep, engine=engine, skipinitialspace=True, encoding=self.encoding, index_col=False
-            )
-            # In a title, or in the header of a single column, pandas takes a space or a letter for the separator.
-            if self.sep is None and len(frame.columns) > 1 and len(frame) and frame.iloc[:, 1:].isna().all(axis=None):
-                raise ValueError(f"of its columns {list(frame.columns)}, only the first has values. Give --sep.")
+            frame = self._parse(path)
         except Exception as error:
             raise BadFile(f"Cannot read {path}: {str(error).strip()}") from error
         if self.where is None:
@@ -111,7 +115,7 @@ def parse_options() -> argparse.Namespace:
     add("--head", type=positive, metavar="N", help="stop when there are N rows")
     add("-o", "--output", type=Path, metavar="FILE", help="write the result here (default: standard output)")
     add("--readers", type=positive, default=min(4, os.cpu_count() or 1), metavar="N", help="default: %(default)s")
-    add("--sep", help="the field separator (default: pandas finds it in each header; give it for a single column)")
+    add("--sep", help="the field separator (default: pandas finds it in each file's header)")
     add("--encoding", default="utf-8-sig", help="the files' encoding (default: UTF-8)")
     return parser.parse_args()
 

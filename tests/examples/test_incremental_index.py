@@ -74,6 +74,12 @@ def test_each_file_may_have_its_own_separator(cluster, tmp_path):
     assert table.to_dict("list") == {"row": [*range(5)], "item name": ["tea, green; loose"] * 5, "price": [3] * 5}
 
 
+def test_a_file_of_one_column_is_not_split(cluster, tmp_path):
+    (path := tmp_path / "names.csv").write_text("first name\nAnna Lena\nJon\n")
+    table = pd.read_csv(io.StringIO(output_of(TOOL, path, "--readers", 1, env=cluster)))
+    assert table.to_dict("list") == {"row": [0, 1], "first name": ["Anna Lena", "Jon"]}
+
+
 def test_a_filter_that_does_not_fit_names_the_file_and_its_columns(cluster, tmp_path):
     (path := tmp_path / "euros.csv").write_bytes("café;cost\ntea;3\n".encode("cp1252"))
     result = run(TOOL, path, "--sep", ";", "--encoding", "cp1252", "--where", "price > 4", env=cluster)
