@@ -32,9 +32,11 @@ class Address(NamedTuple):
     secret: bytes
     actor: bytes
     """A weak reference to the actor, for `Backend.revive`."""
+    translated: bool = False
+    """Whether `host` is not its machine's own address, as behind NAT. It then listens on every interface."""
 
     def __repr__(self) -> str:
-        return f"<address of process {self.pid}, at {self.host} port {self.port}>"  # without the secret
+        return f"<process {self.pid} of node {self.host}>"  # without the secret
 
 
 class LoopAddress(bytes):

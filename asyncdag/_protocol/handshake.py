@@ -1,7 +1,7 @@
 """The first bytes of a connection, in which each end proves that it knows the actor's secret.
 
     listener: challenge
-    dialler:  challenge, proof, greeting (the loop that it wants, and its own name)
+    dialler:  challenge, proof, greeting
     listener: proof
 
 Each proof is an HMAC of both challenges and the greeting, so none is of any use on another connection. Every part has
@@ -13,6 +13,7 @@ from __future__ import annotations
 import hmac
 import json
 import secrets
+from typing import NamedTuple
 
 TIME_LIMIT = 5.0
 CHALLENGE_SIZE = PROOF_SIZE = 32
@@ -25,6 +26,14 @@ class HandshakeError(ConnectionError):
     """The peer hung up, or does not know the secret."""
 
 
+class Greeting(NamedTuple):
+    group: str | None
+    """Whose loop the dialler wants."""
+    name: str
+    shares_memory: bool
+    """An offer, which the listener accepts or declines after its proof."""
+
+
 def new_challenge() -> bytes:
     return secrets.token_bytes(CHALLENGE_SIZE)
 
@@ -33,11 +42,11 @@ def _proof(secret: bytes, role: bytes, transcript: bytes) -> bytes:
     return hmac.digest(secret, role + transcript, "sha256")
 
 
-def make_opening(secret: bytes, challenge: bytes, group: str | None, name: str) -> tuple[bytes, bytes]:
+def make_opening(secret: bytes, challenge: bytes, greeting: Greeting) -> tuple[bytes, bytes]:
     """Return the dialler's answer to a challenge, and the proof that the listener must give for it."""
-    ours, greeting = new_challenge(), json.dumps([group, name]).encode().ljust(_GREETING_SIZE)
-    transcript = challenge + ours + greeting
-    return ours + _proof(secret, b"dialler", transcript) + greeting, _proof(secret, b"listener", transcript)
+    ours, text = new_challenge(), json.dumps(greeting).encode().ljust(_GREETING_SIZE)
+    transcript = challenge + ours + text
+    return ours + _proof(secret, b"dialler", transcript) + text, _proof(secret, b"listener", transcript)
 
 
 def check_proof(given: bytes, expected: bytes, prover: str) -> None:
@@ -45,8 +54,8 @@ def check_proof(given: bytes, expected: bytes, prover: str) -> None:
         raise HandshakeError(f"the {prover} does not know the actor's secret")
 
 
-def check_opening(secret: bytes, challenge: bytes, opening: bytes) -> tuple[str | None, str, bytes]:
-    """Return the group that a dialler wants, its name, and the listener's proof."""
+def check_opening(secret: bytes, challenge: bytes, opening: bytes) -> tuple[Greeting, bytes]:
+    """Return the dialler's greeting, and the listener's proof."""
     theirs, proof, greeting = (
         opening[:CHALLENGE_SIZE],
         opening[CHALLENGE_SIZE:-_GREETING_SIZE],
@@ -54,5 +63,4 @@ def check_opening(secret: bytes, challenge: bytes, opening: bytes) -> tuple[str 
     )
     transcript = challenge + theirs + greeting
     check_proof(proof, _proof(secret, b"dialler", transcript), "dialler")
-    group, name = json.loads(greeting)
-    return group, name, _proof(secret, b"listener", transcript)
+    return Greeting(*json.loads(greeting)), _proof(secret, b"listener", transcript)

@@ -13,6 +13,7 @@ from .._protocol.handshake import (
     CHALLENGE_SIZE,
     OPENING_SIZE,
     PROOF_SIZE,
+    Greeting,
     HandshakeError,
     check_opening,
     check_proof,
@@ -22,6 +23,8 @@ from .._protocol.handshake import (
 from . import memory
 
 T = TypeVar("T")
+
+_ACCEPTED, _DECLINED = b"+", b"-"
 
 
 class Connection:
@@ -52,7 +55,7 @@ class Connection:
             self.close()
 
     @property
-    def shares_memory(self) -> bool:
+    def can_share_memory(self) -> bool:
         return memory.AVAILABLE and self.socket.family == socket.AF_UNIX
 
     async def secure(self, context: ssl.SSLContext | None, *, server: bool) -> None:
@@ -87,14 +90,16 @@ class Connection:
 async def greet(connection: Connection, secret: bytes, group: str | None, name: str) -> None:
     """Do the dialler's half of the handshake."""
     challenge = await connection.read(CHALLENGE_SIZE)
-    opening, expected = make_opening(secret, challenge, group, name)
+    opening, expected = make_opening(secret, challenge, Greeting(group, name, connection.can_share_memory))
     await connection.write(opening)
     check_proof(await connection.read(PROOF_SIZE), expected, "listener")
     connection.id = challenge.hex()
-    if connection.shares_memory:
-        _, descriptors, _, _ = await connection.when_ready(socket.recv_fds, connection.socket, 1, 1)
+    if connection.can_share_memory:
+        answer, descriptors, _, _ = await connection.when_ready(socket.recv_fds, connection.socket, 1, 1)
+        if answer == _DECLINED:
+            return
         if not descriptors:
-            raise HandshakeError("the peer hung up during the handshake")
+            raise HandshakeError("no descriptor is left" if answer else "the peer hung up during the handshake")
         connection.side = socket.socket(fileno=descriptors[0])
         connection.side.set_inheritable(False)
         connection.side.setblocking(False)
@@ -104,14 +109,16 @@ async def admit(connection: Connection, secret: bytes, groups: Container[str | N
     """Do the listener's half, and return the group whose loop the dialler wants."""
     challenge = new_challenge()
     await connection.write(challenge)
-    group, connection.peer, proof = check_opening(secret, challenge, await connection.read(OPENING_SIZE))
-    if group not in groups:
-        raise HandshakeError(f"there is no concurrency group {group!r}")
-    connection.id = challenge.hex()
+    greeting, proof = check_opening(secret, challenge, await connection.read(OPENING_SIZE))
+    if greeting.group not in groups:
+        raise HandshakeError(f"there is no concurrency group {greeting.group!r}")
+    connection.id, connection.peer = challenge.hex(), greeting.name
     await connection.write(proof)
-    if connection.shares_memory:
+    if greeting.shares_memory and connection.can_share_memory:
         connection.side, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
         connection.side.setblocking(False)
         with far:
-            await connection.when_ready(socket.send_fds, connection.socket, [b"."], [far.fileno()], writes=True)
-    return group
+            await connection.when_ready(socket.send_fds, connection.socket, [_ACCEPTED], [far.fileno()], writes=True)
+    elif greeting.shares_memory:
+        await connection.write(_DECLINED)
+    return greeting.group

@@ -61,14 +61,19 @@ async def probe(address: Address, thorough: bool) -> Health:
     return Health.SILENT
 
 
+def _socket_address(address: Address) -> tuple[socket.AddressFamily, str | tuple[str, int]]:
+    """Return where this process is to dial."""
+    near = address.node == parts[Backend].node
+    # The file is out of reach of another user or container, and whatever cleans the temporary folder may remove it.
+    if near and os.access(address.path, os.W_OK):
+        return socket.AF_UNIX, address.path
+    family, loopback = (socket.AF_INET6, "::1") if ":" in address.host else (socket.AF_INET, "127.0.0.1")
+    # A gateway need not lead back to the node, and its refusal would be taken for a death.
+    return family, (loopback if near and address.translated else address.host, address.port)
+
+
 async def dial_once(address: Address, group: str | None, name: str) -> Connection:
-    backend = parts[Backend]
-    # A process of another user cannot enter the actor's folder.
-    if address.node == backend.node and os.access(os.path.dirname(address.path), os.X_OK):
-        family, place = socket.AF_UNIX, address.path
-    else:
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        place = address.host, address.port  # type: ignore[assignment]
+    family, place = _socket_address(address)
     connection = Connection(socket.socket(family))
     try:
         code = connection.socket.connect_ex(place)
@@ -77,7 +82,7 @@ async def dial_once(address: Address, group: str | None, name: str) -> Connectio
             code = connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if code:
             raise OSError(code, os.strerror(code))
-        await connection.secure(backend.tls(server=False), server=False)
+        await connection.secure(parts[Backend].tls(server=False), server=False)
         await greet(connection, address.secret, group, name)
     except BaseException:
         connection.close()
@@ -91,21 +96,23 @@ async def dial(address: Address, group: str | None, name: str) -> Connection:
     deadline = anyio.current_time() + settings.silence_seconds()
     pause, strikes = _PAUSE_SECONDS, 0
     while True:
+        _, place = _socket_address(address)
+        tried = place if isinstance(place, str) else f"{place[0]}, port {place[1]}"
         try:
             with anyio.fail_after(min(TIME_LIMIT, settings.silence_seconds())):
                 return await dial_once(address, group, name)
         except OSError as error:
-            nobody_listens = isinstance(error, FileNotFoundError | ConnectionRefusedError)
-            if nobody_listens and address.node == parts[Backend].node:  # from afar, it could be a firewall
-                raise Gone from None
-            reason = str(error) or "no answer"
+            reason = f"{tried}: {str(error) or 'no answer'}"
+            # From afar, a refusal could be a firewall's.
+            if isinstance(error, ConnectionRefusedError) and address.node == parts[Backend].node:
+                raise Gone(reason) from None
         overdue = anyio.current_time() >= deadline
         health = await probe(address, thorough=overdue)
         if health is Health.DEAD:
-            raise Gone
+            raise Gone(reason)
         # It takes two in a row, as the actor may have let go of the GIL between a dial and the probe.
         strikes = strikes + 1 if overdue and health is not Health.BUSY else 0
         if strikes == 2:
-            raise Unreachable(f"{address.host}, port {address.port}: {reason}")
+            raise Unreachable(reason)
         await anyio.sleep(pause)
         pause = min(2 * pause, 1.0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import errno
+import ipaddress
 import os
 import random
 import secrets
@@ -24,6 +25,7 @@ from .connections import Connection, admit
 from .hubs import Hub
 
 _MAX_STRANGERS = 256
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 class Listener:
@@ -48,7 +50,9 @@ class Listener:
         secret = secrets.token_bytes(32)
         self.open = True
         self._serving = service.start(self._serve(secret, hubs))
-        return Address(life, backend.node, os.getpid(), self._path, backend.ip, tcp.getsockname()[1], secret, actor)
+        bound, port = tcp.getsockname()[:2]
+        translated = ipaddress.ip_address(bound).is_unspecified
+        return Address(life, backend.node, os.getpid(), self._path, backend.ip, port, secret, actor, translated)
 
     async def _serve(self, secret: bytes, hubs: Mapping[str | None, Hub]) -> None:
         try:
@@ -93,6 +97,8 @@ class Listener:
         """Refuse new connections, at once and from any thread."""
         if not self.open:
             return
+        with contextlib.suppress(OSError):  # a dialler that finds no socket file tries TCP
+            self._sockets[0].shutdown(socket.SHUT_RDWR)
         self.open = False
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._path)
@@ -111,8 +117,18 @@ class Listeners(WeakTable[str, Listener], ProcessPart):
 
 
 def _listen_on_tcp(host: str) -> socket.socket:
-    ports = settings.ports()
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return _listen_on_a_free_port(family, host)
+    except OSError as error:
+        if error.errno != errno.EADDRNOTAVAIL or host in _LOOPBACK:
+            raise
+    # Behind NAT, a node advertises an address that is not its own. Ray then listens on every interface too.
+    return _listen_on_a_free_port(family, "")
+
+
+def _listen_on_a_free_port(family: socket.AddressFamily, host: str) -> socket.socket:
+    ports = settings.ports()
     for port in random.Random().sample(ports, len(ports)):
         try:
             return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)

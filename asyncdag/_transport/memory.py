@@ -25,18 +25,19 @@ from .._parts import ProcessPart, parts
 from . import settings
 from .copying import SLICE_BYTES, copy_into
 
-AVAILABLE = hasattr(os, "memfd_create")
-
 _IDLE_SECONDS = 5.0
 _MAX_SEGMENTS = 4096  # well under the kernel's limit on a process's mappings
 _NAME_SIZE = 8
+_MFD_CLOEXEC = 1
 _RETURNED, _LENT, _ABANDONED = 0, 1, 2
 
-# Python's mmap keeps a descriptor open for each mapping.
+# Python's mmap keeps a descriptor open for each mapping, and conda-forge's Pythons have no `os.memfd_create`.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+AVAILABLE = hasattr(_libc, "memfd_create")
 
 
 class SegmentBudget(ProcessPart):
@@ -60,6 +61,13 @@ class SegmentBudget(ProcessPart):
         with self._lock:
             self.bytes -= size
             self.segments -= 1
+
+
+def _anonymous_file() -> int:
+    descriptor: int = _libc.memfd_create(b"asyncdag", _MFD_CLOEXEC)
+    if descriptor == -1:
+        raise OSError(ctypes.get_errno(), "cannot make a shared memory segment")
+    return descriptor
 
 
 class _Mapping:
@@ -155,7 +163,7 @@ class Lender:
             if not self._budget.take(capacity):
                 return None
         try:
-            with open(os.memfd_create("asyncdag"), "rb", buffering=0) as file:
+            with open(_anonymous_file(), "rb", buffering=0) as file:
                 os.ftruncate(file.fileno(), capacity + 1)
                 segment = Segment(name, file.fileno(), capacity)
                 socket.send_fds(self._side, [name.to_bytes(_NAME_SIZE)], [file.fileno()])

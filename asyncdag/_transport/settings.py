@@ -1,8 +1,12 @@
 """The environment variables that tune links. An actor takes its creator's, unless it has its own."""
 
+import contextlib
+import functools
 import os
+import pathlib
 
 _NAMES = ("ASYNCDAG_POLL_US", "ASYNCDAG_PORTS", "ASYNCDAG_SHM_BYTES", "ASYNCDAG_SILENCE_S")
+_LIMIT_FILES = {"memory": "memory.limit_in_bytes", "": "memory.max"}  # by controller: cgroup v1, and v2
 
 
 def exported() -> dict[str, str]:
@@ -27,7 +31,29 @@ def silence_seconds() -> int:
 
 
 def shared_memory_cap() -> int:
-    return _number("ASYNCDAG_SHM_BYTES", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
+    return _number("ASYNCDAG_SHM_BYTES", _usable_memory("/") // 4)
+
+
+@functools.cache
+def _usable_memory(root: str) -> int:
+    """Return the least of the machine's memory and the limits of this process's cgroup and of those above it."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for line in _read(pathlib.Path(root, "proc/self/cgroup")).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers in _LIMIT_FILES:
+            # A container may be told its path on the host, and yet have its own cgroup mounted as the top one.
+            group = pathlib.Path(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                limit = _read(pathlib.Path(root, "sys/fs/cgroup", controllers, folder, _LIMIT_FILES[controllers]))
+                if limit.isdecimal():
+                    limits.append(int(limit))
+    return min(limits)
+
+
+def _read(file: pathlib.Path) -> str:
+    with contextlib.suppress(OSError):
+        return file.read_text().strip()
+    return ""
 
 
 def ports() -> range:

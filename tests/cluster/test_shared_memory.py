@@ -10,12 +10,13 @@ import pytest
 from process.watching import is_alive, until
 
 import asyncdag
+from asyncdag._transport import memory
 
 from .nodes import on
 
 MIB, GIB = 2**20, 2**30
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="large values take the socket here")
+pytestmark = pytest.mark.skipif(not memory.AVAILABLE, reason="large values take the socket here")
 
 Segment = collections.namedtuple("Segment", "inode start end")
 

@@ -118,7 +118,7 @@ def no_mapping_in(function):
 
 
 SHORTAGES = {
-    "no descriptor at the sender": (os, "memfd_create", refusing(errno.EMFILE)),
+    "no descriptor at the sender": (memory, "_anonymous_file", refusing(errno.EMFILE)),
     "no mapping at the sender": (memory, "_Mapping", no_mapping_in(memory.Lender.lend)),
     "no room for a descriptor on its way": (socket, "send_fds", refusing(errno.ETOOMANYREFS)),
     "no descriptor at the receiver": (socket, "recv_fds", drop_descriptors),

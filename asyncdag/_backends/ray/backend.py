@@ -21,12 +21,14 @@ from ..._codec.payloads import BufferPayload, Payload, size_of
 from ..._errors import Error
 from ..._graph.placeholders import Placeholder
 from ..._interfaces import ActorConfig, Backend
+from ..._parts import parts
 from ..._transport import service
 from . import dags, private
 from .embedded import Embedded
 from .pickling import Pickler
 from .references import CONTROL, RayRef, connection
 from .shells import shell_class
+from .sources import Sources
 
 _INLINE_BYTES = 80 * 1024  # Ray keeps arguments of under 100 KiB with the actor's record
 _NO_CLIENT = (
@@ -56,6 +58,7 @@ class RayBackend(Backend):
         self.node = ray.get_runtime_context().get_node_id()
         self.ip = ray.util.get_node_ip_address()
         self._connection = connection()
+        parts[Sources].join()
 
     def _start(self, options: dict[str, Any]) -> None:
         address = options.get("address") or os.environ.get("RAY_ADDRESS") or "local"

@@ -9,7 +9,9 @@ import subprocess
 import sys
 import sysconfig
 
+from ..._parts import parts
 from . import private
+from .sources import Sources, driver_folders
 
 _FIND = """
 import importlib.util, sys
@@ -18,7 +20,6 @@ print(getattr(importlib.util.find_spec(sys.argv[1]), "origin", ""))
 """
 
 _INSTALLED = tuple(os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages()))
-_START_FOLDER = os.getcwd()
 
 
 def importable(name: str, /) -> bool:
@@ -28,6 +29,7 @@ def importable(name: str, /) -> bool:
     package = name.partition(".")[0]
     if package == "asyncdag" or private.in_worker():
         return True
+    parts[Sources].offer(name)
     file = getattr(module, "__file__", None)
     if file is None or file.startswith(_INSTALLED):
         return True
@@ -40,8 +42,6 @@ def importable(name: str, /) -> bool:
 @functools.cache
 def _worker_finds(package: str, file: str | None) -> bool:
     """Ask a new interpreter with a worker's path, as this one's may have been added to."""
-    script_folder = os.path.dirname(os.path.realpath(sys.argv[0]))
-    folders = [_START_FOLDER, *([script_folder] if script_folder in sys.path else [])]
-    command = [sys.executable, "-P", "-c", _FIND, package, *folders]
+    command = [sys.executable, "-P", "-c", _FIND, package, *driver_folders()]
     found = subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
     return found == "None" if file is None else os.path.realpath(found) == os.path.realpath(file)

@@ -20,6 +20,7 @@ from ray.core.generated import gcs_pb2
 from ray.dag import DAGNode
 
 _CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, it works on Linux too
+_FUNCTIONS = ray_constants.KV_NAMESPACE_FUNCTION_TABLE
 
 
 @contextlib.contextmanager
@@ -81,6 +82,21 @@ def sockets_folder() -> str:
 def raylet_pid() -> int:
     """Return the raylet of a Ray that this process started."""
     return int(worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid)
+
+
+def put_for_job(name: str, value: bytes) -> None:
+    """Keep a value in the GCS until this job and its detached actors have ended."""
+    worker.global_worker.gcs_client.internal_kv_put(_job_key(name), value, True, _FUNCTIONS)
+
+
+def get_for_job(name: str) -> bytes | None:
+    value: bytes | None = worker.global_worker.gcs_client.internal_kv_get(_job_key(name), _FUNCTIONS)
+    return value
+
+
+def _job_key(name: str) -> bytes:
+    # Ray removes a job's functions by this prefix, and leaves any other key for the life of the cluster.
+    return f"RemoteFunction:{worker.global_worker.current_job_id.hex()}:asyncdag:{name}".encode()
 
 
 def group_loop(group: str) -> asyncio.AbstractEventLoop:
