@@ -73,7 +73,8 @@ class ActorRef(abc.ABC):
         """Return whether the actor is known to be dead for good."""
 
     @abc.abstractmethod
-    def kill(self, restart: bool) -> None: ...
+    def kill(self, restart: bool) -> None:
+        """It may block."""
 
 
 class Backend(ForeignGraphs, abc.ABC):
@@ -84,17 +85,19 @@ class Backend(ForeignGraphs, abc.ABC):
     ip: str
     pickler: type[ValuePickler]
     polls: bool
+    transient = False
+    """Whether this process runs a passing task, and so is kept on with nobody to call `shutdown`."""
 
     @abc.abstractmethod
     def spawn(self, config: ActorConfig, options: Mapping[str, object]) -> ActorRef:
-        """Start an actor. The reference is weak only if `get_if_exists` found one instead."""
+        """Start an actor. The reference is weak only if `get_if_exists` found one instead. It may block."""
 
     @abc.abstractmethod
     def find(self, name: str, namespace: str | None) -> ActorRef:
-        """Return a weak reference to a named actor, or raise `ValueError`."""
+        """Return a weak reference to a named actor, or raise `ValueError`. It may block."""
 
     @abc.abstractmethod
-    def revive(self, token: bytes) -> ActorRef: ...
+    async def revive(self, token: bytes) -> ActorRef: ...
 
     @abc.abstractmethod
     def socket_folder(self) -> str: ...

@@ -23,7 +23,6 @@ from ._transport import service, settings
 from ._transport.hubs import Hubs
 from ._transport.listeners import Listeners
 from ._transport.memory import SegmentBudget
-from ._transport.service import Service
 
 T = TypeVar("T")
 
@@ -61,7 +60,7 @@ class Session:
             for endpoint in self._endpoints.all():
                 endpoint.mark_dead(Failure.died(endpoint.spec.name, "asyncdag was shut down"))
             self._hubs.close()
-            service.spawn(service.cancel_all()).result()
+            service.cancel_all()
             self.backend.close()
             self._withdraw()
 
@@ -95,7 +94,7 @@ class Sessions(ProcessPart):
     def ensure(self) -> None:
         if self.is_connected():
             return
-        if service.is_here():  # starting and ending both wait for this thread
+        if service.is_here():  # starting and ending both wait for these threads
             raise RuntimeError("asyncdag has been shut down, or Ray has.")
         init(**self.implicit_options)
 
@@ -106,7 +105,7 @@ class Sessions(ProcessPart):
         """Threads do not survive a fork, so the child must wait for none, and hold no lock of theirs."""
         self.lock = threading.RLock()
         service.PROCESS = service.new_process_name()
-        self.parents.append(parts.pop(Service, None))
+        self.parents += [parts.pop(kind, None) for kind in service.THREADS]
         if (session := self.active) is not None:
             self.active = None
             self.parents.append(session)
@@ -132,6 +131,7 @@ def init(*, local: bool | None = None, **ray_init_options: Any) -> None:
             raise RuntimeError(_FORKED)
         settings.exported()
         service.loop()
+        service.loop(service.Blocking)  # now, as `shutdown` may need it at exit, when no thread can start
         namespace = ray_init_options.get("namespace") or _NAMESPACE
         if local:
             from ._backends.local import LocalBackend

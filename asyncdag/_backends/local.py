@@ -195,7 +195,7 @@ class LocalRef(ActorRef):
         async def call() -> Payload:
             return await function(self._actor.life.process, *args)
 
-        future = service.spawn(call())
+        future = service.spawn(call(), on=service.Background)
         self._actor.submitted.add(future)
         future.add_done_callback(self._actor.submitted.discard)
         return LocalFuture(future)
@@ -260,7 +260,7 @@ class LocalBackend(Backend):
             return LocalRef(actor, is_weak=True)
         raise ValueError(f"There is no actor named {name!r} in namespace {namespace!r}.")
 
-    def revive(self, token: bytes) -> LocalRef:
+    async def revive(self, token: bytes) -> LocalRef:
         if actor := self._actors.get(token.decode()):
             return LocalRef(actor, is_weak=True)
         raise Gone

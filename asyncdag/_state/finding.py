@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Iterable
 
 import anyio
@@ -23,6 +24,8 @@ from .owners import NAMESPACE, Owner, state_actor_name
 
 _PATIENCE_SECONDS = 3.0
 """How long a live owner may take to replace a state actor that was killed for good."""
+_IDLE_SECONDS = 2.0
+"""How long a process that only runs tasks keeps its state actor after the last use."""
 
 
 class StateService:
@@ -32,23 +35,50 @@ class StateService:
         self.owner: Owner | None = None
         self._backend = backend
         self._lock = threading.Lock()
+        self._former: Owner | None = None
+        self._closed = False
+        if backend.transient:
+            service.tickers().add(self._retire_if_idle)
 
     def start_state_actor(self) -> Endpoint:
+        """It may block."""
         with self._lock:
+            if self._closed:
+                raise RuntimeError(parts.absence)
             if self.owner is None:
-                self.owner = Owner(self._backend)
+                if self._former is not None:
+                    self._former.close()  # its actor may still have the name
+                self.owner, self._former = Owner(self._backend), None
             return self.owner.endpoint
 
+    async def own_state_actor(self) -> Endpoint:
+        return owner.endpoint if (owner := self.owner) else await service.blocking(self.start_state_actor)
+
+    def _retire_if_idle(self) -> None:
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            owner = self.owner
+            if owner and not parts[Scopes].broken and time.monotonic() - owner.asked_at > _IDLE_SECONDS:
+                owner.resign()
+                self.owner, self._former = None, owner
+                service.start(service.blocking(owner.close))
+        finally:
+            self._lock.release()
+
     def report(self, number: int) -> None:
-        if self.owner is not None:
-            service.post(service.loop(), self.owner.report, number)
+        if (owner := self.owner) is not None:
+            service.post(service.loop(), owner.report, number)
 
     def break_remote(self, scope: ScopeName) -> None:
         service.start(_ask_through(scope.via, scope.owner, scope.number))
 
     def close(self) -> None:
-        if self.owner is not None:
-            self.owner.close()
+        service.tickers().discard(self._retire_if_idle)
+        with self._lock:
+            self._closed = True
+            if owner := self.owner or self._former:
+                owner.close()
 
     async def find(self, owner: str, via: LoopAddress) -> Endpoint | None:
         """Return a process's state actor, or `None` if that process has gone. It runs on the service loop."""
@@ -67,9 +97,9 @@ class StateService:
             return None
         try:
             if owner == service.PROCESS:
-                endpoint = self.start_state_actor()
+                endpoint = await self.own_state_actor()
             else:
-                ref = await asyncio.to_thread(self._backend.find, state_actor_name(owner), NAMESPACE)
+                ref = await service.blocking(self._backend.find, state_actor_name(owner), NAMESPACE)
                 endpoint = parts[Endpoints].of(ref)
         except ValueError:
             return None
@@ -132,11 +162,11 @@ class OwnerPort(Receiver):
             hub = current_hub()
             callers = [other for other in list(hub.accepted.values()) if other.peer.startswith(question.owner)]
             _Question(hub, callers, reply).ask(question.owner, question.broken)
-        else:
-            if question.broken:
-                parts[Scopes].break_barriers(question.broken)
-            else:
-                self._state.start_state_actor()
+        elif question.broken:
+            parts[Scopes].break_barriers(question.broken)
             reply()
+        else:
+            loop = asyncio.get_running_loop()
+            service.start(self._state.own_state_actor()).add_done_callback(lambda _: service.post(loop, reply))
 
     handlers = {AskOwner: _on_ask}

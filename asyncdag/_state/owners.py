@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from .._caller.deployments.endpoints import Endpoint
 from .._caller.executions.scopes import Scopes
 from .._caller.handles.handles import target_of
@@ -28,6 +30,7 @@ def state_actor_name(owner: str) -> str:
 
 class Owner(Receiver):
     def __init__(self, backend: Backend) -> None:
+        """It may block, as it starts the state actor."""
         self.journal = Journal()
         self._backend = backend
         self._scopes = parts[Scopes]
@@ -35,6 +38,8 @@ class Owner(Receiver):
         self._link: Link | None = None
         self._life = ""
         self._rebuilt = self._closed = False
+        self.asked_at = time.monotonic()
+        """When its state actor last began on a scope."""
         self.endpoint = self._spawn()
         service.post(service.loop(), self._connect)
 
@@ -45,17 +50,31 @@ class Owner(Receiver):
         del parts[Inventory].actors[endpoint.ref.id]  # it serves until the others have stopped
         return endpoint
 
+    def resign(self) -> None:
+        """Stop keeping the journal, after which the state actor can answer nothing."""
+        if not self._closed:
+            self._closed = True
+            self._scopes.watched.clear()
+
     def close(self) -> None:
-        self._closed = True
-        self._scopes.watched.clear()
+        """It may block."""
+        self.resign()
         self.endpoint.ref.kill(restart=False)
+
+    def _replace(self) -> None:
+        if not self._closed and self._backend.connected():
+            self.endpoint = self._spawn()
+            if self._closed:  # by a thread that saw only the old one
+                self.close()
+            service.post(service.loop(), self._connect)
 
     def _connect(self, lost: Link | None = None) -> None:
         self._link = None
         if self._closed or not self._backend.connected():
             return
         if self.endpoint.death is not None:  # killed for good, by someone who did not know what it was
-            self.endpoint = self._spawn()
+            service.start(service.blocking(self._replace))
+            return
         hub = current_hub()
         hub.ports[self._port] = self
         self.endpoint.reach(hub, None, self._reached)
@@ -83,11 +102,13 @@ class Owner(Receiver):
             current_hub().writer.settle()
 
     def _on_inquire(self, link: Link, message: Inquire) -> None:
-        self._rebuilt = True
+        self._rebuilt, self.asked_at = True, time.monotonic()
         self._scopes.watched.add(message.number)
         self.report(message.number)
 
     def _on_append(self, link: Link, message: Append) -> None:
+        if self._closed:
+            return
         batch: JournalBatch = decode(message.batch)
         self.journal.append(message.number, batch)
         for scope in batch:

@@ -50,7 +50,8 @@ async def probe(address: Address, thorough: bool) -> Health:
     if address.actor:
         with anyio.move_on_after(_PROBE_SECONDS):
             try:
-                life = await backend.revive(address.actor).ask(_life)
+                actor = await backend.revive(address.actor)
+                life = await actor.ask(_life)
             except Gone:
                 return Health.DEAD
             return Health.ANSWERING if life == address.life else Health.DEAD

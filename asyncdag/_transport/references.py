@@ -50,7 +50,7 @@ class RefChannel:
         self, address: Address, question: Callable[..., Awaitable[list[object] | None]], ticket: int, *args: object
     ) -> None:
         try:
-            self._actor = self._actor or parts[Backend].revive(address.actor)
+            self._actor = self._actor or await parts[Backend].revive(address.actor)
             refs = await self._actor.ask(question, self._connection, ticket, *args)
         except Exception:
             self._cut()  # those that wait on the link will find out why

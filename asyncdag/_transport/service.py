@@ -1,4 +1,4 @@
-"""The library's own thread and loop, for the work that must go on while users' loops block or close."""
+"""The library's own threads, for the work that must go on while users' loops block or close."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from .._parts import ProcessPart, parts
 
@@ -28,10 +28,14 @@ TICK_SECONDS = 0.25
 logger = logging.getLogger("asyncdag")
 
 
-class Service(ProcessPart):
+class LoopThread(ProcessPart):
+    """A thread that runs a loop. It starts on first use."""
+
+    name: ClassVar[str]
+
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
-        self.tickers: set[Callable[[], None]] = set()
+        self.thread: threading.Thread | None = None
         self.tasks: set[asyncio.Task[object]] = set()
         self._lock = threading.Lock()
 
@@ -41,12 +45,40 @@ class Service(ProcessPart):
         with self._lock:
             if self.loop is None:
                 new = uvloop.new_event_loop()
-                new.call_soon(self._tick, context=contextvars.Context())
-                thread = threading.Thread(target=new.run_forever, name="asyncdag", daemon=True)
-                thread.start()
-                atexit.register(_stop, new, thread)  # before `shutdown` is registered, so that it runs after that
+                self.thread = threading.Thread(target=new.run_forever, name=self.name, daemon=True)
+                self.thread.start()
                 self.loop = new
+                self._started(new)
             return self.loop
+
+    def _started(self, new: asyncio.AbstractEventLoop) -> None:
+        pass
+
+
+class Background(LoopThread):
+    """Runs the executions that belong to none of the caller's loops. Users' values may be unpickled here."""
+
+    name = "asyncdag-background"
+
+
+class Blocking(LoopThread):
+    """Makes the backend's blocking calls, such as those to Ray's GCS, one at a time."""
+
+    name = "asyncdag-blocking"
+
+
+class Service(LoopThread):
+    """Keeps links alive, so nothing that can block may run on it."""
+
+    name = "asyncdag"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tickers: set[Callable[[], None]] = set()
+
+    def _started(self, new: asyncio.AbstractEventLoop) -> None:
+        post(new, self._tick)
+        atexit.register(_stop_threads)  # before `shutdown` is registered, so that it runs after that
 
     def _tick(self) -> None:
         running = asyncio.get_running_loop()
@@ -55,21 +87,30 @@ class Service(ProcessPart):
             running.call_soon(ticker)  # so that one which raises is logged, and stops no other
 
 
-def _stop(running: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+THREADS = (Background, Service, Blocking)
+"""Each may wait for those after it."""
+
+
+def _running() -> list[LoopThread]:
+    return [parts[kind] for kind in THREADS if parts[kind].loop is not None]
+
+
+def _stop_threads() -> None:
     # A uvloop that wakes once the interpreter has gone crashes the process.
-    if thread.is_alive():
-        post(running, running.stop)
-        thread.join(1.0)
+    for one in _running():
+        if one.loop is not None and one.thread is not None:
+            post(one.loop, one.loop.stop)
+            one.thread.join(1.0)
 
 
-def loop() -> asyncio.AbstractEventLoop:
-    return parts[Service].loop or parts[Service].start()
+def loop(of: type[LoopThread] = Service) -> asyncio.AbstractEventLoop:
+    return parts[of].loop or parts[of].start()
 
 
 def is_here() -> bool:
-    """Return whether this is the service thread."""
+    """Return whether this is one of the library's threads."""
     running = asyncio._get_running_loop()
-    return running is not None and running is parts[Service].loop
+    return any(one.loop is running for one in _running())
 
 
 def tickers() -> set[Callable[[], None]]:
@@ -92,9 +133,18 @@ def post(target: asyncio.AbstractEventLoop, callback: Callable[..., object], *ar
     return True
 
 
-def spawn(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-    """Run a coroutine on the service loop. Cancelling the future cancels it."""
-    return contextvars.Context().run(asyncio.run_coroutine_threadsafe, _owned(coroutine), loop())
+def spawn(coroutine: Coroutine[Any, Any, T], on: type[LoopThread] = Service) -> concurrent.futures.Future[T]:
+    """Run a coroutine on one of the library's loops. Cancelling the future cancels it."""
+    return contextvars.Context().run(asyncio.run_coroutine_threadsafe, _owned(coroutine, parts[on].tasks), loop(on))
+
+
+async def blocking(function: Callable[..., T], *args: object) -> T:
+    """Call what may block, off the running loop. Cancelling the wait leaves the call alone."""
+
+    async def call() -> T:
+        return function(*args)
+
+    return await wait(spawn(call(), on=Blocking))
 
 
 def start(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
@@ -109,8 +159,8 @@ def _log_exception(future: concurrent.futures.Future[T]) -> None:
         logger.error("Background work of asyncdag's failed.", exc_info=error)
 
 
-async def _owned(coroutine: Coroutine[Any, Any, T]) -> T:
-    task, tasks = asyncio.current_task(), parts[Service].tasks
+async def _owned(coroutine: Coroutine[Any, Any, T], tasks: set[asyncio.Task[object]]) -> T:
+    task = asyncio.current_task()
     assert task is not None
     tasks.add(task)
     try:
@@ -119,11 +169,17 @@ async def _owned(coroutine: Coroutine[Any, Any, T]) -> T:
         tasks.discard(task)
 
 
-async def cancel_all() -> None:
-    others = parts[Service].tasks - {asyncio.current_task()}
-    for task in others:
-        task.cancel()
-    await asyncio.gather(*others, return_exceptions=True)
+def cancel_all() -> None:
+    """Cancel all that was spawned, and block until it has ended."""
+
+    async def cancel(tasks: set[asyncio.Task[object]]) -> None:
+        others = tasks - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+
+    for one in _running():
+        spawn(cancel(one.tasks), on=type(one)).result()
 
 
 async def turn() -> None:

@@ -11,10 +11,11 @@ from asyncdag._backends.ray import private
 from asyncdag._transport import service
 
 
-def add_node(cluster, *resources):
+def add_node(cluster, *resources, **options):
     # A node with no CPUs starts no workers ahead of need, and our actors ask for none.
     with private.loopback_only(dashboard=False):
-        return cluster.add_node(num_cpus=0, include_dashboard=False, resources=dict.fromkeys(resources, 100))
+        resources = dict.fromkeys(resources, 100)
+        return cluster.add_node(num_cpus=0, include_dashboard=False, resources=resources, **options)
 
 
 @contextlib.contextmanager

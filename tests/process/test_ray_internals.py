@@ -16,7 +16,9 @@ import pytest
 import ray
 import ray.cloudpickle
 from ray._private import node, ray_constants
+from ray._private.function_manager import make_function_table_key
 from ray.dag import InputNode
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from support import Worker
 
 from asyncdag._backends.ray import private
@@ -177,6 +179,21 @@ def test_is_restarting():
     ray.kill(handle, no_restart=False)
     wait_until(lambda: private.is_restarting(handle))
     wait_until(lambda: not private.is_restarting(handle))
+
+
+def test_placement_group(plain):
+    group = ray.util.placement_group([{"CPU": 1}])
+    placed = plain_class().options(scheduling_strategy=PlacementGroupSchedulingStrategy(group)).remote()
+    assert ray.get([plain.add.remote(1), placed.add.remote(1)]) == [8, 8]
+    assert (private.placement_group(plain), private.placement_group(placed).id) == (None, group.id)
+    ray.util.remove_placement_group(group)
+
+
+def test_what_is_put_for_the_job_is_kept_under_the_prefix_of_its_functions(plain):
+    private.put_for_job("name", b"value")
+    assert (private.get_for_job("name"), private.get_for_job("other")) == (b"value", None)
+    job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
+    assert private._job_key("name") == make_function_table_key(b"RemoteFunction", job, b"asyncdag:name")
 
 
 def test_group_loop():

@@ -28,7 +28,7 @@ from asyncdag._protocol import addresses, credit
 from asyncdag._protocol.addresses import LOOP_PORT, Address
 from asyncdag._transport import dialling, writing
 from asyncdag._transport.hubs import Hubs
-from asyncdag._transport.service import Service
+from asyncdag._transport.service import THREADS
 
 from .clock import VirtualLoop
 from .network import DELAYS, MemoryHub, MemoryLink
@@ -207,10 +207,11 @@ class World:
             self.loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
 
     def _install(self, patch):
-        service = Service()
-        service.loop = self.loop
+        threads = {kind: kind() for kind in THREADS}
+        for thread in threads.values():
+            thread.loop = self.loop
         for kind, part in {
-            Service: service,
+            **threads,
             Scopes: Scopes(),
             Picklers: Picklers(ValuePickler),
             Inventory: Inventory(backend=None),

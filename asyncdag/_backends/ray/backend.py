@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ..._codec.payloads import BufferPayload, Payload, size_of
 from ..._errors import Error
 from ..._graph.placeholders import Placeholder
-from ..._interfaces import ActorConfig, Backend
+from ..._interfaces import ActorConfig, Backend, Gone
 from ..._parts import parts
 from ..._transport import service
 from . import dags, private
@@ -54,9 +54,10 @@ class RayBackend(Backend):
             if threading.current_thread() is threading.main_thread():
                 self._start(options)
             else:  # Ray's processes end with the thread that started them
-                service.spawn(self._start_here(options)).result()
+                service.spawn(self._start_here(options), on=service.Blocking).result()
         self.node = ray.get_runtime_context().get_node_id()
         self.ip = ray.util.get_node_ip_address()
+        self.transient = private.in_worker() and ray.get_runtime_context().get_actor_id() is None
         self._connection = connection()
         parts[Sources].join()
 
@@ -105,7 +106,12 @@ class RayBackend(Backend):
     def find(self, name: str, namespace: str | None) -> RayRef:
         return RayRef(ray.get_actor(name, namespace))
 
-    def revive(self, token: bytes) -> RayRef:
+    async def revive(self, token: bytes) -> RayRef:
+        return await service.blocking(self._revive, token)  # the first time, Ray loads the actor's class from the GCS
+
+    def _revive(self, token: bytes) -> RayRef:
+        if not self.connected():
+            raise Gone("Ray has been shut down")
         return RayRef(ray.cloudpickle.loads(token))
 
     def socket_folder(self) -> str:
@@ -128,7 +134,8 @@ class RayBackend(Backend):
             return False
         strategy = NodeAffinitySchedulingStrategy(node, soft=False)
         with contextlib.suppress(RayError):
-            return bool(await _is_running_there.options(scheduling_strategy=strategy).remote(pid))
+            answer = await service.blocking(_is_running_there.options(scheduling_strategy=strategy).remote, pid)
+            return bool(await answer)
         return False
 
     def is_exit(self, error: BaseException) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.actor import ActorHandle
 from ray.dag import ClassMethodNode, DAGNode, InputAttributeNode, InputNode, MultiOutputNode
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import RayTaskError
 
 from ..._codec.exceptions import set_attributes
 from ..._errors import CompileError, RemoteTraceback
@@ -18,7 +18,7 @@ from ..._graph.capturing import make_template
 from ..._graph.placeholders import Binding, Foreign, Placeholder
 from ..._interfaces import Gone
 from . import private
-from .references import reason
+from .deaths import DEATHS, reason
 
 
 @dataclass
@@ -37,7 +37,7 @@ class _PlainCall:
         except RayTaskError as error:
             cause = error.cause
             set_attributes(cause, {"__cause__": RemoteTraceback(f"\n{error}")})
-        except RayActorError as error:
+        except DEATHS as error:
             raise Gone(reason(error)) from None
         raise cause
 

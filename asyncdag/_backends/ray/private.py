@@ -18,6 +18,7 @@ from ray.actor import ActorHandle
 from ray.cloudpickle import cloudpickle
 from ray.core.generated import gcs_pb2
 from ray.dag import DAGNode
+from ray.util.placement_group import PlacementGroup
 
 _CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, it works on Linux too
 _FUNCTIONS = ray_constants.KV_NAMESPACE_FUNCTION_TABLE
@@ -130,6 +131,12 @@ def is_dead(handle: ActorHandle) -> bool | None:
 
 def is_restarting(handle: ActorHandle) -> bool:
     return bool(ray.is_initialized() and handle._get_local_state() == gcs_pb2.ActorTableData.RESTARTING)
+
+
+def placement_group(handle: ActorHandle) -> PlacementGroup | None:
+    """Ask the GCS which placement group an actor was put in."""
+    record = gcs_pb2.ActorTableData.FromString(state.state.get_actor_info(handle._actor_id) or b"")
+    return PlacementGroup(ray.PlacementGroupID(record.placement_group_id)) if record.placement_group_id else None
 
 
 def is_weak(handle: ActorHandle) -> bool:

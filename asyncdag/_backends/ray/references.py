@@ -7,12 +7,12 @@ import contextlib
 import functools
 import pickle
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import ray
 import ray.cloudpickle
 from ray.actor import ActorHandle
-from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
+from ray.exceptions import ActorPlacementGroupRemoved, ActorUnavailableError, RayTaskError
 
 from ..._codec.payloads import Payload
 from ..._graph.specs import ActorSpec
@@ -20,21 +20,15 @@ from ..._interfaces import ActorRef, Gone
 from ..._parts import ProcessPart, parts
 from ..._transport import service
 from . import private
+from .deaths import DEATHS, has_lost_its_place, reason
 
 T = TypeVar("T")
 
 _RESTART_POLL_SECONDS = 0.02
+_FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 0.5, 4.0
 
 CONTROL = "_asyncdag"
 """The concurrency group that answers the library's own questions, whatever users' loops are doing."""
-
-
-def reason(error: RayActorError) -> str:
-    """Return Ray's account of a death, less its table of ids."""
-    if isinstance(error, ActorUnavailableError):
-        return ""
-    lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
-    return " ".join(lines[1:] or lines)
 
 
 def connection() -> tuple[str, str] | None:
@@ -83,12 +77,32 @@ async def _through_restarts(handle: ActorHandle, call: Callable[..., ray.ObjectR
             raise
         except ActorUnavailableError:
             await asyncio.sleep(_RESTART_POLL_SECONDS)
-        except RayActorError:
+        except DEATHS:
             return await call(max_task_retries=-1)  # it fails at once if the death is final
         finally:
             answer.cancel()
         while private.is_restarting(handle):
             await asyncio.sleep(_RESTART_POLL_SECONDS)
+
+
+async def _until_placeless(handle: ActorHandle) -> NoReturn:
+    pause = _FIRST_CHECK_SECONDS
+    while True:
+        await asyncio.sleep(pause)
+        if await service.blocking(has_lost_its_place, handle):
+            raise ActorPlacementGroupRemoved
+        pause = min(2 * pause, _LONGEST_CHECK_SECONDS)
+
+
+async def _patiently(handle: ActorHandle, call: Callable[..., ray.ObjectRef]) -> Any:
+    tasks = [asyncio.create_task(work) for work in (_through_restarts(handle, call), _until_placeless(handle))]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class RayRef(ActorRef):
@@ -127,10 +141,10 @@ class RayRef(ActorRef):
     async def ask(self, function: Callable[..., Awaitable[T]], *args: object, patient: bool = False) -> T:
         try:
             call = functools.partial(self._call, "ask", function, args)
-            answer: T = await (_through_restarts(self._handle, call) if patient else call(max_task_retries=0))
+            answer: T = await (_patiently(self._handle, call) if patient else call(max_task_retries=0))
         except RayTaskError:
             raise
-        except RayActorError as error:
+        except DEATHS as error:
             raise Gone(reason(error)) from None
         return answer
 
@@ -154,9 +168,9 @@ class RayRef(ActorRef):
         return bool(private.is_dead(self._handle))
 
     async def terminate(self) -> None:
-        with contextlib.suppress(RayActorError, Gone):
+        with contextlib.suppress(*DEATHS, Gone):
             await self._call("exit", max_task_retries=0)
-        self.kill(restart=False)  # it has exited, but only this waits until Ray has freed its name
+        await service.blocking(self.kill, False)  # it has exited, but only this waits until Ray has freed its name
 
     def kill(self, restart: bool) -> None:
         if connection() == self._connection:

@@ -1,7 +1,7 @@
 """Executions that keep their order.
 
-Their attempts are made on the service loop: that gives one order for all of this process's loops, which outlasts each
-of them. Users' values are pickled and unpickled on the caller's own loop, since the service loop must never block.
+Their attempts are made on the background loop: that gives one order for all of this process's loops, which outlasts
+each of them. Inputs and results are pickled and unpickled on the caller's own loop, so as to hold up no other graph.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class SequentialExecution(Execution):
         """Its observer, which stays with the caller's loop."""
 
     async def prepare(self) -> None:
-        if failure := await service.wait(service.spawn(self._prepare())):
+        if failure := await service.wait(service.spawn(self._prepare(), on=service.Background)):
             raise failure.error()
 
     async def _prepare(self) -> Failure | None:
@@ -57,7 +57,7 @@ class SequentialExecution(Execution):
         except BaseException as error:
             self.fail(error)
             raise
-        # From here the service loop ends the execution, and this one only reads the outcome.
+        # From here the background loop ends the execution, and this one only reads the outcome.
         try:
             attempt = await service.wait(running)
             if attempt.failure is not None:
@@ -90,7 +90,7 @@ class SequentialExecution(Execution):
                 sequencer.unsent.charge(cost)
                 if sequencer.unsent.full:
                     sequencer.room = concurrent.futures.Future()
-            return service.spawn(self._run_in_order(cost))
+            return service.spawn(self._run_in_order(cost), on=service.Background)
         except BaseException:
             unadmitted.pop(self.number, None)
             raise

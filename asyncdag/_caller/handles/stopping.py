@@ -111,7 +111,8 @@ def _fence(actor: str) -> list[str]:
 async def stop_actor(ref: ActorRef, drained: Callable[[], None] = lambda: None) -> Failure | None:
     """Return the failure, if leaving a lifespan failed. It runs on the service loop."""
     try:
-        await send_earlier_calls([ref.id])  # those of sequential graphs
+        if parts[service.Background].loop is not None:  # those of sequential graphs
+            await service.wait(service.spawn(send_earlier_calls([ref.id]), on=service.Background))
         await ref.finish_submitted()  # or this question would overtake them
         failure = await ref.ask(drain, _fence(ref.id), patient=True)
     except Gone as gone:
@@ -134,7 +135,7 @@ async def stop_or_kill(actors: list[ActorRef]) -> None:
         except Exception:
             logger.exception("An actor could not be stopped, and is killed.")
         mark_dead(ref.id, f"it was killed, after {_STOP_SECONDS:g} s of waiting for it to stop")
-        ref.kill(restart=False)
+        await service.blocking(ref.kill, False)
 
     # Newest first, since a lifespan is likeliest to need the actors that were there before it.
     deadline = anyio.current_time() + _HEAD_START_SECONDS
