@@ -19,6 +19,7 @@ from .connections import Connection, greet
 
 _PROBE_SECONDS = 1.0
 _PROCESS_CHECK_SECONDS = 10.0  # on another node, Ray may have to start a worker for it
+_VERDICT_SECONDS = 90.0  # Ray takes about a minute to give up a node that has gone silent
 _PAUSE_SECONDS = 0.02
 
 
@@ -33,6 +34,8 @@ class Health(enum.Enum):
     BUSY = enum.auto()
     """Its process is at work, but something holds the GIL."""
     SILENT = enum.auto()
+    NODE_SILENT = enum.auto()
+    """Its node does not answer either, and the backend has yet to give that up."""
 
 
 class _Probed(Protocol):
@@ -57,8 +60,8 @@ async def probe(address: Address, thorough: bool) -> Health:
             return Health.ANSWERING if life == address.life else Health.DEAD
     if thorough:
         with anyio.move_on_after(_PROCESS_CHECK_SECONDS):
-            if await backend.is_running(address.node, address.pid):
-                return Health.BUSY
+            return Health.BUSY if await backend.is_running(address.node, address.pid) else Health.SILENT
+        return Health.NODE_SILENT
     return Health.SILENT
 
 
@@ -112,7 +115,8 @@ async def dial(address: Address, group: str | None, name: str) -> Connection:
         if health is Health.DEAD:
             raise Gone(reason)
         # It takes two in a row, as the actor may have let go of the GIL between a dial and the probe.
-        strikes = strikes + 1 if overdue and health is not Health.BUSY else 0
+        undecided = health is Health.NODE_SILENT and anyio.current_time() < deadline + _VERDICT_SECONDS
+        strikes = strikes + 1 if overdue and health is not Health.BUSY and not undecided else 0
         if strikes == 2:
             raise Unreachable(reason)
         await anyio.sleep(pause)

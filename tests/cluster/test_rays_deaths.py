@@ -4,16 +4,19 @@ import asyncio
 import contextlib
 import logging
 
+import psutil
 import pytest
 import ray
+from process.watching import until
 from ray._common.utils import get_system_memory
 from ray._private.utils import get_used_memory
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 from support import Worker, start
 
 import asyncdag
+from asyncdag._transport import dialling
 
-from .nodes import add_node, on
+from .nodes import add_node, address_of, on
 
 restarts = pytest.mark.parametrize("restarts", [0, -1], ids=["final", "restartable"])
 
@@ -77,6 +80,34 @@ async def test_a_node_that_goes(cluster, restarts, key):
     with pytest.raises(asyncdag.ActorDiedError):
         await call
     await assert_dead(worker, "(?i)node")
+
+
+async def test_a_node_that_goes_silent_is_waited_on_until_ray_gives_it_up(cluster, monkeypatch):
+    monkeypatch.setenv("ASYNCDAG_SILENCE_S", "3")
+    monkeypatch.setattr(dialling, "_PROCESS_CHECK_SECONDS", 0.1)
+    findings = []
+
+    async def probe(address, thorough, probe=dialling.probe):
+        findings.append(await probe(address, thorough))
+        return findings[-1]
+
+    monkeypatch.setattr(dialling, "probe", probe)
+    async with spare_node(cluster) as node:
+        worker = on_node(node.node_id)
+        process = psutil.Process((await address_of(worker)).pid)
+        frozen = process, process.parent()
+        try:
+            for one in frozen:
+                one.suspend()
+            call = start(worker.echo())
+            await until(lambda: call.done() or findings.count(dialling.Health.NODE_SILENT) >= 3)
+            assert not call.done()
+        finally:
+            for one in frozen:
+                one.resume()
+            process.kill()
+    with pytest.raises(asyncdag.ActorDiedError):
+        await call
 
 
 @restarts

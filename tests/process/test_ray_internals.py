@@ -6,6 +6,7 @@ import ipaddress
 import logging
 import os
 import pathlib
+import signal
 import stat
 import subprocess
 import sys
@@ -120,6 +121,15 @@ print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), ray.get(actor.one.remo
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=False)
     assert done.stdout.split() == ["7", "1"], done.stderr
+
+
+async def test_handles_sigterm(worker):
+    assert private.handles_sigterm() and await worker.apply(private.handles_sigterm)
+    rays = signal.signal(signal.SIGTERM, lambda *args: None)
+    try:
+        assert not private.handles_sigterm()
+    finally:
+        signal.signal(signal.SIGTERM, rays)
 
 
 def test_sockets_folder():

@@ -25,6 +25,7 @@ from ..._parts import parts
 from ..._transport import service
 from . import dags, private
 from .embedded import Embedded
+from .forks import Forks
 from .pickling import Pickler
 from .references import CONTROL, RayRef, connection
 from .shells import shell_class
@@ -60,6 +61,7 @@ class RayBackend(Backend):
         self.transient = private.in_worker() and ray.get_runtime_context().get_actor_id() is None
         self._connection = connection()
         parts[Sources].join()
+        parts[Forks].sockets_folder = private.sockets_folder()
 
     def _start(self, options: dict[str, Any]) -> None:
         address = options.get("address") or os.environ.get("RAY_ADDRESS") or "local"
@@ -81,6 +83,7 @@ class RayBackend(Backend):
         return connection() == self._connection
 
     def close(self) -> None:
+        parts[Forks].sockets_folder = None
         if self._stop is not None and (self.connected() or not ray.is_initialized()):
             self._stop()
             os.environ.pop("PYTHONBREAKPOINT", None)

@@ -9,6 +9,7 @@ import ctypes
 import inspect
 import logging
 import os
+import signal
 import types
 from collections.abc import Iterator
 
@@ -73,6 +74,11 @@ def skip_shutdown() -> None:
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):  # once Python has finished, end before Ray's C++ destructors
         libc.on_exit(libc._exit, None)
+
+
+def handles_sigterm() -> bool:
+    """Return whether this process's handler of SIGTERM is one of Ray's."""
+    return getattr(signal.getsignal(signal.SIGTERM), "__module__", None) in (worker.__name__, node.__name__)
 
 
 def sockets_folder() -> str:
