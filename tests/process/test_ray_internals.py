@@ -191,11 +191,11 @@ def test_is_restarting():
     wait_until(lambda: not private.is_restarting(handle))
 
 
-def test_placement_group(plain):
+async def test_placement_group(plain):
     group = ray.util.placement_group([{"CPU": 1}])
     placed = plain_class().options(scheduling_strategy=PlacementGroupSchedulingStrategy(group)).remote()
-    assert ray.get([plain.add.remote(1), placed.add.remote(1)]) == [8, 8]
-    assert (private.placement_group(plain), private.placement_group(placed).id) == (None, group.id)
+    assert await asyncio.gather(plain.add.remote(1), placed.add.remote(1)) == [8, 8]
+    assert (await private.placement_group(plain), (await private.placement_group(placed)).id) == (None, group.id)
     ray.util.remove_placement_group(group)
 
 

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
+from typing import NoReturn
+
 import ray
 from ray import exceptions
 from ray.actor import ActorHandle
+from ray.util.placement_group import PlacementGroup
 
+from ..._transport import service
 from . import private
+
+_FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 0.5, 4.0
 
 DEATHS = (
     exceptions.RayActorError,
@@ -30,10 +37,20 @@ def reason(error: Exception) -> str:
     return " ".join(lines[1:] if has_heading else lines)
 
 
-def has_lost_its_place(handle: ActorHandle) -> bool:
-    """Return whether an actor's placement group has been removed. It blocks.
+async def raise_when_placeless(handle: ActorHandle) -> NoReturn:
+    """Wait until an actor's placement group has been removed, which for most actors is for ever.
 
-    Unless the actor was running then and has no restart left, Ray tells nobody, and tries for ever to place it.
+    Unless the actor was running then and has no restart left, Ray tells nobody, and keeps trying to place it.
     """
-    group = private.placement_group(handle) if ray.is_initialized() else None
-    return group is not None and ray.util.placement_group_table(group).get("state") == "REMOVED"
+    pause, group = _FIRST_CHECK_SECONDS, None
+    while True:
+        await asyncio.sleep(pause)
+        if ray.is_initialized():
+            group = group or await private.placement_group(handle)
+        if group is not None and await service.blocking(_is_removed, group):
+            raise exceptions.ActorPlacementGroupRemoved
+        pause = min(2 * pause, _LONGEST_CHECK_SECONDS)
+
+
+def _is_removed(group: PlacementGroup) -> bool:
+    return bool(ray.is_initialized() and ray.util.placement_group_table(group).get("state") == "REMOVED")

@@ -139,10 +139,12 @@ def is_restarting(handle: ActorHandle) -> bool:
     return bool(ray.is_initialized() and handle._get_local_state() == gcs_pb2.ActorTableData.RESTARTING)
 
 
-def placement_group(handle: ActorHandle) -> PlacementGroup | None:
+async def placement_group(handle: ActorHandle) -> PlacementGroup | None:
     """Ask the GCS which placement group an actor was put in."""
-    record = gcs_pb2.ActorTableData.FromString(state.state.get_actor_info(handle._actor_id) or b"")
-    return PlacementGroup(ray.PlacementGroupID(record.placement_group_id)) if record.placement_group_id else None
+    # Shielded, as Ray sets the result whether or not the future has been cancelled.
+    records = await asyncio.shield(worker.global_worker.gcs_client.async_get_all_actor_info(handle._actor_id))
+    groups = [record.placement_group_id for record in records.values() if record.placement_group_id]
+    return PlacementGroup(ray.PlacementGroupID(groups[0])) if groups else None
 
 
 def is_weak(handle: ActorHandle) -> bool:

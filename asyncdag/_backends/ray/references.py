@@ -7,12 +7,12 @@ import contextlib
 import functools
 import pickle
 from collections.abc import Awaitable, Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import ray
 import ray.cloudpickle
 from ray.actor import ActorHandle
-from ray.exceptions import ActorPlacementGroupRemoved, ActorUnavailableError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayTaskError
 
 from ..._codec.payloads import Payload
 from ..._graph.specs import ActorSpec
@@ -20,12 +20,11 @@ from ..._interfaces import ActorRef, Gone
 from ..._parts import ProcessPart, parts
 from ..._transport import service
 from . import private
-from .deaths import DEATHS, has_lost_its_place, reason
+from .deaths import DEATHS, raise_when_placeless, reason
 
 T = TypeVar("T")
 
 _RESTART_POLL_SECONDS = 0.02
-_FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 0.5, 4.0
 
 CONTROL = "_asyncdag"
 """The concurrency group that answers the library's own questions, whatever users' loops are doing."""
@@ -85,17 +84,8 @@ async def _through_restarts(handle: ActorHandle, call: Callable[..., ray.ObjectR
             await asyncio.sleep(_RESTART_POLL_SECONDS)
 
 
-async def _until_placeless(handle: ActorHandle) -> NoReturn:
-    pause = _FIRST_CHECK_SECONDS
-    while True:
-        await asyncio.sleep(pause)
-        if await service.blocking(has_lost_its_place, handle):
-            raise ActorPlacementGroupRemoved
-        pause = min(2 * pause, _LONGEST_CHECK_SECONDS)
-
-
 async def _patiently(handle: ActorHandle, call: Callable[..., ray.ObjectRef]) -> Any:
-    tasks = [asyncio.create_task(work) for work in (_through_restarts(handle, call), _until_placeless(handle))]
+    tasks = [asyncio.create_task(work) for work in (_through_restarts(handle, call), raise_when_placeless(handle))]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return next(task for task in tasks if task.done()).result()
