@@ -42,10 +42,11 @@ class Reader(asyncdag.Actor, max_concurrency=1, max_restarts=3):
         read = functools.partial(pd.read_csv, path, skipinitialspace=True, encoding=self.encoding, index_col=False)
         if self.sep is not None:
             return read(sep=self.sep)
-        # In the name of a lone column, pandas would take a letter for the separator. A pipe cannot be read twice.
-        if path.is_file() and len(read(sep="[,;\t]", engine="python", nrows=0).columns) == 1:
-            return read()
-        return read(sep=None, engine="python")
+        if not path.is_file():  # a pipe cannot be read twice
+            return read(sep=None, engine="python")
+        # `sep=None` is slow, and splits on a letter or a space if the header has one column, or a quoted word.
+        columns, _, sep = max((len(read(sep=sep, nrows=0).columns), sep != ",", sep) for sep in ",;\t")
+        return read(sep=sep if columns > 1 else ",")
 
     def _load(self, path: Path) -> pd.DataFrame:
         try:
@@ -115,7 +116,7 @@ def parse_options() -> argparse.Namespace:
     add("--head", type=positive, metavar="N", help="stop when there are N rows")
     add("-o", "--output", type=Path, metavar="FILE", help="write the result here (default: standard output)")
     add("--readers", type=positive, default=min(4, os.cpu_count() or 1), metavar="N", help="default: %(default)s")
-    add("--sep", help="the field separator (default: pandas finds it in each file's header)")
+    add("--sep", help="the field separator (default: a comma, semicolon or tab, by each file's header)")
     add("--encoding", default="utf-8-sig", help="the files' encoding (default: UTF-8)")
     return parser.parse_args()
 

@@ -74,10 +74,19 @@ def test_each_file_may_have_its_own_separator(cluster, tmp_path):
     assert table.to_dict("list") == {"row": [*range(5)], "item name": ["tea, green; loose"] * 5, "price": [3] * 5}
 
 
-def test_a_file_of_one_column_is_not_split(cluster, tmp_path):
-    (path := tmp_path / "names.csv").write_text("first name\nAnna Lena\nJon\n")
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("first name\nAnna Lena\n", {"first name": ["Anna Lena"]}),
+        ("\nid,the 'best' score\n1,2\n", {"id": [1], "the 'best' score": [2]}),
+        ("item;price, net;count\ntea;1,5;2\n", {"item": ["tea"], "price, net": ["1,5"], "count": [2]}),
+    ],
+    ids=["one column", "a quoted word", "a comma in a name"],
+)
+def test_a_header_is_split_only_at_its_separator(cluster, tmp_path, text, columns):
+    (path := tmp_path / "table.csv").write_text(text)
     table = pd.read_csv(io.StringIO(output_of(TOOL, path, "--readers", 1, env=cluster)))
-    assert table.to_dict("list") == {"row": [0, 1], "first name": ["Anna Lena", "Jon"]}
+    assert table.to_dict("list") == {"row": [0], **columns}
 
 
 def test_a_filter_that_does_not_fit_names_the_file_and_its_columns(cluster, tmp_path):
