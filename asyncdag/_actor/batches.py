@@ -71,7 +71,7 @@ class Batch(Activity):
                 self.task = asyncio.current_task()
                 self.resources.hub.writer.flush()
                 results = get_method()([item.value for item in self.items.values()])
-                self.answer(self._checked(await results if inspect.iscoroutine(results) else results))
+                self.answer(self._checked(await results if inspect.isawaitable(results) else results))
         except BaseException as error:
             if is_destruction(error, self.task):
                 raise

@@ -146,7 +146,7 @@ class Call(Activity):
                         await self._wait_for_slot()
                     around = self._begin(persisted)
                     result: Any = self._invoke() if around is None else self._observe(around)
-                    if type(result) is CoroutineType:
+                    if type(result) is CoroutineType or node.awaits(result):
                         result = await result
                     outputs = node.pack(result) if node.batcher is None else list(result)
                     if self._entry is not None and not (self.cancelled or node.streams):
@@ -247,6 +247,8 @@ class Call(Activity):
         return self._produce(result) if node.streams else result
 
     def _produce(self, generator: AsyncGenerator[Any, None]) -> Coroutine[None, None, None]:
+        if not hasattr(generator, "aclose"):
+            raise TypeError(f"{self.node.name} is a stream, but its decorator gave a {type(generator).__name__}.")
         self.producer = Producer(self, self.heading[0], generator)
         for outlet in self._outlets:
             if outlet.edge.carries is Carries.STREAM:
@@ -257,7 +259,7 @@ class Call(Activity):
     async def _observe(self, around: Around) -> Any:
         with around(self.info()):
             result = self._invoke()
-            return await result if type(result) is CoroutineType else result
+            return await result if type(result) is CoroutineType or self.node.awaits(result) else result
 
     # Ending
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -79,6 +80,10 @@ class BoundNode:
         in_order = tuple(Slot(position, 0) for position, edge in enumerate(plan.inlets) if edge.parts)
         self.has_templates = bool(plan.kwargs) or plan.args != in_order
         """Whether its arguments are other than the values that its inlets bring."""
+
+    def awaits(self, result: object) -> bool:
+        """Return whether a `def` method gave a future of its result. With `copy=False`, a future is a value."""
+        return isinstance(result, asyncio.Future) and self.plan.copy
 
 
 def arguments(plan: Node, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:

@@ -17,9 +17,6 @@ if sys.version_info >= (3, 14):
 else:
     _signature = inspect.signature
 
-_DESCRIPTORS = (classmethod, functools.partialmethod, functools.singledispatchmethod)
-"""What cannot be called as it stands in a class, but can be on an instance."""
-
 
 def signature_of(function: Callable[..., Any], *, follow_wrapped: bool) -> inspect.Signature:
     """Return a signature without its annotations, which could name what another process cannot import."""
@@ -29,7 +26,14 @@ def signature_of(function: Callable[..., Any], *, follow_wrapped: bool) -> inspe
 
 def is_method(member: object) -> bool:
     """Return whether this, found in a class's namespace, is a method of its instances. A nested class is none."""
-    return isinstance(member, _DESCRIPTORS) or (callable(member) and not isinstance(member, type))
+    if isinstance(member, type | functools.cached_property):
+        return False
+    return callable(member) or inspect.ismethoddescriptor(member)
+
+
+def declared(layer: object, name: str, default: object = None) -> Any:
+    """Return an attribute that is really there. A `__getattr__` may make one up for every name."""
+    return default if inspect.getattr_static(layer, name, None) is None else getattr(layer, name, default)
 
 
 def layers(member: object) -> list[object]:
@@ -49,4 +53,4 @@ def _inner(layer: object) -> object:
     if issubclass(kind, types.MethodType | classmethod | staticmethod):
         return layer.__func__  # type: ignore[attr-defined]
     call = inspect.getattr_static(kind, "__call__", None)
-    return getattr(layer, "__wrapped__", call if inspect.isfunction(call) else None)
+    return declared(layer, "__wrapped__", call if inspect.isfunction(call) else None)

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from .._errors import CompileError
-from .callables import is_method, layers, signature_of
+from .callables import declared, is_method, layers, signature_of
 
 RESERVED = ("remote", "options", "lifespan")
 GROUP_MARK = "__asyncdag_group__"
@@ -105,7 +105,7 @@ def _describe_method(cls: type, name: str, chain: list[object]) -> MethodSpec:
 
 
 def _mark(chain: list[object], name: str) -> Any:
-    return next((getattr(layer, name) for layer in chain if hasattr(layer, name)), None)
+    return next((mark for layer in chain if (mark := declared(layer, name)) is not None), None)
 
 
 def _parameters(member: Any, follow_wrapped: bool) -> Sequence[inspect.Parameter]:

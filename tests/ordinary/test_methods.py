@@ -1,5 +1,6 @@
 """What can be called on the plain object can be called through its handle."""
 
+import asyncio
 import functools
 from unittest import mock
 
@@ -33,9 +34,35 @@ def listed(function):
     return wrapper
 
 
+def in_a_thread(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        return asyncio.get_running_loop().run_in_executor(None, function, *args)
+
+    return wrapper
+
+
 class Doubler:
     def __call__(self, number):
         return 2 * number
+
+
+class Binder:
+    def __init__(self, function):
+        self.function = function
+
+    def __get__(self, instance, owner):
+        return functools.partial(self.function, instance)
+
+
+class Fluent:
+    def __getattr__(self, name):
+        if name in ("__getstate__", "__setstate__"):
+            raise AttributeError(name)
+        return Fluent()
+
+    def __call__(self):
+        return "called"
 
 
 @functools.cache
@@ -75,6 +102,10 @@ class Toolbox(asyncdag.Actor, concurrency_groups={"side": 1}):
     double = Doubler()
     binary = staticmethod(functools.partial(int, base=2))
     largest = max
+    halve = in_a_thread(lambda self, number: number / 2)
+    miscounted = in_a_thread(numbers)
+    bound = Binder(where)
+    api = Fluent()
 
     @functools.lru_cache(maxsize=2)  # noqa: B019
     def once(self, key):
@@ -123,10 +154,17 @@ async def test_the_outermost_async_def_decides_what_is_a_stream(toolbox):
         toolbox.all_numbers()
 
 
+async def test_a_decorator_may_give_a_future_of_the_result_but_not_of_a_stream(toolbox):
+    assert await toolbox.halve(3) == 1.5
+    with pytest.raises(TypeError, match="miscounted is a stream, but its decorator gave a Future"):
+        await collect(toolbox.miscounted(1))
+
+
 async def test_a_method_need_not_be_a_function(toolbox):
     assert await toolbox.aside() == ("aside", "side")
     assert [await toolbox.double(4), await toolbox.binary("11"), await toolbox.largest(1, 2)] == [8, 3, 2]
     assert [await toolbox.kind(1), await toolbox.kind("")] == ["number", "thing"]
+    assert [await toolbox.bound("here"), await toolbox.api()] == [("here", None), "called"]
     assert not {"ten", "Settings"} & set(dir(toolbox))
 
 
