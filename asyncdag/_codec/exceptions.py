@@ -19,9 +19,8 @@ class _Salvage(NamedTuple):
     """A second try at an exception that does not pickle whole."""
 
     encode: _Encode
-    trying: frozenset[int]
-    """The exceptions whose attributes are being tried."""
-    notes: list[str]
+    notes: list[str] | None
+    """What has been left out. It is `None` in the trial of one attribute."""
 
 
 _salvage: ContextVar[_Salvage | None] = ContextVar("asyncdag.salvage", default=None)
@@ -38,11 +37,8 @@ def reduce(error: BaseException) -> object:
     base = _builtin_base(cls)
     if base.__module__ != "builtins":
         return NotImplemented
-    if (salvage := _salvage.get()) is not None:
-        if id(error) in salvage.trying:
-            return tuple, ()  # an attribute leads back to its exception, which is no flaw
-        if not _pickles(error, salvage.encode, None):
-            return _reduce_partly(error, salvage)
+    if (salvage := _salvage.get()) is not None and not _pickles(error, salvage.encode, None):
+        return _reduce_partly(error, salvage)
     custom = cls.__reduce__ is not base.__reduce__ or isinstance(cls.__reduce_ex__, types.FunctionType)
     if custom or cls is base:
         return NotImplemented
@@ -63,8 +59,8 @@ def _take_apart(error: BaseException) -> tuple[tuple[object, ...], dict[str, obj
 
 def encode_partly(error: BaseException, encode: _Encode) -> tuple[Payload, list[str]]:
     """Encode an exception, and those within it, less the attributes that do not pickle. Return notes of those too."""
-    salvage = _Salvage(encode, frozenset(), [])
-    return _encode_under(salvage, error, encode), salvage.notes
+    notes: list[str] = []
+    return _encode_under(_Salvage(encode, notes), error, encode), notes
 
 
 def _encode_under(salvage: _Salvage | None, value: object, encode: _Encode) -> Payload:
@@ -85,12 +81,36 @@ def _pickles(value: object, encode: _Encode, salvage: _Salvage | None) -> bool:
 
 def _reduce_partly(error: BaseException, salvage: _Salvage) -> object:
     args, state = _take_apart(error)
-    trial = _Salvage(salvage.encode, salvage.trying | {id(error)}, [])
+    if salvage.notes is None:  # this one's own attributes are tried when its turn comes
+        return tuple, ((type(error), *_less(state, args, [name for name in state if name != "args"])),)
+    trial = _Salvage(salvage.encode, None)
     lost = [name for name, value in state.items() if name != "args" and not _pickles(value, salvage.encode, trial)]
+    text = ""
+    with contextlib.suppress(Exception):
+        text = str(error)
     if lost:
         salvage.notes.append(f"Left out of {type(error).__name__}, as they cannot be pickled: {', '.join(lost)}.")
-    # None, since the class's own `__str__` or `__getattr__` may count on their being there.
-    return _create, (type(error), args), {**state, **dict.fromkeys(lost)}, None, None, set_attributes
+    args, state = _less(state, args, lost)
+    return _create, (type(error), args), (state, text), None, None, _fill_partly
+
+
+def _less(state: dict[str, Any], args: tuple[object, ...], lost: list[str]) -> tuple[Any, dict[str, object]]:
+    """Put `None` for some attributes, also among the `args`. The class's own methods may count on their being there."""
+    gone = {id(state[name]) for name in lost}
+    args, kept = (tuple(None if id(arg) in gone else arg for arg in each) for each in (args, state["args"]))
+    return args, {**state, **dict.fromkeys(lost), "args": kept}
+
+
+def _fill_partly(error: BaseException, rest: tuple[Mapping[str, object], str]) -> None:
+    state, text = rest
+    set_attributes(error, state)
+    try:
+        str(error)
+    except Exception:  # it reads what was left out, so a subclass gives the text that it had
+        cls = type(error)
+        members = {"__str__": lambda self: text, "__slots__": (), "__module__": cls.__module__}
+        with contextlib.suppress(Exception):
+            set_attributes(error, {"__class__": type(cls.__name__, (cls,), members)})
 
 
 def _create(cls: type, args: tuple[Any, ...]) -> Any:
