@@ -74,3 +74,32 @@ async def test_an_annotation_may_name_what_only_a_type_checker_imports():
 
     async with asyncdag.compile(pay) as graph:
         assert await graph.execute(Price(2)) == 5
+
+
+TYPED = """
+type Prices = list[Decimal]
+type Words = list[str]
+
+def first[T: Decimal](items: list[T], prices: Prices, words: Words) -> T:
+    return items[0], Words.__value__
+"""
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="the syntax is from Python 3.12")
+async def test_so_may_a_type_parameter_or_an_alias(worker):
+    names = {"__name__": __name__}
+    exec(TYPED, names)
+    assert await worker.apply(names["first"], [7], [], []) == (7, list[str])
+
+
+async def test_a_plain_ray_actor_gets_values_of_a_class_that_it_cannot_import(on_ray):
+    import ray
+
+    @ray.remote
+    class Opener:
+        def open(self, box, extra):
+            return box.content + extra
+
+    opener, extra = Opener.remote(), ray.put(2)
+    async with asyncdag.compile(lambda box: opener.open.bind(box, extra=extra)) as graph:
+        assert await graph.execute(Box(1)) == 3

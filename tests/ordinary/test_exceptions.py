@@ -25,17 +25,19 @@ def raising(make):
     return function
 
 
-async def test_an_http_error_arrives_without_its_response(worker):
+@pytest.mark.parametrize("by_object_ref", [False, True])
+async def test_an_http_error_arrives_without_its_response(worker, by_object_ref):
     def fetch(self):
         response = open(__file__, "rb")  # noqa: SIM115
         self.refusal = urllib.error.HTTPError("http://example.invalid", 429, "Slow down", {}, response)
         raise self.refusal
 
     with pytest.raises(urllib.error.HTTPError, match="429: Slow down") as caught:
-        await worker.run(fetch)
+        await (worker.run.remote if by_object_ref else worker.run)(fetch)
     await worker.run(lambda self: self.refusal.close())
-    assert (caught.value.code, caught.value.url, caught.value.fp) == (429, "http://example.invalid", None)
-    assert "Left out of HTTPError, as they cannot be pickled: fp" in describe(caught.value)
+    error = getattr(caught.value, "cause", caught.value)  # Ray wraps it
+    assert (error.code, error.url, error.fp) == (429, "http://example.invalid", None)
+    assert "Left out of HTTPError, as they cannot be pickled: fp" in describe(error)
 
 
 async def test_a_builtin_exception_keeps_its_other_attributes(worker):
@@ -61,3 +63,35 @@ async def test_so_does_one_in_a_group_or_with_a_reduce_of_its_own(worker):
 async def test_a_value_is_never_sent_in_part(worker):
     with pytest.raises(asyncdag.Error, match="cannot be pickled"):
         await worker.echo(Busy("disk", threading.Lock()))
+
+
+async def test_many_that_all_lead_to_each_other(worker):
+    def make():
+        errors = [Busy(number, threading.Lock()) for number in range(30)]
+        for error in errors:
+            error.others = errors
+        return errors[0]
+
+    with pytest.raises(Busy) as caught:
+        await worker.apply(raising(make))
+    assert [(error.args, error.lock) for error in caught.value.others] == [((number,), None) for number in range(30)]
+
+
+class Refused(Exception):
+    """Its `args` are what it was called with, and its text needs the response."""
+
+    def __init__(self, status, response):
+        self.status, self.response = status, response
+
+    def __str__(self):
+        return f"{self.status}, locked: {self.response.locked()}"
+
+
+async def test_one_that_needs_the_attribute_keeps_its_text(worker):
+    async def relay():
+        await worker.apply(raising(lambda: Refused(429, threading.Lock())))
+
+    for call in (relay, lambda: worker.apply(relay)):
+        with pytest.raises(Refused) as caught:
+            await call()
+        assert (str(caught.value), caught.value.args) == ("429, locked: False", (429, None))

@@ -68,7 +68,7 @@ async def test_what_an_actor_holds_is_freed_when_it_stops(tmp_path):
     assert not path.exists()
 
 
-@pytest.mark.parametrize(("text", "label"), [("Shard(\n  3)", "Shard( 3)"), (None, "Shard")])
+@pytest.mark.parametrize(("text", "label"), [("Shard(\n  3)", "Shard( 3)"), (None, "Shard"), ("\udce9", r"\udce9")])
 async def test_rays_logs_name_an_actor_by_its_repr_if_that_works(on_ray, text, label):
     class Shard(asyncdag.Actor):
         def __repr__(self):

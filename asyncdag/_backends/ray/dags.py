@@ -19,6 +19,7 @@ from ..._graph.placeholders import Binding, Foreign, Placeholder
 from ..._interfaces import Gone
 from . import private
 from .deaths import DEATHS, reason
+from .pickling import for_plain_actor
 
 
 @dataclass
@@ -28,7 +29,8 @@ class _PlainCall:
     options: dict[str, object]
 
     async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        refs = getattr(self.handle, self.method).options(**self.options).remote(*args, **kwargs)
+        method = getattr(self.handle, self.method).options(**self.options)
+        refs = method.remote(*map(for_plain_actor, args), **{k: for_plain_actor(v) for k, v in kwargs.items()})
         try:
             return tuple([await ref for ref in refs]) if isinstance(refs, list) else await refs
         except asyncio.CancelledError:

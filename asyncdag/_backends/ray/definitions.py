@@ -10,6 +10,9 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
+Alias: Any = getattr(typing, "TypeAliasType", None)
+"""What a `type` statement makes, from Python 3.12."""
+
 
 def reduce_cached_function(function: Any) -> object:
     """The receiver's cache starts empty."""
@@ -19,6 +22,21 @@ def reduce_cached_function(function: Any) -> object:
 
 def _cached_function(function: Callable[..., object], parameters: dict[str, Any]) -> object:
     return functools.lru_cache(**parameters)(function)
+
+
+def can_evaluate(value: object, *attributes: str) -> bool:
+    """Type parameters and aliases are evaluated at first use, and may name what only a type checker imports."""
+    try:
+        for attribute in attributes:
+            getattr(value, attribute, None)
+    except NameError:
+        return False
+    return True
+
+
+def reduce_alias(alias: Any) -> object:
+    meaning = alias.__value__ if can_evaluate(alias, "__value__") else Any
+    return functools.partial(Alias, type_params=alias.__type_params__), (alias.__name__, meaning)
 
 
 def _reduce_cached_property(member: functools.cached_property[object]) -> object:

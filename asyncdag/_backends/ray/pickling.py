@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 import sys
 import threading
@@ -14,9 +15,10 @@ import ray.cloudpickle
 from ray.actor import ActorHandle
 from ray.dag import DAGNode
 
+from ..._codec.exceptions import set_attributes
 from ..._codec.names import CachedFunction, has_name
 from ..._codec.payloads import Payload
-from ..._codec.values import SymbolicValue, ValuePickler, decode
+from ..._codec.values import SymbolicValue, ValuePickler, capture, decode, restore
 from ..._parts import ProcessPart, parts
 from . import definitions, private
 from .importing import importable
@@ -31,6 +33,7 @@ class _Classes(ProcessPart):
         self.by_token: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
         self.complete: weakref.WeakSet[type] = weakref.WeakSet()
         self.by_name: weakref.WeakSet[object] = weakref.WeakSet()
+        self.any_only_here = False
 
 
 def _is_only_here(module: object) -> bool:
@@ -38,7 +41,34 @@ def _is_only_here(module: object) -> bool:
 
     Telling cloudpickle so, by `register_pickle_by_value`, would change the user's own Ray calls too.
     """
-    return isinstance(module, str) and module != "__main__" and module in sys.modules and not importable(module)
+    if not isinstance(module, str) or module == "__main__" or module not in sys.modules or importable(module):
+        return False
+    parts[_Classes].any_only_here = True
+    return True
+
+
+class Encoded:
+    """Turns into the value that its payload holds when Ray unpickles it."""
+
+    def __init__(self, payload: Payload) -> None:
+        self._payload = payload
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return restore, (self._payload,)
+
+
+def for_plain_actor(argument: object) -> object:
+    """Return what to give Ray, which would send by name even what is from a module that workers lack."""
+    if parts[_Classes].any_only_here and type(argument) is not ray.ObjectRef:
+        return Encoded(capture(argument))
+    return argument
+
+
+def encode_in_place(error: Exception) -> None:
+    """Have Ray pickle this one exception as we do. Its own way calls `__init__` with the `args`, which may not fit."""
+    with contextlib.suppress(Exception):
+        reduction = Encoded(capture(error)).__reduce__()
+        set_attributes(error, {"__reduce_ex__": lambda protocol: reduction})
 
 
 class _Definer(ValuePickler, ray.cloudpickle.Pickler):  # type: ignore[misc]
@@ -62,6 +92,10 @@ class _Definer(ValuePickler, ray.cloudpickle.Pickler):  # type: ignore[misc]
             return definitions.reduce_cached_function(value)
         if kind is types.ModuleType and _is_only_here(value.__name__):
             return private.module_by_value(value)
+        if kind is TypeVar and not definitions.can_evaluate(value, "__bound__", "__constraints__", "__default__"):
+            return TypeVar, (value.__name__,)
+        if kind is definitions.Alias and not (importable(value.__module__) and has_name(value)):
+            return definitions.reduce_alias(value)
         if kind is TypeVar and _is_only_here(value.__module__):
             return private.type_variable_by_value(value)
         if issubclass(kind, DAGNode):

@@ -15,26 +15,16 @@ from ray.exceptions import AsyncioActorExit
 
 from ..._actor.processes import ActorProcess
 from ..._codec.payloads import Payload
-from ..._codec.values import restore
 from ..._graph.specs import ActorSpec
 from ..._interfaces import ActorConfig
 from ..._transport import service
 from . import private
+from .pickling import Encoded, encode_in_place
 from .references import CONTROL, RayRef
 
 _NO_LIMIT = 2**31 - 1  # the user's limits are enforced by our loops; Ray's would hold up our own calls
 _STOP_SECONDS = 5.0
 _MAX_LABEL = 200
-
-
-class _Decoded:
-    """Turns into the value that its payload holds when Ray unpickles it."""
-
-    def __init__(self, payload: Payload) -> None:
-        self._payload = payload
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return restore, (self._payload,)
 
 
 class Shell:
@@ -88,12 +78,16 @@ class Shell:
     async def ask(self, function: Callable[..., Awaitable[object]], args: tuple[object, ...]) -> object:
         return await function(self._process, *args)
 
-    async def call(self, function: Callable[..., Awaitable[Payload]], args: tuple[object, ...]) -> _Decoded:
+    async def call(self, function: Callable[..., Awaitable[Payload]], args: tuple[object, ...]) -> Encoded:
         task = asyncio.current_task()
         assert task is not None
         self._calls.add(task)
         task.add_done_callback(self._calls.discard)
-        return _Decoded(await function(self._process, *args))
+        try:
+            return Encoded(await function(self._process, *args))
+        except Exception as error:
+            encode_in_place(error)
+            raise
 
     async def exit(self) -> None:
         if self._calls:  # Ray would answer them with the actor's death
@@ -106,7 +100,7 @@ def _label(instance: object) -> str:
     if instance is None or type(instance).__repr__ is object.__repr__:
         return ""
     try:
-        return " ".join(repr(instance)[:_MAX_LABEL].split())
+        return " ".join(repr(instance)[:_MAX_LABEL].split()).encode(errors="backslashreplace").decode()
     except Exception:  # it may need what only the lifespan sets
         return ""
 
