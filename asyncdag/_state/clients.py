@@ -87,7 +87,9 @@ class Client(Receiver):
                 self._send(self._link, id, message)
             else:
                 self._unsent[id] = message
-                if self._link is None and not self._connecting:
+                if self._link is not None:
+                    self._send_unsent(self._link)
+                elif not self._connecting:
                     self._via = scope.via
                     self._connect()
             await pending.waiter

@@ -60,7 +60,7 @@ class StateService:
         try:
             owner = self.owner
             if owner and not parts[Scopes].broken and time.monotonic() - owner.asked_at > _IDLE_SECONDS:
-                owner.resign()
+                owner.retire()
                 self.owner, self._former = None, owner
                 service.start(service.blocking(owner.close))
         finally:

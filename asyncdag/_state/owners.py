@@ -56,6 +56,11 @@ class Owner(Receiver):
             self._closed = True
             self._scopes.watched.clear()
 
+    def retire(self) -> None:
+        """Resign in a session that goes on. It runs on the service loop."""
+        self.resign()
+        current_hub().ports.pop(self._port, None)
+
     def close(self) -> None:
         """It may block."""
         self.resign()
