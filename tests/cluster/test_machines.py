@@ -1,5 +1,6 @@
 """Machines that differ from the usual one, or from each other."""
 
+import errno
 import os
 
 import numpy as np
@@ -57,6 +58,19 @@ async def test_an_actor_listens_though_its_nodes_address_cannot_be_bound(cluster
 def test_an_address_that_can_be_bound_is_the_only_one():
     with listeners._listen_on_tcp("127.0.0.1") as listening:
         assert listening.getsockname()[0] == "127.0.0.1"
+
+
+def test_loopback_is_never_widened_to_every_interface(monkeypatch):
+    tried = []
+
+    def refuse(address, **options):
+        tried.append(address[0])
+        raise OSError(errno.EADDRNOTAVAIL, "Cannot assign requested address")
+
+    monkeypatch.setattr(listeners.socket, "create_server", refuse)
+    with pytest.raises(OSError, match="Cannot assign"):
+        listeners._listen_on_tcp("127.0.0.1")
+    assert tried == ["127.0.0.1"]
 
 
 async def test_an_error_names_the_socket_file_that_was_tried(cluster, monkeypatch):

@@ -7,7 +7,7 @@ import logging
 import psutil
 import pytest
 import ray
-from process.watching import until
+from process.watching import Program, until
 from ray._common.utils import get_system_memory
 from ray._private.utils import get_used_memory
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
@@ -147,3 +147,15 @@ async def test_a_kill_for_want_of_memory(cluster, monkeypatch, restarts):
             with pytest.raises(asyncdag.ActorDiedError):
                 await worker.apply(eat, 1500)
         await assert_dead(worker, "(?i)memory", start(worker.apply(eat, 1500)))
+
+
+def test_a_program_ends_quietly_with_a_dead_actor_that_it_never_stopped(cluster, tmp_path):
+    (script := tmp_path / "main.py").write_text(
+        "import asyncdag\n"
+        "class Absent(asyncdag.Actor, num_cpus=0, runtime_env={'working_dir': 'file:///absent.zip'}): ...\n"
+        "actor = Absent.remote()\n"
+        "asyncdag.shutdown()\n"
+    )
+    with Program(script, tmp_path, RAY_ADDRESS=cluster.address) as program:
+        assert program.finish() == ""
+        assert "asyncdag" not in program.stderr
