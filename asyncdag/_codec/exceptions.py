@@ -85,7 +85,7 @@ def _reduce_partly(error: BaseException, salvage: _Salvage) -> object:
         return tuple, ((type(error), *_less(state, args, [name for name in state if name != "args"])),)
     trial = _Salvage(salvage.encode, None)
     lost = [name for name, value in state.items() if name != "args" and not _pickles(value, salvage.encode, trial)]
-    text = ""
+    text = None
     with contextlib.suppress(Exception):
         text = str(error)
     if lost:
@@ -101,9 +101,11 @@ def _less(state: dict[str, Any], args: tuple[object, ...], lost: list[str]) -> t
     return args, {**state, **dict.fromkeys(lost), "args": kept}
 
 
-def _fill_partly(error: BaseException, rest: tuple[Mapping[str, object], str]) -> None:
+def _fill_partly(error: BaseException, rest: tuple[Mapping[str, object], str | None]) -> None:
     state, text = rest
     set_attributes(error, state)
+    if text is None:  # it had none to lose
+        return
     try:
         str(error)
     except Exception:  # it reads what was left out, so a subclass gives the text that it had

@@ -13,6 +13,6 @@ CachedFunction = type(functools.cache(abs))
 def has_name(value: Any) -> bool:
     """Return whether a class or a function is what its module and name lead to."""
     found = sys.modules.get(value.__module__)
-    for part in getattr(value, "__qualname__", getattr(value, "__name__", "")).split("."):
+    for part in (getattr(value, "__qualname__", "") or getattr(value, "__name__", "")).split("."):
         found = getattr(found, part, None)
     return found is value
