@@ -95,3 +95,13 @@ async def test_one_that_needs_the_attribute_keeps_its_text(worker):
         with pytest.raises(Refused) as caught:
             await call()
         assert (str(caught.value), caught.value.args) == ("429, locked: False", (429, None))
+
+
+async def test_one_that_never_had_a_text_keeps_its_very_type(worker):
+    class Mute(Busy):
+        def __str__(self):
+            raise RuntimeError("no text")
+
+    with pytest.raises(Mute) as caught:
+        await worker.apply(raising(lambda: Mute("disk", threading.Lock())))
+    assert (type(caught.value), caught.value.args, caught.value.lock) == (Mute, ("disk",), None)
