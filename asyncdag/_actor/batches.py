@@ -18,8 +18,8 @@ from .._graph.plans import Node
 from .._graph.specs import Batching
 from .._transport import service
 from .context import CURRENT, Activity, CallInfo, is_destruction
-from .edges import Pack
 from .limits import Limiter
+from .packing import Pack
 from .resources import LoopResources, MethodGetter
 
 

@@ -149,6 +149,7 @@ class Call(Activity):
                     if type(result) is CoroutineType or node.awaits(result):
                         result = await result
                     outputs = node.pack(result) if node.batcher is None else list(result)
+                    del result  # so that memory which only the result refers to can be passed on
                     if self._entry is not None and not (self.cancelled or node.streams):
                         self._entry.keep(outputs)
         except BaseException as error:

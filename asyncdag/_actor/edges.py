@@ -4,61 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import heapq
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
-from .._codec.failures import unsendable
-from .._codec.payloads import SIZED, ByReference, Payload, size_of
-from .._codec.values import encode
-from .._graph.placeholders import selector
+from .._codec.payloads import SIZED, Payload, size_of
 from .._graph.plans import CALLER, Carries, Edge
 from .._protocol.addresses import Replicas, SitePorts
 from .._protocol.credit import EDGE_WINDOW, MESSAGE_COST, ReceiveWindow, SendWindow
 from .._protocol.messages import PUT, Ack, PackedContext
 from .._transport.links import Link
 
-_NOTHING = object()
 _MAX_ROUTES = 1024
 
 Heading: TypeAlias = tuple[int, Replicas, PackedContext | None, Payload]
 """What every `Put` of an attempt says: its id, its replicas, its context and its variables."""
-Pack: TypeAlias = Callable[[Any], list[Payload]]
-
-
-def packer(edges: Sequence[Edge], what: str, by_reference_in: int | None = None) -> Pack:
-    """Return a function from a value to each edge's payload. Readers at the site `by_reference_in` get no copy."""
-    steps = [(selector(edge.parts), edge.target_site == by_reference_in and bool(edge.parts)) for edge in edges]
-    if len(steps) == 1 and not steps[0][1]:
-        return _packer_for_one(steps[0][0], what)
-
-    def pack(value: Any) -> list[Payload]:
-        payloads: list[Payload] = []
-        last: object = _NOTHING
-        for select, by_reference in steps:
-            part = value if select is None else select(value)
-            if by_reference:
-                payloads.append(ByReference(part))
-                continue
-            if part is not last:
-                try:
-                    last, payload = part, encode(part)
-                except Exception as error:
-                    raise unsendable(what, error) from error
-            payloads.append(payload)
-        return payloads
-
-    return pack
-
-
-def _packer_for_one(select: Callable[[Any], Any] | None, what: str) -> Pack:
-    def pack(value: Any) -> list[Payload]:
-        part = value if select is None else select(value)
-        try:
-            return [encode(part)]
-        except Exception as error:
-            raise unsendable(what, error) from error
-
-    return pack
 
 
 class Outlet(SendWindow):

@@ -15,7 +15,8 @@ from .._protocol.messages import Failed, Install, SiteFailed
 from .._transport.links import Link
 from .batches import Batchers
 from .caching import ResultCache
-from .edges import Edges, RoutedOutlets, packer
+from .edges import Edges, RoutedOutlets
+from .packing import packer
 from .records import Record
 from .resources import LoopResources, MethodGetter
 

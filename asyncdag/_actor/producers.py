@@ -13,7 +13,8 @@ from .._protocol.messages import ITEM, End
 from .._transport import service
 from .._transport.writing import BATCH_SECONDS
 from .context import Activity
-from .edges import Outlet, Pack
+from .edges import Outlet
+from .packing import Pack
 
 _TURN_SECONDS = 0.001
 """How long a producer that never awaits may keep its loop from turning."""

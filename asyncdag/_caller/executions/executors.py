@@ -7,8 +7,8 @@ import weakref
 from asyncio import get_running_loop
 from collections.abc import Callable, Iterable
 
-from ..._actor.edges import packer
 from ..._actor.limits import UNLIMITED, Limiter
+from ..._actor.packing import packer
 from ..._actor.propagation import Propagation
 from ..._codec.failures import Failure
 from ..._graph.plans import Plan
