@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from benchmarks.workloads import MIB, Shape
 
@@ -68,14 +68,15 @@ class Suite:
     nodes: int = 1
 
 
-def race(title: str, lead: float, *others: str, **shape: object) -> Row:
-    everyone = (US, "cgraph", "cgraph-asyncio", "ray", "xoscar", "monarch", *others)
+def race(title: str, lead: float, *others: str, without: str = "", **shape: object) -> Row:
+    peers = ("cgraph", "cgraph-asyncio", "ray", "xoscar", "monarch")
+    everyone = (US, *(peer for peer in peers if peer.partition("-")[0] != without), *others)
     metric = "rate" if "callers" in shape else "median"
-    return Row(title, "graph", (Shape(**shape),), everyone, metric, lead, p99=True, limit=20)
+    return Row(title, "graph", (Shape(**shape),), everyone, metric, lead, p99=True, limit=30)
 
 
-def alone(title: str, options: dict[str, object] | None = None, metric: str = "median", **shape: object) -> Row:
-    return Row(title, "graph", (Shape(**shape), options), metric=metric)
+def alone(title: str, metric: str = "median", **shape: object) -> Row:
+    return Row(title, "graph", (Shape(**shape),), metric=metric)
 
 
 def linear(what: str, prefix: str, *sizes: int) -> list[Bound]:
@@ -86,18 +87,41 @@ def linear(what: str, prefix: str, *sizes: int) -> list[Bound]:
     ]
 
 
+RECORDS = {"actors": 2, "method": "step"}
+LARGE = {"actors": 4, "array_bytes": 16 * MIB}
 GRAPHS = Suite(
     {
-        "echo": race("echo, 1 actor", 2, "floor"),
-        "echo-sequential": alone("echo, sequential=True", {"sequential": True}),
-        "chain": race("chain of 4", 1.5, actors=4),
-        "fan-out": race("fan-out to 4", 1.5, actors=4, fan_out=True),
-        "echo-64": race("echo, 64 callers", 5, callers=64),
-        "chain-64": race("chain of 4, 64 callers", 5, actors=4, callers=64),
-        "naps-1000": race("chain of 2 awaiting 10 ms, 1,000 callers", 4, actors=2, method="nap", callers=1000),
-        "array-1": race("1 MiB array through 2", 2, "floor", actors=2, array_bytes=MIB),
-        "array-64": race("64 MiB array through 2", 1.1, "floor", actors=2, array_bytes=64 * MIB, seconds=1),
+        "echo": race("an integer, 1 actor", 2, "floor"),
+        "echo-sequential": race("the same, sequential=True", 1.2, sequential=True),
+        "chain": race("an integer through 4", 2, actors=4),
+        "fan-out": race("an integer to 4", 1.5, actors=4, fan_out=True),
+        "echo-64": race("an integer, 1 actor, 64 callers", 5, callers=64),
+        "chain-64": race("an integer through 4, 64 callers", 5, actors=4, callers=64),
+        "naps-1000": race("2 nodes that await 10 ms, 1,000 callers", 4, actors=2, method="nap", callers=1000),
+        "record": race("a record through 2", 2.5, **RECORDS),
+        "record-64": race("a record through 2, 64 callers", 5, callers=64, **RECORDS),
+        "array-1": race("1 MiB through 2", 2, "floor", actors=2, array_bytes=MIB),
+        "array-16": race("16 MiB through 4, x + 1", 1.1, "floor", **LARGE),
+        "in-place": race("16 MiB through 4, x += 1", 3, method="add_in_place", **LARGE),
+        # Compiled Graph hangs when a node returns the array that it was given.
+        "same": race("16 MiB through 4, unchanged", 6, without="cgraph", method="same", **LARGE),
+        "readers": race("16 MiB to 4 readers", 1, method="touch", fan_out=True, **LARGE),
+        "array-64": race("64 MiB through 2", 1.1, "floor", actors=2, array_bytes=64 * MIB, seconds=1),
+        # Last, since a variable that has been propagated stays so.
+        "record-features": replace(
+            race("a record through 2 pools, 64 callers, retries, propagation", 5, callers=64, **RECORDS),
+            method="graph_with_features",
+        ),
     }
+)
+
+STATE_DICT = {"actors": 2, "method": "same", "array_bytes": 4 * MIB}
+TENSORS = Suite(
+    {
+        "tensor": replace(alone("one tensor of 4 MiB through 2", tensors=1, **STATE_DICT), needs="torch"),
+        "tensors": replace(alone("1,024 tensors of 4 KiB through 2", tensors=1024, **STATE_DICT), needs="torch"),
+    },
+    (Bound("1,024 tensors against one", "tensors", ("tensor", US), at_most=10),),
 )
 
 BURNS = {"metric": "rate", "actors": 2, "method": "burn"}
@@ -105,7 +129,7 @@ SCALING = Suite(
     {
         "in-turn": alone("two 5 ms stages, in turn", **BURNS),
         "overlap": alone("two 5 ms stages, 4 callers", callers=4, **BURNS),
-        "overlap-sequential": alone("the same, sequential=True", {"sequential": True}, callers=4, **BURNS),
+        "overlap-sequential": alone("the same, sequential=True", sequential=True, callers=4, **BURNS),
         **{f"nodes-{n}": Row(f"chain of {n:,} nodes on 4 actors", "long_chain", (n,)) for n in (10, 100, 1000)},
         **{
             f"flight-{n}": alone(f"{n:,} in flight", metric="cpu", actors=2, method="nap", callers=n, seconds=1)
@@ -154,8 +178,8 @@ STATE = Suite(
 
 FAULTS = Suite(
     {
-        "retries-0": alone("echo, 64 callers, retries=0", {"retries": 0}, "rate", callers=64),
-        "retries-3": alone("echo, 64 callers, retries=3", {"retries": 3}, "rate", callers=64),
+        "retries-0": alone("echo, 64 callers, retries=0", "rate", callers=64),
+        "retries-3": alone("echo, 64 callers, retries=3", "rate", retries=3, callers=64),
         "far-echo": Row("echo across Ray nodes", "far_echo", (), (US, "ray"), lead=5),
         "death": Row("kill -9 to the caller's error", "death"),
         "restart": Row("kill -9 to the first good execution", "restart", (), (US, "ray")),
@@ -193,6 +217,7 @@ SERVING = Suite(
 
 SUITES = {
     "graphs": GRAPHS,
+    "tensors": TENSORS,
     "scaling": SCALING,
     "memory": MEMORY,
     "state": STATE,

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from benchmarks.measure import WINDOW, Figures, check, repeated, timed
+import numpy as np
+
+from benchmarks.measure import WINDOW, Figures, Step, check, repeated, timed
+from benchmarks.values import PAGE, Record, make_record, make_state_dict
 
 Call = Callable[[Any], Awaitable[Any]]
 
@@ -28,35 +31,73 @@ QUERIES = [question.format(it) for question in ("how do I close {}?", "why is {}
 
 @dataclass(frozen=True)
 class Shape:
-    """A graph whose every node returns its input plus one, so that a skipped node shows in the result."""
+    """A graph whose every node runs one method. All but `same` and `touch` add one, so that a skipped node shows."""
 
     actors: int = 1
     fan_out: bool = False
-    method: str = "add"  # "nap" first waits NAP seconds, and "burn" computes for BURN seconds
+    method: str = "add"  # "nap" first waits NAP seconds, "burn" computes for BURN seconds, and "step" takes a record
     callers: int = 1
     array_bytes: int = 0
+    tensors: int = 0  # If any, the bytes are a dict of this many tensors.
     seconds: float = WINDOW
+    sequential: bool = False  # This and `retries` are options of asyncdag's, which its peers ignore.
+    retries: int = 0
 
 
-async def time_graph(call: Call, shape: Shape) -> Figures:
+def integer_step(call: Call, shape: Shape) -> Step:
     async def chain(i: int) -> None:
         check(await call(i), i + shape.actors)
 
     async def fan_out(i: int) -> None:
         check(await call(i), [i + 1] * shape.actors)
 
-    async def arrays(i: int) -> None:
+    return fan_out if shape.fan_out else chain
+
+
+def record_step(call: Call, shape: Shape) -> Step:
+    first = make_record()
+
+    async def step(i: int) -> None:
+        result = await call(Record(i, first.text, first.tokens, first.vector, first.labels))
+        check((result.id, result.text, result.vector.shape), (i + shape.actors, first.text, first.vector.shape))
+
+    return step
+
+
+def array_step(call: Call, shape: Shape) -> Step:
+    array = np.ones(shape.array_bytes // 8)
+    added = 0 if shape.method == "same" else shape.actors
+
+    async def step(i: int) -> None:
         # One element in every page is new and checked, so a receiver pays for mapping all that it was given.
-        array[::512] = i
+        array[::PAGE] = i
         result = await call(array)
-        check(result.shape, array.shape)
-        check(bool((result[::512] == i + shape.actors).all()), True)
+        if shape.fan_out:
+            check(list(result), [i * len(array) // PAGE] * shape.actors)
+        else:
+            check(result.shape, array.shape)
+            check(bool((result[::PAGE] == i + added).all()), True)
 
+    return step
+
+
+def state_dict_step(call: Call, shape: Shape) -> Step:
+    state = make_state_dict(shape.tensors, shape.array_bytes)
+    last = next(reversed(state))
+
+    async def step(i: int) -> None:
+        state[last][-1] = i
+        result = await call(state)
+        check((len(result), result[last][-1].item()), (shape.tensors, i))
+
+    return step
+
+
+async def time_graph(call: Call, shape: Shape) -> Figures:
     if shape.array_bytes:
-        import numpy as np
-
-        array = np.ones(shape.array_bytes // 8)
-    step = arrays if shape.array_bytes else fan_out if shape.fan_out else chain
+        step = (state_dict_step if shape.tensors else array_step)(call, shape)
+    else:
+        step = (record_step if shape.method == "step" else integer_step)(call, shape)
     for i in range(PRIMERS):
         await step(i)
     return await timed(step, shape.callers, shape.seconds)

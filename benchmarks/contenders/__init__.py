@@ -7,3 +7,7 @@ class Base:
 
     async def stop(self) -> None:
         """Runs once in the process, after its last row."""
+
+    async def graph_with_features(self, shape):
+        """A peer runs the plain graph: no pools, retries or propagated variable."""
+        return await self.graph(shape)

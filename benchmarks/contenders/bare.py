@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+import numpy as np
 import uvloop
 
 from benchmarks.contenders import Base
@@ -48,8 +49,6 @@ class Floor(Base):
 
     async def copies(self, shape):
         """The nodes' own work in one process, and a memcpy into used memory for each hop."""
-        import numpy as np
-
         first, *others = [np.ones(shape.array_bytes // 8) for _ in range(shape.actors + 1)]
 
         async def call(x):

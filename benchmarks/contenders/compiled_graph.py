@@ -8,6 +8,7 @@ import time
 import ray
 from ray.dag import InputNode, MultiOutputNode
 
+from benchmarks import values
 from benchmarks.contenders.on_ray import OnRay, placed
 from benchmarks.workloads import NAP, time_graph
 
@@ -32,6 +33,15 @@ class Stage:
         time.sleep(NAP)
         return x + 1
 
+    def step(self, record):
+        return values.next_record(record)
+
+    def add_in_place(self, x):
+        return values.add_in_place(x)
+
+    def touch(self, x):
+        return values.touch(x)
+
 
 class Blocking(OnRay):
     enable_asyncio = False
@@ -53,10 +63,10 @@ class Blocking(OnRay):
         dag = node.experimental_compile(
             enable_asyncio=self.enable_asyncio,
             _max_inflight_executions=max(BUFFERS, shape.callers),
-            _buffer_size_bytes=shape.array_bytes + 4096,
+            _buffer_size_bytes=shape.array_bytes + 8192,
         )
         figures = await time_graph(self.caller(dag, shape), shape)
-        if shape.array_bytes:  # Teardown would wait 30 s for actors that have read an array.
+        if shape.array_bytes or shape.method == "step":  # Teardown would wait 30 s for actors that have read an array.
             for _ in methods:
                 ray.kill(self.stages.pop(0))
         dag.teardown()  # An idle graph spins, and would slow the next row.

@@ -4,6 +4,7 @@ import asyncio
 
 from monarch.actor import Actor, concurrent_endpoint, endpoint, shutdown_context, this_host
 
+from benchmarks import values
 from benchmarks.contenders import Base
 from benchmarks.workloads import NAP, time_graph
 
@@ -17,6 +18,22 @@ class Stage(Actor):
     async def nap(self, x):
         await asyncio.sleep(NAP)
         return x + 1
+
+    @endpoint
+    async def step(self, record):
+        return values.next_record(record)
+
+    @endpoint
+    async def add_in_place(self, x):
+        return values.add_in_place(x)
+
+    @endpoint
+    async def same(self, x):
+        return x
+
+    @endpoint
+    async def touch(self, x):
+        return values.touch(x)
 
 
 class Monarch(Base):
@@ -32,7 +49,7 @@ class Monarch(Base):
 
         async def call(x):
             if shape.fan_out:
-                return list((await self.mesh.add.call(x)).values())
+                return list((await getattr(self.mesh, shape.method).call(x)).values())
             for method in methods:
                 x = await method(x)
             return x

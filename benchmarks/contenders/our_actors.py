@@ -6,6 +6,7 @@ import signal
 import time
 
 import asyncdag
+from benchmarks import values
 from benchmarks.measure import check, drive
 from benchmarks.workloads import BATCH_SIZE, BATCH_WAIT, BURN, NAP, Embedder
 
@@ -29,6 +30,18 @@ class Stage(asyncdag.Actor):
     async def nap(self, x):
         await asyncio.sleep(NAP)
         return x + 1
+
+    async def step(self, record):
+        return values.next_record(record)
+
+    async def add_in_place(self, x):
+        return values.add_in_place(x)
+
+    async def same(self, x):
+        return x
+
+    async def touch(self, x):
+        return values.touch(x)
 
     async def burn(self, x):
         until = time.thread_time() + BURN  # CPU time, so that two stages on one core cannot seem to overlap.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 from functools import partial
 from time import perf_counter
 
@@ -11,6 +12,8 @@ from benchmarks.contenders.on_ray import OnRay, placed
 from benchmarks.contenders.our_actors import Model, Stage
 from benchmarks.measure import busy_processes, check, growth_since, metered, repeated, resident_sizes
 from benchmarks.workloads import Shape, time_embedding, time_graph, time_restart, time_stream
+
+REQUEST = contextvars.ContextVar("request")
 
 
 def chain(stages, nodes, method="add"):
@@ -22,8 +25,8 @@ def chain(stages, nodes, method="add"):
     return pipeline
 
 
-def fan_out(stages):
-    return lambda x: [stage.add.bind(x) for stage in stages]
+def fan_out(stages, method):
+    return lambda x: [getattr(stage, method).bind(x) for stage in stages]
 
 
 async def growth_over(step, count, callers):
@@ -61,11 +64,22 @@ class AsyncDag(OnRay):
 
     # Graphs
 
-    async def graph(self, shape, options=None):
+    async def graph(self, shape):
         stages = await self.stages(shape.actors)
-        pipeline = fan_out(stages) if shape.fan_out else chain(stages, shape.actors, shape.method)
-        async with asyncdag.compile(pipeline, **options or {}) as graph:
+        pipeline = fan_out(stages, shape.method) if shape.fan_out else chain(stages, shape.actors, shape.method)
+        async with asyncdag.compile(pipeline, sequential=shape.sequential, retries=shape.retries) as graph:
             return await time_graph(graph.execute, shape)
+
+    async def graph_with_features(self, shape):
+        """Each stage is a pool of two, and the graph has retries and a propagated variable."""
+        stages = await self.stages(2 * shape.actors)
+        pools = [asyncdag.pool(stages[i : i + 2]) for i in range(0, len(stages), 2)]
+        token = asyncdag.propagate(REQUEST).set("4bf92f3577b34da6")
+        try:
+            async with asyncdag.compile(chain(pools, shape.actors, shape.method), retries=2) as graph:
+                return await time_graph(graph.execute, shape)
+        finally:
+            REQUEST.reset(token)
 
     # Scaling
 

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 import ray
 
+from benchmarks import values
 from benchmarks.contenders.on_ray import OnRay, placed
 from benchmarks.measure import check, drive, metered
 from benchmarks.workloads import NAP, Shape, time_graph, time_restart, time_stream
@@ -19,6 +20,18 @@ class Stage:
     async def nap(self, x):
         await asyncio.sleep(NAP)
         return x + 1
+
+    async def step(self, record):
+        return values.next_record(record)
+
+    async def add_in_place(self, x):
+        return values.add_in_place(x)
+
+    async def same(self, x):
+        return x
+
+    async def touch(self, x):
+        return values.touch(x)
 
     async def pid(self):
         return os.getpid()
@@ -60,6 +73,7 @@ def caller(stages, shape):
 
     async def call(x):
         if shape.fan_out:
+            x = ray.put(x) if shape.array_bytes else x  # One copy for all of its readers.
             return ray.get([method(x) for method in methods])
         for method in methods:
             x = method(x)  # Passing the ref sends a large value from actor to actor.

@@ -4,6 +4,7 @@ import asyncio
 
 import xoscar
 
+from benchmarks import values
 from benchmarks.contenders import Base
 from benchmarks.workloads import NAP, time_graph
 
@@ -15,6 +16,18 @@ class Stage(xoscar.StatelessActor):  # It takes no lock, so calls overlap.
     async def nap(self, x):
         await asyncio.sleep(NAP)
         return x + 1
+
+    async def step(self, record):
+        return values.next_record(record)
+
+    async def add_in_place(self, x):
+        return values.add_in_place(x)
+
+    async def same(self, x):
+        return x
+
+    async def touch(self, x):
+        return values.touch(x)
 
 
 class Xoscar(Base):
