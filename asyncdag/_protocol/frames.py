@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import marshal
 import struct
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -70,7 +69,7 @@ class FrameParser:
         self.partial: _Partial | None = None
         """A frame whose body is being read straight into place."""
         self.counts: list[int] = []
-        self.messages: deque[tuple[int, Any]] = deque()
+        self.messages: list[tuple[int, Any]] = []
         """The kind and the fields of each."""
         self._on_frame = on_frame
 

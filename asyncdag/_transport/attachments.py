@@ -81,7 +81,7 @@ class Attachments:
 
     # Sending
 
-    def detach(self, kind: int, message: Fields) -> list[bytes]:
+    def detach(self, kind: int, message: Fields) -> list[Buffer]:
         """Return the frames of a message, having copied its buffers. If this raises, nothing has been sent."""
         fields: list[object] = list(message)
         payloads: list[_Field] = []
@@ -111,11 +111,11 @@ class Attachments:
 
     def _copy(
         self, buffers: list[Sequence[Buffer]], loans: list[Segment]
-    ) -> tuple[list[_Place], list[_Region], list[bytes]]:
+    ) -> tuple[list[_Place], list[_Region], list[Buffer]]:
         sizes = [sum(map(len, pieces)) for pieces in buffers]
         places: list[_Place] = [(0, 0, 0)] * len(buffers)
         regions: list[_Region] = []
-        frames: list[bytes] = []
+        frames: list[Buffer] = []
         for group in group_by_size(sizes):
             pieces: list[Buffer] = []
             size = 0
@@ -134,7 +134,7 @@ class Attachments:
                     at += len(piece)
                 regions.append((segment.name, size, True))
             else:
-                frames += header(BLOB, name, size), *map(bytes, pieces)
+                frames += header(BLOB, name, size), *[memoryview(bytes(piece)) for piece in pieces]
                 regions.append((name, size, False))
         return places, regions, frames
 

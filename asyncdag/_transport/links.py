@@ -45,7 +45,8 @@ class Link:
         """Queue a message, whole, or raise and queue nothing. The caller then flushes, or has its writer settle."""
         self.send_fields(KINDS[type(message)], message[:])
 
-    def send_fields(self, kind: int, fields: Fields) -> None:
+    def send_fields(self, kind: int, fields: Fields, small: bool = False) -> None:
+        """`small` is the sender's word that no field is a `BufferPayload`."""
         raise NotImplementedError
 
     def flush(self) -> None:
@@ -86,7 +87,7 @@ class Link:
 class LoopbackLink(Link):
     """From a loop to itself. It delivers at once."""
 
-    def send_fields(self, kind: int, fields: Fields) -> None:
+    def send_fields(self, kind: int, fields: Fields, small: bool = False) -> None:
         message = TYPES[kind]._make((*fields[:-1], own(fields[-1])))
         try:
             self.deliver(message)

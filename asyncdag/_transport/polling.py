@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import ctypes
+import functools
+from collections.abc import Callable
 from time import perf_counter
 
 from . import service
@@ -14,10 +16,10 @@ _LATE_SECONDS = 12e-6
 """A yield that takes this long has let another process run, so there are more of those than cores."""
 _HOGGED_SECONDS = 300e-6
 """One that takes this long has met a process that does not yield, and a message may have waited for that."""
-_MAX_STRETCH = 5
-"""The time that others use does not count as polling, but a poll lasts no more than this many times its length."""
 _SHORT_BATCH_SECONDS = 100e-6
 """With a core to spare, the reader is awake, so a write is cheap and lets it work alongside."""
+_IDLE_TURNS = 3
+"""With a core to spare, this many turns pass between yields. They run no Python, and so hold up no message."""
 _GAIN_SECONDS = 5e-6
 """About what polling saves each time that there is traffic."""
 _MAX_LOSS_SECONDS = 0.0015
@@ -27,10 +29,10 @@ _sched_yield = ctypes.CDLL(None).sched_yield  # os.sched_yield keeps the GIL fro
 
 
 class Poller:
-    """Each of its turns also writes what has gathered, so it owns the loop's `writer`."""
+    """It owns the loop's `writer`, as what it learns of the cores sets how long output gathers."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, seconds: float) -> None:
-        self.writer = WriteScheduler(self.note_traffic, service.call_later)
+        self.writer = WriteScheduler(self._call_soon, self.note_traffic, service.call_later)
         self.read_at = 0.0
         """When the loop last read one of its links, and so knew of all that had messages."""
         self._loop = loop
@@ -39,38 +41,42 @@ class Poller:
         self._polling = seconds > 0
         self._noticed_at = self._poll_until = self._paused_until = self._loss = 0.0
         self._pause = _SHORTEST_PAUSE
+        self._next: Callable[[], object] = self._turn
+        self._after_idle_turns: Callable[[], object] = self._turn
+        for _ in range(_IDLE_TURNS):
+            self._after_idle_turns = functools.partial(loop.call_soon, self._after_idle_turns)
+
+    def _call_soon(self, callback: Callable[[], object]) -> None:
+        self._loop.call_soon(callback, context=self._context)
 
     def note_traffic(self) -> None:
-        if not self.writer.turn_due and (self._polling or self.writer.dirty):
-            self._loop.call_soon(self._turn, context=self._context)
-            self.writer.turn_due = True
+        if self._polling and not self.writer.awake and not self._loop.is_closed():
+            self._call_soon(self._turn)
+            self.writer.awake = True
 
     def _turn(self) -> None:
-        writer = self.writer
-        writer.turn_due = False
-        if writer.dirty:
-            writer.flush()
-        now = perf_counter()
+        writer, now = self.writer, perf_counter()
+        writer.awake = False
         if self._polling and (self.read_at > self._noticed_at or writer.flushed_at > self._noticed_at):
-            # Do not yield yet: the tasks that the traffic woke are about to run.
+            # Do not yield yet: the tasks that the traffic woke may be about to run.
             self._noticed_at = now
             self._loss = self._loss - _GAIN_SECONDS if self._loss > _GAIN_SECONDS else 0.0
             self._poll_until = now + self._seconds
         elif now < self._poll_until:
             # Yield the core: with more loops than cores, a bare spin starves the peer that we are waiting for.
             _sched_yield()
-            if (away := perf_counter() - now) < _LATE_SECONDS:
-                writer.batch_seconds = _SHORT_BATCH_SECONDS
-            else:
+            if (away := perf_counter() - now) > _LATE_SECONDS:
                 self._note_crowding(away)
+                return
+            writer.batch_seconds, self._next = _SHORT_BATCH_SECONDS, self._after_idle_turns
         else:
             return
-        self._loop.call_soon(self._turn, context=self._context)
-        writer.turn_due = True
+        self._loop.call_soon(self._next, context=self._context)
+        writer.awake = True
 
     def _note_crowding(self, away: float) -> None:
-        self.writer.batch_seconds = BATCH_SECONDS
-        self._poll_until = min(self._poll_until + away, self._noticed_at + _MAX_STRETCH * self._seconds)
+        """End the poll, as another process wants the core. That one keeps it awake."""
+        self.writer.batch_seconds, self._next = BATCH_SECONDS, self._turn
         if away > _HOGGED_SECONDS:
             self._loss += away
             if self._loss > _MAX_LOSS_SECONDS:
@@ -89,4 +95,4 @@ class Poller:
     def restart(self) -> None:
         """Forget the next turn, in case an interrupt ended it before it had begun."""
         if perf_counter() > self._poll_until:
-            self.writer.turn_due = False
+            self.writer.awake = False

@@ -19,47 +19,54 @@ class Writable(Protocol):
 class WriteScheduler:
     def __init__(
         self,
-        note_traffic: Callable[[], None],
+        call_soon: Callable[[Callable[[], None]], None],
+        stay_awake: Callable[[], None],
         call_elsewhere: Callable[[float, Callable[[], None]], object],
         clock: Callable[[], float] = perf_counter,
     ) -> None:
-        """`note_traffic` has the loop flush when it next turns. `call_elsewhere` has another thread call, later."""
+        """`call_soon` has the loop call when it next turns. `call_elsewhere` has another thread call, later."""
         self.dirty: dict[Writable, None] = {}
         """The links that have messages queued."""
         self.clogged: dict[Writable, None] = {}
         """Those whose sockets are full."""
-        self.turn_due = False
-        """Whether the loop has had a `note_traffic` that it has yet to act on."""
+        self.awake = False
+        """Whether the loop is polling, so that `stay_awake` has nothing to do."""
         self.flushed_at = 0.0
         self.batch_seconds = BATCH_SECONDS
-        self._note_traffic = note_traffic
+        self._call_soon = call_soon
+        self._stay_awake = stay_awake
         self._call_elsewhere = call_elsewhere
         self._clock = clock
         self._seen_at = 0.0
         self._watched = self._gathering = False
 
-    def flush(self) -> None:
-        dirty, self._gathering = self.dirty, False
-        for link in [*dirty]:
-            dirty.pop(link, None)
-            try:
-                link.flush()
-            except BaseException:
-                dirty[link] = None
-                self.watch()
-                raise
-        self.flushed_at = self._clock()
-
     def settle(self, alone: bool = False) -> None:
         """Write now if the sender is `alone` or enough has gathered, and otherwise at the end of this turn."""
         if alone or self._clock() - self.flushed_at > self.batch_seconds:
-            self.flush()
-            if not self.turn_due:
-                self._note_traffic()
+            dirty = self.dirty
+            for link in [*dirty]:
+                try:
+                    dirty.pop(link, None)
+                    link.flush()
+                except BaseException:
+                    dirty[link] = None
+                    self.watch()
+                    raise
+            self.flushed_at = self._clock()
+            if not self.awake:
+                self._stay_awake()
         elif not self._gathering:
             self.watch()
-            self._note_traffic()
-            self._gathering = bool(self.dirty)
+            self._call_soon(self._end_turn)
+            self._gathering = True
+
+    def flush(self) -> None:
+        self.settle(alone=True)
+
+    def _end_turn(self) -> None:
+        self._gathering = False
+        if self.dirty:
+            self.flush()
 
     def watch(self) -> None:
         """Have another thread write for this loop, should a call block it while output is waiting."""

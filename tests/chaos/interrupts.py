@@ -35,10 +35,10 @@ def _queueing(strike):
     """Before a value's message is queued, when those of the same attempt on other edges may have been."""
     send = SocketLink.send_fields
 
-    def interrupted(link, kind, fields):
+    def interrupted(link, kind, fields, *small):
         if _has_value(kind, fields):
             strike()
-        send(link, kind, fields)
+        send(link, kind, fields, *small)
 
     return [mock.patch.object(SocketLink, "send_fields", interrupted)]
 
@@ -59,25 +59,27 @@ def _copying(strike):
 
 def _writing(strike):
     """When half of a frame is on the socket, in a write that follows the queueing of a value."""
-    send, push, loaded = SocketLink.send_fields, Pipe.push, set()
+    send, flush, loaded = SocketLink.send_fields, Pipe.flush, set()
 
-    def note(link, kind, fields):
+    def note(link, kind, fields, *small):
         if _has_value(kind, fields):
             loaded.add(link.pipe)
-        send(link, kind, fields)
+        send(link, kind, fields, *small)
+
+    def half_and_then_the_rest(pipe, writes):
+        head = pipe.backlog[0]
+        yield pipe.socket.send(head[: len(head) // 2])
+        strike()
+        yield from writes
 
     def interrupted(pipe):
-        if pipe in loaded and pipe.backlog and not service.is_here() and not _in_a_state_call():
-            loaded.discard(pipe)
-            head, *rest = pipe.backlog
-            pipe.backlog.clear()
-            pipe.backlog.append(head[: len(head) // 2])
-            push(pipe)
-            pipe.backlog += [head[len(head) // 2 :], *rest]
-            strike()
-        push(pipe)
+        if pipe not in loaded or pipe.secure or service.is_here() or _in_a_state_call():
+            return flush(pipe)
+        loaded.discard(pipe)
+        with pipe.lock, mock.patch.object(pipe, "_writes", half_and_then_the_rest(pipe, pipe._writes)):
+            return flush(pipe)
 
-    return [mock.patch.object(SocketLink, "send_fields", note), mock.patch.object(Pipe, "push", interrupted)]
+    return [mock.patch.object(SocketLink, "send_fields", note), mock.patch.object(Pipe, "flush", interrupted)]
 
 
 def _in_a_state_call():

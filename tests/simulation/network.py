@@ -29,7 +29,7 @@ class MemoryLink(Link):
         """Each message with the time of its arrival. `None` is the end of the stream."""
         self._reading = False
 
-    def send_fields(self, kind, fields):
+    def send_fields(self, kind, fields, small=False):
         if self.open:
             self._outbox.append(TYPES[kind]._make(own(f) if type(f) is BufferPayload else f for f in fields))
             self.hub.writer.dirty[self] = None
@@ -68,7 +68,8 @@ class MemoryLink(Link):
             except Exception as error:
                 self.report(message, error)
         self._reading = False
-        self.hub.poller.note_traffic()
+        if self.hub.writer.dirty:
+            self.hub.writer.settle()
 
     def cut(self, lose_all=False):
         """Lose the last of what is on its way, in both directions. Each end finds out in its own time."""

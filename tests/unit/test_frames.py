@@ -48,7 +48,7 @@ def parse(data, reads):
         for _ in range(runs if data and count else 1):
             parser.parse()
         while parser.messages:
-            found = parser.messages.popleft()
+            found = parser.messages.pop(0)
             yield found if type(found) is tuple else (BATCH, 0, marshal.dumps([found], 2))
         if not data:
             return

@@ -10,13 +10,15 @@ class Bench:
 
     def __init__(self):
         self.now = 1.0
-        self.turns_asked = 0
+        self.next_turn = []
         self.timers = []
-        self.writer = WriteScheduler(self._note_traffic, lambda *timer: self.timers.append(timer), lambda: self.now)
+        self.writer = WriteScheduler(
+            self.next_turn.append, lambda: None, lambda *timer: self.timers.append(timer), lambda: self.now
+        )
         self.writer.flush()
 
-    def _note_traffic(self):
-        self.turns_asked += 1
+    def turn(self):
+        self.next_turn.pop()()
 
     def dirty_link(self):
         link = Link()
@@ -53,7 +55,10 @@ def test_a_busy_loop_leaves_its_output_for_the_end_of_the_turn(bench):
     link = bench.dirty_link()
     bench.now += BATCH_SECONDS / 2
     bench.writer.settle()
-    assert link.writes == 0 and bench.turns_asked == 1
+    bench.writer.settle()
+    assert link.writes == 0 and len(bench.next_turn) == 1
+    bench.turn()
+    assert link.writes == 1
 
 
 def test_a_busy_loop_writes_once_for_each_batch_of_time(bench):

@@ -21,6 +21,13 @@ PENDING = NotImplemented
 
 
 class Attempt:
+    # Most attempts never read these, and so do not pay for setting them.
+    taken = False
+    """Whether anything of it may have run. If not, it can go elsewhere without spending a retry."""
+    in_flight = False
+    dequeued: asyncio.Event | None = None
+    """If it has had to wait to be sent, this is set when that wait is over."""
+
     def __init__(self, id: int, execution: int, route: Route, outputs: int, waiter: asyncio.Future[None]) -> None:
         self.id = id
         self.execution = execution
@@ -29,15 +36,11 @@ class Attempt:
         self.values: list[Payload] = [PENDING] * outputs
         self.waiter = waiter
         """Is done when the attempt is concluded, or its stream has begun."""
-        self.taken = False
-        """Whether anything of it may have run. If not, it can go elsewhere without spending a retry."""
-        self.in_flight = self.concluded = self.cancelled = self.skipped = False
+        self.concluded = self.cancelled = self.skipped = False
         self.failure: Failure | None = None
         self.returned: tuple[Payload] | None = None
         self.inbox: Inbox | None = None
         self.on_drained: Callable[[], object] | None = None
-        self.dequeued: asyncio.Event | None = None
-        """If it has had to wait to be sent, this is set when that wait is over."""
 
     def conclude(self, failure: Failure | None = None) -> None:
         if not self.concluded:
@@ -95,9 +98,13 @@ class AttemptTable:
             self._events.cancelled(attempt)
 
     def _drain(self, attempt: Attempt) -> None:
-        attempt.conclude()
+        attempt.concluded = True
+        if not attempt.waiter.done():
+            attempt.waiter.set_result(None)
         attempt.in_flight = False
         del self.by_id[attempt.id]
+        if attempt.inbox is not None:
+            attempt.inbox.wake()
         if attempt.cancelled:
             self._events.drained(attempt)
         if attempt.on_drained is not None:

@@ -93,7 +93,6 @@ class Deployment(Receiver):
         self.port = new_port()
         self.hub = hub
         self.loop = hub.loop
-        self.new_future = hub.loop.create_future
         self._writer = hub.writer
         self.caller = hub.resident(CallerLoop)
         self.retired = self.closed = False
@@ -136,32 +135,43 @@ class Deployment(Receiver):
 
     # Attempts
 
-    def submit(self, attempt: Attempt, source: InputSource | None, dequeued: bool = False) -> None:
+    def submit(self, attempt: Attempt, source: InputSource | None) -> None:
         """Send an attempt, as soon as its route is open. With no source, only conclude it then."""
         route = attempt.route
-        if not dequeued and (route.queued or not route.is_open()):
-            self.caller.queue.add(attempt, functools.partial(self.submit, attempt, source, True))
+        if route.queued or not route.is_open():
+            self.caller.queue.add(attempt, functools.partial(self.send, attempt, source))
             if self.retired:  # a moment ago, and perhaps by this very route
                 self._wind_down()
-            return
+        else:
+            route.clear = route.ready  # which another thread may just have reset
+            self.send(attempt, source)
+
+    def send(self, attempt: Attempt, source: InputSource | None) -> None:
+        """Send an attempt whose route is open."""
         if source is None:
             attempt.conclude()
             return
         if self._ordered:
             attempt.id, self._turns = self._turns, self._turns + 1  # its inputs have been captured, so none is skipped
         heading, payloads = source.inputs(attempt)
-        sent = 0
+        alone, sent = not self.attempts.by_id, 0
         try:
             self.attempts.add(attempt)
-            for outlet in route.feeds:
+            for outlet in attempt.route.feeds:
                 outlet.put(heading, payloads[sent])
                 sent += 1
-            self._writer.settle(len(self.attempts.by_id) <= 1)
+                if outlet.room <= 0:
+                    self._reset_routes()
+            self._writer.settle(alone)
         except BaseException:
             # Some of its edges may have had their message, and others not. No other attempt is harmed by that.
             self.damaged = True
             self.retire()
             raise
+
+    def _reset_routes(self) -> None:
+        for route in self.routes.values():
+            route.clear = False
 
     def abandon(self, attempt: Attempt, failure: Failure | None = None) -> None:
         self.attempts.abandon(attempt, failure)
@@ -170,6 +180,7 @@ class Deployment(Receiver):
             self._wind_down()
 
     def cancelled(self, attempt: Attempt) -> None:
+        attempt.route.clear = False
         attempt.route.abandoned.charge(MESSAGE_COST)
         self._tell(attempt.route.placements, lambda port: Cancel(port, attempt.id))
 
@@ -182,10 +193,7 @@ class Deployment(Receiver):
         for placement in placements:
             if placement.link is not None:
                 placement.link.send(message(placement.port))
-        if self.loop.is_closed():
-            self._writer.flush()
-        else:
-            self._writer.settle(len(self.attempts.by_id) <= 1)
+        self._writer.settle(len(self.attempts.by_id) <= 1 or self.loop.is_closed())
 
     # Messages
 
@@ -195,7 +203,9 @@ class Deployment(Receiver):
             inlet = self._edges.inlets[link, edge_id]
         except KeyError:
             inlet = self._edges.open_inlet(link, edge_id, replicas)
-        inlet.take(cost)
+        inlet.due_in -= cost
+        if inlet.due_in <= 0:
+            inlet.ack()
         if (attempt := self.attempts.by_id.get(attempt_id)) is None:
             return
         if inlet.streams and payload is not SKIP:

@@ -76,6 +76,8 @@ class Route:
         self.placements = placements
         """By site."""
         self.ready = False
+        self.clear = False
+        """Whether it is known to be open, with none queued. Whatever could make that untrue resets it."""
         self.feeds: list[Outlet] = []
         self.abandoned = SendWindow(EDGE_WINDOW)
         """Counts its attempts that are over but have not drained, as each still has messages on their way."""
@@ -85,10 +87,7 @@ class Route:
 
     def is_open(self) -> bool:
         """Return whether an attempt can be sent now."""
-        for outlet in self.feeds:
-            if outlet.room <= 0:
-                return False
-        return self.ready and self.abandoned.room > 0
+        return self.ready and not self.abandoned.full and not any(outlet.full for outlet in self.feeds)
 
 
 class InstallEvents(Protocol):
@@ -194,4 +193,4 @@ class Installer:
         """Open no more routes, and close those that are open. Any thread may call this."""
         self.stopped = True
         for route in list(self.routes.values()):
-            route.ready = False
+            route.ready = route.clear = False

@@ -163,17 +163,16 @@ class Execution:
                 replicas = self._choose_replicas()
             if self.attempt is not None:
                 attempt_id = executor.scopes.new_number()
-        deployment = executor.latest()
-        if (
-            deployment is None
-            or deployment.loop is not get_running_loop()
-            or deployment.retired
-            or (route := deployment.routes.get(replicas)) is None
-        ):
+        deployment, loop = executor.latest(), get_running_loop()
+        route = None if deployment is None or deployment.loop is not loop else deployment.routes.get(replicas)
+        if deployment is None or route is None or not route.clear:
             deployment, route = executor.route(self.targets, replicas)
         self.deployment = deployment
-        self.attempt = attempt = Attempt(attempt_id, self.number, route, executor.output_count, deployment.new_future())
-        deployment.submit(attempt, source)
+        self.attempt = attempt = Attempt(attempt_id, self.number, route, executor.output_count, loop.create_future())
+        if route.clear:
+            deployment.send(attempt, source)
+        else:
+            deployment.submit(attempt, source)
         return attempt
 
     async def send(self, source: InputSource | None) -> Attempt:

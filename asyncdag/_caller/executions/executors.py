@@ -107,6 +107,7 @@ class Executor:
         failure = Failure.closed(self.plan.name)
         for deployment in self.deployments():
             deployment.retired = True
+            deployment.installer.stop()
             if deployment.loop is here:
                 deployment.close(failure)
             else:
