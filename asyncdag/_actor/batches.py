@@ -20,7 +20,7 @@ from .._transport import service
 from .context import CURRENT, Activity, CallInfo, is_destruction
 from .limits import Limiter
 from .packing import Pack
-from .resources import LoopResources, MethodGetter
+from .resources import LoopResources
 
 
 class _Item(NamedTuple):
@@ -43,15 +43,11 @@ class Batch(Activity):
     def __init__(self, resources: LoopResources, name: str, items: Mapping[_Answer, _Item]) -> None:
         self.resources = resources
         self.limiter = resources.limiter
-        self.propagated = ()
         self.name = name
         self.items = items
         self.wanted = len(items)
         self.cancelled = False
         self.entitled = self.held = True
-        self.waits = 0
-        self.waiting = ""
-        self.task = None
 
     def info(self) -> CallInfo:
         contexts = tuple(item.context for item in self.items.values())
@@ -64,13 +60,13 @@ class Batch(Activity):
             if self.task is not None:
                 self.task.cancel()
 
-    async def run(self, get_method: MethodGetter) -> None:
+    async def run(self, method: str) -> None:
         CURRENT.set(self)
         try:
             if not self.cancelled:
                 self.task = asyncio.current_task()
                 self.resources.hub.writer.flush()
-                results = get_method()([item.value for item in self.items.values()])
+                results = getattr(self.resources.actor.instance, method)([item.value for item in self.items.values()])
                 self.answer(self._checked(await results if inspect.isawaitable(results) else results))
         except BaseException as error:
             if is_destruction(error, self.task):
@@ -79,6 +75,11 @@ class Batch(Activity):
         finally:
             self.task = None
             self.give_up_slot()
+
+    def fail(self, error: BaseException) -> None:
+        """End a batch whose task never took its first step."""
+        self.answer([error] * len(self.items))
+        self.give_up_slot()
 
     def _checked(self, results: Any) -> list[Any]:
         # A mapping or a table has a length too, but gives its keys.
@@ -109,12 +110,12 @@ class Batch(Activity):
 class Batcher:
     """Serves one method on one loop, for all graphs and direct calls."""
 
-    def __init__(self, resources: LoopResources, name: str, get_method: MethodGetter, batching: Batching) -> None:
+    def __init__(self, resources: LoopResources, method: str, batching: Batching) -> None:
         self.places = Limiter(batching.max_size)
         """Those in the next batch. A call has one in place of a slot, so others wait with their inputs not taken up."""
         self._resources = resources
-        self._name = name
-        self._get_method = get_method
+        self._method = method
+        self._name = f"{resources.actor.name}.{method}"
         self._batching = batching
         self._waiting: OrderedDict[_Answer, _Item] = OrderedDict()
         self.running: dict[_Answer, Batch] = {}
@@ -125,8 +126,7 @@ class Batcher:
         """Return the call's outputs."""
         answer: _Answer = self._resources.loop.create_future()
         if not self._gathering:
-            self._resources.start_task(self._gather(), f"{self._name} (gathering)")
-            self._gathering = True
+            self._start_gathering()
         self._waiting[answer] = _Item(call, value, pack, contextvars.copy_context(), arrived + self._batching.max_wait)
         if len(self._waiting) >= self._batching.max_size:
             self._wake()
@@ -146,6 +146,16 @@ class Batcher:
             raise BaseException.with_traceback(result.error, result.traceback)
         return result
 
+    def _start_gathering(self) -> None:
+        self._resources.start_task(self._gather(), f"{self._name} (gathering)").add_done_callback(self._gathered)
+        self._gathering = True
+
+    def _gathered(self, task: asyncio.Task[object]) -> None:
+        if task.cancelled() or task.exception():  # the user's code may cancel it, even before its first step
+            self._gathering = False
+            for answer in self._waiting:
+                answer.cancel()
+
     def _wake(self) -> None:
         if self._filled is not None:
             service.wake(self._filled)
@@ -157,21 +167,23 @@ class Batcher:
 
     async def _gather(self) -> None:
         resources = self._resources
-        try:
-            if not self._waiting:  # an eager task factory has started it before its first item
-                await asyncio.sleep(0)
-            while self._waiting:
-                if (delay := self._delay()) > 0:
-                    self._filled = resources.loop.create_future()
-                    await asyncio.wait([self._filled], timeout=max(delay, 0.001))
-                    continue
-                await resources.limiter.acquire()
+        if not self._waiting:  # an eager task factory has started it before its first item
+            await asyncio.sleep(0)
+        while self._waiting:
+            if (delay := self._delay()) > 0:
+                self._filled = resources.loop.create_future()
+                await asyncio.wait([self._filled], timeout=max(delay, 0.001))
+                continue
+            await resources.limiter.acquire()
+            try:
                 # A batch that blocked the loop has left results to send, and items to read, before the next one.
                 for _ in range(3 if len(self._waiting) < self._batching.max_size else 1):
                     await asyncio.sleep(0)
-                self._start()
-        finally:
-            self._gathering = False
+            except BaseException:
+                resources.limiter.release()
+                raise
+            self._start()
+        self._gathering = False
 
     def _start(self) -> None:
         items: dict[_Answer, _Item] = {}
@@ -185,10 +197,10 @@ class Batcher:
         batch = Batch(self._resources, self._name, items)
         self.running.update(dict.fromkeys(items, batch))
         try:
-            self._resources.start_task(batch.run(self._get_method), self._name)
+            task = self._resources.start_task(batch.run(self._method), self._name)
+            task.add_done_callback(lambda _: batch.fail(asyncio.CancelledError()) if task.cancelled() else None)
         except Exception as error:
-            batch.answer([error] * len(items))
-            batch.give_up_slot()
+            batch.fail(error)
 
 
 class Batchers:
@@ -199,9 +211,8 @@ class Batchers:
         self._by_method: dict[str, Batcher] = {}
 
     def of(self, node: Node) -> Batcher:
-        name, actor = node.method, self._resources.actor
+        name = node.method
         assert isinstance(name, str) and node.batching is not None
         if name not in self._by_method:
-            get_method = actor.method_getter(name)
-            self._by_method[name] = Batcher(self._resources, f"{actor.name}.{name}", get_method, node.batching)
+            self._by_method[name] = Batcher(self._resources, name, node.batching)
         return self._by_method[name]

@@ -6,8 +6,9 @@ import asyncio
 import logging
 import os
 import time
+from asyncio import Task
 from collections import Counter
-from collections.abc import AsyncGenerator, Coroutine, Hashable, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Hashable, Iterable
 from contextvars import ContextVar
 from time import perf_counter
 from types import CoroutineType
@@ -41,23 +42,16 @@ logger = logging.getLogger("asyncdag")
 
 
 class Call(Activity):
-    __slots__ = (
-        "_began",
-        "_calls",
-        "_entry",
-        "_inboxes",
-        "_inputs",
-        "_outlets",
-        "_queued",
-        "heading",
-        "node",
-        "ordinals",
-        "producer",
-        "started",
-    )
+    started = False
+    producer: Producer | None = None
+    ordinals: Counter[Hashable] | None = None
+    """How many calls it has made to each method of each remote object."""
+    _inboxes: tuple[Inbox, ...] = ()
+    _entry: CacheEntry | None = None
+    _began = 0.0
 
     def __init__(
-        self, node: BoundNode, calls: dict[int, Call], heading: Heading, inputs: Sequence[Input], cancelled: bool
+        self, node: BoundNode, calls: dict[int, Call], heading: Heading, inputs: Iterable[Input], cancelled: bool
     ) -> None:
         """It is in `calls` until it is over."""
         self.node = node
@@ -65,26 +59,20 @@ class Call(Activity):
         self.limiter = node.limiter
         self.heading = heading
         self.cancelled = cancelled
-        self.started = self.entitled = self.held = False
-        self.waits = 0
-        self.waiting = ""
-        self.propagated = ()
         self.task = None
-        self.producer: Producer | None = None
-        self.ordinals: Counter[Hashable] | None = None
-        """How many calls it has made to each method of each remote object."""
         self._calls = calls
-        self._inputs = inputs
+        self._inputs = iter(inputs)
+        """Those that it has yet to take up."""
         self._outlets = node.outlets[heading[1]]
-        self._inboxes: tuple[Inbox, ...] = ()
-        self._entry: CacheEntry | None = None
-        self._began = 0.0
         self._queued = perf_counter()
         calls[heading[0]] = self
         resources.active += 1
-        main = self._main(resources.persisted)
+        main, loop = self._main(resources.persisted), resources.loop
         try:
-            self.task = resources.loop.create_task(main, name=node.name, context=resources.context.copy())
+            if loop.get_task_factory() is None:  # `create_task` takes half as long again
+                self.task = Task(main, loop=loop, name=node.name, context=resources.context.copy())
+            else:
+                self.task = loop.create_task(main, name=node.name, context=resources.context.copy())
         except Exception as error:  # from the user's task factory
             main.close()
             self._finish(None, error)
@@ -122,6 +110,11 @@ class Call(Activity):
             if self.started and self.task is not None and not (self.producer and self.producer.closing):
                 self.task.cancel()
 
+    def finish_if_stillborn(self) -> None:
+        """End it if the user's code has cancelled its task before its first step, so that `_main` never ran."""
+        if self.task is not None and self.task.done():
+            self._finish(None, asyncio.CancelledError())
+
     async def _main(self, persisted: dict[ContextVar[Any], Any]) -> None:
         """`persisted` is what its context was copied with."""
         node = self.node
@@ -132,25 +125,26 @@ class Call(Activity):
             if not self.cancelled:
                 self.started = True
                 _set_current(self)
-                if (cache := node.site.cache) is not None:
-                    while (older := self._older_call(cache)) is not None:
+                if node.cache is not None:
+                    while (older := self._older_call(node.cache)) is not None:
                         await self.aside(asyncio.wait([older]), "its earlier attempt to end")
                     outputs = self._claim()
                 if outputs is None:
                     for outlet in self._outlets:
                         if outlet.room <= 0:
+                            await self._wait_for_slot()
                             break
                     else:
-                        self.entitled = self.held = self.limiter.try_acquire()
-                    if not self.held:
-                        await self._wait_for_slot()
+                        self.entitled = self.held = held = self.limiter.try_acquire()
+                        if not held:
+                            await self._wait_for_slot()
                     around = self._begin(persisted)
                     result: Any = self._invoke() if around is None else self._observe(around)
                     if type(result) is CoroutineType or node.awaits(result):
                         result = await result
                     outputs = node.pack(result) if node.batcher is None else list(result)
                     del result  # so that memory which only the result refers to can be passed on
-                    if self._entry is not None and not (self.cancelled or node.streams):
+                    if node.cache is not None and self._entry is not None and not (self.cancelled or node.streams):
                         self._entry.keep(outputs)
         except BaseException as error:
             if is_destruction(error, self.task):
@@ -211,40 +205,34 @@ class Call(Activity):
         self._began = now
         return around
 
-    def _take_inputs(self, wanted: bool) -> list[Any]:
-        """Acknowledge the inputs, and return the values that they bring if those are wanted."""
-        inputs, self._inputs = self._inputs, ()
-        values: list[Any] = []
-        problem = None
-        for inlet, cost, payload in inputs:
-            inlet.take(cost)
-            if type(payload) is Inbox:
-                payload.take_up(reading=True)
-                self._inboxes += (payload,)
-                values.append(Reader(payload))
-            elif wanted and inlet.brings_data:
-                try:
-                    values.append(decode(payload))  # type: ignore[arg-type]
-                except BaseException as error:  # the other inputs must still be acknowledged
-                    problem, wanted = error, False
-        if problem is None:
-            return values
-        if not isinstance(problem, Exception):
-            raise problem
-        raise unreadable(f"An argument of {self.node.name}", problem) from problem
+    def _take_stream(self, inbox: Inbox) -> Reader:
+        inbox.take_up(reading=True)
+        self._inboxes += (inbox,)
+        return Reader(inbox)
 
     def _invoke(self) -> Any:
-        """Return the result, or a coroutine that gives it. For a batch method, that is the outputs."""
-        node, values = self.node, self._take_inputs(True)
+        """Take up the inputs, and return the result or a coroutine that gives it. For a batch, that is the outputs."""
+        node, values = self.node, []
+        for inlet, cost, payload in self._inputs:
+            inlet.due_in -= cost
+            if inlet.due_in <= 0:
+                inlet.ack()
+            if type(payload) is Inbox:
+                values.append(self._take_stream(payload))
+            elif inlet.brings_data:
+                try:
+                    values.append(decode(payload))  # type: ignore[arg-type]
+                except Exception as error:
+                    raise unreadable(f"An argument of {node.name}", error) from error
         if node.batcher is not None:
             args, kwargs = arguments(node.plan, values)
             (item,) = args or kwargs.values()
             return node.batcher.submit(self, item, node.pack, self._queued)
         if node.has_templates:
             args, kwargs = arguments(node.plan, values)
-            result = node.get_method()(*args, **kwargs)
+            result = getattr(node.actor.instance, node.method)(*args, **kwargs)
         else:
-            result = node.get_method()(*values)
+            result = getattr(node.actor.instance, node.method)(*values)
         return self._produce(result) if node.streams else result
 
     def _produce(self, generator: AsyncGenerator[Any, None]) -> Coroutine[None, None, None]:
@@ -280,16 +268,20 @@ class Call(Activity):
                         logger.exception("Messages could not be written.")
             finally:
                 del self._calls[self.heading[0]]
-                self.task = self.producer = None
-                if self._entry is not None:
+                self.task = None
+                if node.streams:
+                    self.producer = None
+                if node.cache is not None and self._entry is not None:
                     self._entry.release(self)
                     self._entry = None
                 if resources.stopping and not resources.active:
                     resources.idle.set()
                 self.give_up_slot()
-            if self._inputs:
-                self._take_inputs(False)
-            if self._inboxes:
+            for inlet, cost, payload in self._inputs:
+                inlet.take(cost)
+                if type(payload) is Inbox:
+                    self._take_stream(payload)
+            if node.reads_streams:
                 for inbox in self._inboxes:
                     inbox.leave(cut=True)
             if self._began:
@@ -302,7 +294,7 @@ class Call(Activity):
     def _send(self, outputs: list[Payload] | None, error: BaseException | None) -> None:
         """Send each edge its one message: a value, or else a skip after the news of its cause."""
         outlets, sent = self._outlets, 0
-        if error is not None or self.producer is not None:
+        if error is not None or self.node.streams:
             outlets, outputs = self._wind_up(outputs, error)
         for outlet in outlets:
             if outputs is not None:

@@ -70,19 +70,17 @@ Around: TypeAlias = Callable[[CallInfo], AbstractContextManager[object]]
 class Activity:
     """A call or a batch: something that holds one of its loop's slots while it runs."""
 
-    __slots__ = ("cancelled", "entitled", "held", "limiter", "propagated", "resources", "task", "waiting", "waits")
-
     resources: LoopResources
     limiter: Limiter
-    task: asyncio.Task[None] | None
+    task: asyncio.Task[None] | None = None
     """`None` once it is over."""
-    propagated: Propagated
+    propagated: Propagated = ()
     cancelled: bool
-    entitled: bool
+    entitled = False
     """Whether it has had its slot and is not over, so that it gets one back after a wait."""
-    held: bool
-    waits: int
-    waiting: str
+    held = False
+    waits = 0
+    waiting = ""
     """What it is waiting for, if that is the library's doing."""
 
     def info(self) -> CallInfo:

@@ -48,7 +48,8 @@ class Outlet(SendWindow):
                 if self._waiting:
                     self._wake_next()
         # Last, and with no call after it, so that if this method raises, nothing has been sent.
-        self.link.send_fields(PUT, (self.port, self._id, cost, attempt_id, replicas, context, variables, payload))
+        fields = self.port, self._id, cost, attempt_id, replicas, context, variables, payload
+        self.link.send_fields(PUT, fields, cost == MESSAGE_COST)
         self.room -= cost
 
     def holds_back(self, attempt_id: int) -> bool:

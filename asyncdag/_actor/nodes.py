@@ -18,7 +18,7 @@ from .caching import ResultCache
 from .edges import Edges, RoutedOutlets
 from .packing import packer
 from .records import Record
-from .resources import LoopResources, MethodGetter
+from .resources import ActorIdentity, LoopResources
 
 logger = logging.getLogger("asyncdag")
 
@@ -64,6 +64,8 @@ class BoundNode:
         self.plan = plan
         self.name = plan.name
         self.streams = plan.streams
+        self.reads_streams = any(edge.carries is Carries.STREAM for edge in plan.inlets)
+        self.cache = site.cache
         self.tally = site.record.tallies[plan.id]
         self.batcher = batchers.of(plan) if plan.batching else None
         self.limiter = self.batcher.places if self.batcher else resources.limiter
@@ -74,10 +76,10 @@ class BoundNode:
         self.pack_item = packer(streams, f"An item of {plan.name}", by_reference_in)
         self.quick = False
         """Whether its last call was so short that other calls' results can wait for the next one."""
-        method = plan.method
-        self.get_method: MethodGetter = (
-            resources.actor.method_getter(method) if isinstance(method, str) else lambda: method
-        )
+        if isinstance(plan.method, str):
+            self.actor, self.method = resources.actor, plan.method
+        else:  # a function that calls a plain Ray actor
+            self.actor, self.method = ActorIdentity(plan.actor, {}, plan.method), "__call__"
         in_order = tuple(Slot(position, 0) for position, edge in enumerate(plan.inlets) if edge.parts)
         self.has_templates = bool(plan.kwargs) or plan.args != in_order
         """Whether its arguments are other than the values that its inlets bring."""

@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import functools
-import operator
 import os
 import threading
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from .._protocol.addresses import LoopAddress
 from .._transport.hubs import Hub
 from .limits import Limiter
-
-MethodGetter: TypeAlias = Callable[[], Callable[..., Any]]
-"""Looks a method up. That is done at each call, as it may have been patched or rebound since the last."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -29,11 +24,9 @@ class ActorIdentity:
     sites: dict[Callable[[], bool], int]
     """For each site on any of its loops: a function that tells whether that is busy, and its deployment's port."""
     instance: object = None
+    """A method is looked up at each call, as it may have been patched or rebound since the last."""
     handle: Callable[[], object] = lambda: None
     exit: Callable[[], object] | None = None
-
-    def method_getter(self, name: str) -> MethodGetter:
-        return functools.partial(operator.attrgetter(f"instance.{name}"), self)
 
 
 class LoopResources:
@@ -62,7 +55,7 @@ class LoopResources:
         context.run(variable.set, value)
         self.context, self.persisted = context, {**self.persisted, variable: value}
 
-    def start_task(self, coroutine: Coroutine[None, None, object], name: str) -> None:
+    def start_task(self, coroutine: Coroutine[None, None, object], name: str) -> asyncio.Task[object]:
         """Start a task in the loop's own context. The lifespan is not left before it ends."""
         try:
             task = self.loop.create_task(coroutine, name=name, context=self.context.copy())
@@ -71,3 +64,4 @@ class LoopResources:
             raise
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
+        return task

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import cast
 
 from .._graph.plans import Carries
-from .._protocol.messages import SKIP, Stopping
+from .._protocol.messages import SKIP
 from .calls import Call, Input
 from .edges import Heading
 from .nodes import BoundNode
@@ -49,27 +49,18 @@ class NodeRunner:
         """Both by attempt."""
         self._is_held_up = is_held_up
         self._resources = node.site.resources
-        self._arity = len(node.plan.inlets)
+        self.arity = len(node.plan.inlets)
         self._patience = _PATIENCE_SECONDS
         self._timer: asyncio.TimerHandle | None = None
         self._moved_at = self._stalled = 0.0
         self._grace = _GRACE_SECONDS
 
-    def receive(self, heading: Heading, entry: Input, cancelled: bool) -> None:
-        resources = self._resources
-        if resources.stopping and not cancelled and (resources.leaving or entry[0].link is not resources.hub.itself):
-            site, cancelled = self.node.site, True
-            site.link.send(Stopping(site.caller_port, site.port, heading[0], False, "it was stopped"))
-        if self._arity == 1:
-            Call(self.node, self.calls, heading, (entry,), cancelled)
-        elif not (join := self._join(heading, entry, cancelled)).missing:
-            Call(self.node, self.calls, join.heading, cast(list[Input], join.inputs), join.skipped)
-
-    def _join(self, heading: Heading, entry: Input, cancelled: bool) -> Join:
+    def join(self, heading: Heading, entry: Input, cancelled: bool) -> None:
+        """Take one of several inputs, and start the call if that was the last."""
         attempt_id, inlet = heading[0], entry[0]
         join = self.joins.get(attempt_id)
         if join is None:
-            join = self.joins[attempt_id] = Join(self._arity, heading)
+            join = self.joins[attempt_id] = Join(self.arity, heading)
         elif inlet.edge.carries is not Carries.TURN:  # which says nothing of the execution that it lets in
             join.heading = heading
         join.inputs[inlet.position] = entry
@@ -81,13 +72,13 @@ class NodeRunner:
             if 2 * (now - self._moved_at) > self._patience:  # slow is not stuck
                 self._patience = min(2 * (now - self._moved_at), _MAX_PATIENCE_SECONDS)
             self._moved_at, self._stalled = now, 0.0
+            Call(self.node, self.calls, join.heading, cast(list[Input], join.inputs), join.skipped)
         elif join.skipped:
             join.take_up()
         elif self._timer is None:
             self._moved_at, self._stalled = perf_counter(), 0.0
             self._patience, self._grace = _PATIENCE_SECONDS, _GRACE_SECONDS
             self._timer = self._resources.loop.call_later(self._patience, self._check_joins)
-        return join
 
     def _check_joins(self) -> None:
         """Take up the inputs of joins that have stopped moving, as they may be holding back what those wait for."""

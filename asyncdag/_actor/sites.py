@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Callable
+from contextvars import Context
 
 from .._codec.failures import Failure
 from .._codec.payloads import Payload
@@ -24,15 +25,18 @@ from .._protocol.messages import (
     PeerLost,
     Put,
     Ready,
+    Stopping,
 )
 from .._transport.links import Link, Receiver
 from .batches import Batchers
+from .calls import Call
 from .nodes import BoundNode, SiteContext
 from .producers import Producer
 from .runners import NodeRunner
 from .streams import Inbox
 
 _RECEIPTS = 4096
+_WATCH_SECONDS = 0.25
 
 
 class SiteRunner(Receiver):
@@ -49,6 +53,7 @@ class SiteRunner(Receiver):
         self._inboxes: dict[tuple[int, int], Inbox] = {}
         self._cancelled: set[int] = set()
         self._dropped = on_drop
+        self._watching = False
 
     def start(self) -> None:
         site = self.site
@@ -130,6 +135,7 @@ class SiteRunner(Receiver):
             inlet = self._inlets[link, edge_id]
         except KeyError:
             inlet = self.site.edges.open_inlet(link, edge_id, replicas)
+        site = self.site
         value: Payload | Inbox = payload
         if payload is SKIP:  # it gets no receipt, as the news of its cause may have been lost with its sender
             cancelled = True
@@ -137,9 +143,37 @@ class SiteRunner(Receiver):
             cancelled = attempt_id in self._cancelled
             if inlet.streams:
                 value = self._inboxes[attempt_id, edge_id] = Inbox(inlet, attempt_id)
-            elif link is not self.site.link:
+            elif link is not site.link:
                 self.receipts.append((attempt_id, edge_id))
-        self.runners[inlet.target].receive((attempt_id, replicas, context, variables), (inlet, cost, value), cancelled)
+            if site.resources.stopping and not cancelled:
+                cancelled = self._refuse(link, attempt_id)
+        if not self._watching:
+            self._watch(list(self.runners.values()))
+        runner, heading = self.runners[inlet.target], (attempt_id, replicas, context, variables)
+        if runner.arity == 1:
+            Call(runner.node, runner.calls, heading, ((inlet, cost, value),), cancelled)
+        else:
+            runner.join(heading, (inlet, cost, value), cancelled)
+
+    def _refuse(self, link: Link, attempt_id: int) -> bool:
+        """On an actor that is stopping: turn an attempt away, unless the loop's own nodes have led to it."""
+        site = self.site
+        if refused := site.resources.leaving or link is not site.resources.hub.itself:
+            site.link.send(Stopping(site.caller_port, site.port, attempt_id, False, "it was stopped"))
+        return refused
+
+    def _watch(self, runners: list[NodeRunner]) -> None:
+        self.site.resources.loop.call_later(_WATCH_SECONDS, self._find_stillborn, runners, context=Context())
+        self._watching = True
+
+    def _find_stillborn(self, runners: list[NodeRunner]) -> None:
+        """End the calls whose tasks never ran. A done callback on each task would cost every call."""
+        self._watching = False
+        unstarted = [call for runner in runners for call in runner.calls.values() if not call.started]
+        if unstarted:
+            self._watch(runners)
+        for call in unstarted:
+            call.finish_if_stillborn()
 
     def _on_item(self, link: Link, item: Item) -> None:
         _, edge, cost, attempt_id, payload = item

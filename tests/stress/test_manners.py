@@ -216,6 +216,33 @@ async def test_a_factory_that_raises_fails_that_batch_only(workshop, ordinal):
     assert await soon(workshop.wrapped_batch(0)) is False
 
 
+def cancel_a_new_task(self, ordinal):
+    """Do what `for task in asyncio.all_tasks(): task.cancel()` does to a task that has yet to take a step."""
+    left, loop = iter(range(ordinal - 1)), asyncio.get_running_loop()
+
+    def factory(loop, coroutine, **options):
+        task = asyncio.Task(coroutine, loop=loop, **options)
+        if next(left, None) is None:
+            loop.set_task_factory(None)
+            task.cancel()
+        return task
+
+    loop.set_task_factory(factory)
+
+
+@pytest.mark.parametrize(
+    ("method", "ordinal"),
+    [("echo", 1), ("wrapped_batch", 1), ("wrapped_batch", 2), ("wrapped_batch", 3)],
+    ids=["call", "item", "gathering", "batch"],
+)
+async def test_a_task_that_is_cancelled_before_its_first_step_fails_its_call_only(workshop, method, ordinal):
+    await workshop.run(cancel_a_new_task, ordinal)
+    with pytest.raises(asyncdag.Error, match="CancelledError"):
+        await soon(getattr(workshop, method)(0))
+    assert not await soon(getattr(workshop, method)(0))
+    await soon(asyncdag.stop(workshop))
+
+
 class Abort(BaseException):
     pass
 
