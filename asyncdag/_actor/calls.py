@@ -23,7 +23,7 @@ from .._interfaces import Backend, Gone
 from .._parts import parts
 from .._protocol.messages import SKIP, Returned, Stopping
 from .._transport.links import UNREAD_SECONDS
-from .._transport.writing import BATCH_SECONDS
+from .._transport.writing import QUICK_SECONDS
 from .caching import CacheEntry, ResultCache
 from .context import CURRENT, Activity, Around, CallInfo, ExecutionContext, ScopeName, is_destruction
 from .edges import Heading, Inlet, Outlet
@@ -345,7 +345,7 @@ class Call(Activity):
     def _record(self, ended: float, outputs: list[Payload] | None) -> None:
         node, began, context = self.node, self._began, self.heading[2]
         running = ended - began
-        node.quick = running < BATCH_SECONDS
+        node.quick = running < QUICK_SECONDS
         tally = node.tally
         tally.calls += 1
         tally.queued += began - self._queued

@@ -11,7 +11,7 @@ from .._codec.payloads import SIZED, Payload, size_of
 from .._protocol.credit import ITEM_COST, STREAM_WINDOW, SendWindow
 from .._protocol.messages import ITEM, End
 from .._transport import service
-from .._transport.writing import BATCH_SECONDS
+from .._transport.writing import QUICK_SECONDS
 from .context import Activity
 from .edges import Outlet
 from .packing import Pack
@@ -78,7 +78,7 @@ class Producer:
                     outlet.room -= cost  # which holds back only the streams that have yet to start
                     full = full or window.room <= 0
             now = perf_counter()
-            writer.settle(not turned or now - before > BATCH_SECONDS)
+            writer.settle(not turned or now - before > QUICK_SECONDS)
             while full and any(window.full for _, window in readers.values()):
                 self._waiter = call.resources.loop.create_future()
                 await call.aside(self._waiter, "its slowest reader")

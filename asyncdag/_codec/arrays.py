@@ -14,10 +14,11 @@ from .exceptions import set_attributes
 from .payloads import LARGE, MAX_VALUE, Buffer, BufferPayload
 
 Lend: TypeAlias = Callable[[memoryview], object]
+Reducer: TypeAlias = Callable[[Any, Lend], object]
 
 
-def reducer_for(kind: type) -> Callable[[Any, Lend], object] | None:
-    if is_array(kind):
+def reducer_for(kind: type) -> Reducer | None:
+    if _is_array(kind):
         return _reduce_array
     if kind.__name__ == "Tensor" and kind.__module__ == "torch":
         return _reduce_tensor
@@ -26,31 +27,38 @@ def reducer_for(kind: type) -> Callable[[Any, Lend], object] | None:
 
 def _reduce_array(array: Any, lend: Lend) -> object:
     dtype = array.dtype
+    if array.nbytes < LARGE and _is_ordinary(array):
+        return make_array, (bytearray(array.data), dtype.char, array.shape, "C")
     if dtype.hasobject or dtype.kind not in "biufcmMSUV" or not array.nbytes:
         return array.__reduce__()
     order = "F" if array.flags.fnc else "C"
     memory = memoryview(array.ravel(order).view("u1"))
-    return _array, (lend(memory), dtype.str if dtype.isbuiltin == 1 else dtype, array.shape, order)
+    return make_array, (lend(memory), dtype.str if dtype.isbuiltin == 1 else dtype, array.shape, order)
+
+
+def _is_ordinary(array: Any) -> bool:
+    """Return whether its bytes, its shape and one letter say all about an array."""
+    dtype = array.dtype
+    return dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous is True
 
 
 def bare_array(array: Any) -> BufferPayload | None:
     """Return a payload with no pickle for a large, ordinary array: after such a copy, pickle's code is out of cache."""
-    ordinary = array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1 and array.flags.c_contiguous
-    if not ordinary or not LARGE <= array.nbytes <= MAX_VALUE:
+    if not (_is_array(type(array)) and LARGE <= array.nbytes <= MAX_VALUE and _is_ordinary(array)):
         return None
-    return BufferPayload([marshal.dumps((array.dtype.str, array.shape), 2)], [array.data.cast("B")], [])
+    return BufferPayload([marshal.dumps((array.dtype.char, array.shape), 2)], [array.data.cast("B")], [])
 
 
 def unwrap_array(payload: BufferPayload) -> Any:
     dtype, shape = marshal.loads(payload.chunks[0])
-    return _array(payload.buffers[0], dtype, shape, "C")
+    return make_array(payload.buffers[0], dtype, shape, "C")
 
 
-def is_array(kind: type) -> bool:
+def _is_array(kind: type) -> bool:
     return kind.__name__ == "ndarray" and kind.__module__ == "numpy"
 
 
-def _array(buffer: Buffer, dtype: Any, shape: tuple[int, ...], order: str) -> Any:
+def make_array(buffer: Buffer, dtype: Any, shape: tuple[int, ...], order: str) -> Any:
     return _numpy().ndarray(shape, dtype, buffer, 0, None, order)
 
 
@@ -64,15 +72,16 @@ def _reduce_tensor(tensor: Any, lend: Lend) -> object:
     plain = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
     if not plain or "numpy" not in sys.modules:
         return NotImplemented
+    packed, size = _packed(tensor) if tensor.nbytes else (tensor, 0)
     buffer: object = b""
-    strides = tensor.stride()
-    if tensor.numel():
-        packed, span = _packed(tensor.detach() if tensor.requires_grad else tensor)
-        flat, strides = packed.as_strided((span,), (1,)), packed.stride()
+    if 0 < size < LARGE and (address := packed.data_ptr()) > LARGE:  # not so if its storage has been freed
+        buffer = ctypes.string_at(address, size)
+    elif size:
+        flat = packed.detach().as_strided((size // packed.itemsize,), (1,))
         # Not `.numpy()`, after which the sender's storage could never be resized.
         buffer = lend(memoryview(_numpy().from_dlpack(flat.view(torch.uint8))))
-    arguments = buffer, tensor.dtype, tuple(tensor.shape), strides, tensor.requires_grad
-    return _tensor, arguments, vars(tensor) or None, None, None, set_attributes
+    arguments = buffer, tensor.dtype, tuple(tensor.shape), packed.stride(), tensor.requires_grad
+    return (_tensor, arguments, vars(tensor), None, None, set_attributes) if vars(tensor) else (_tensor, arguments)
 
 
 def _span(tensor: Any) -> int:
@@ -81,15 +90,15 @@ def _span(tensor: Any) -> int:
 
 
 def _packed(tensor: Any) -> tuple[Any, int]:
-    """Return the tensor, copied if it has gaps, and its span. Its dimensions keep their order, and stay expanded."""
+    """Return the tensor, copied if it has gaps, and its bytes. Its dimensions keep their order, and stay expanded."""
     if tensor.is_contiguous():
-        return tensor.resolve_conj().resolve_neg(), tensor.numel()
+        return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor, tensor.nbytes
     strides = tensor.stride()
     sizes = [size if stride else 1 for size, stride in zip(tensor.shape, strides, strict=True)]
-    core = tensor.as_strided(sizes, strides).resolve_conj().resolve_neg()
+    core = tensor.detach().as_strided(sizes, strides).resolve_conj().resolve_neg()
     if _span(core) > core.numel():
         core = core.clone()
-    return core.expand(tensor.shape), _span(core)
+    return core.expand(tensor.shape), _span(core) * core.itemsize
 
 
 def _tensor(buffer: Buffer, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 from typing import Any
 
@@ -16,3 +17,11 @@ def has_name(value: Any) -> bool:
     for part in (getattr(value, "__qualname__", "") or getattr(value, "__name__", "")).split("."):
         found = getattr(found, part, None)
     return found is value
+
+
+def find(module: str, name: str) -> Any:
+    """Return a class or a function. Unlike pickle, it does not run the import system for a module that is there."""
+    try:
+        return getattr(sys.modules[module], name)
+    except (KeyError, AttributeError):  # another thread may be in the middle of importing it
+        return getattr(importlib.import_module(module), name)

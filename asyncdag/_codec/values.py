@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
+import io
 import pickle
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, cast
+from types import FunctionType, ModuleType
+from typing import Any, ClassVar, cast
 
 from .._parts import parts
 from . import arrays, exceptions, variables
+from .names import CachedFunction, find, has_name
 from .payloads import LARGE, MAX_VALUE, Buffer, BufferPayload, ByReference, Payload, own
 
 _ATOMS = frozenset([type(None), bool, float])
 _WRAPPED = frozenset([tuple, BufferPayload, ByReference])
 _PICKLE_START = pickle.PROTO[0]
 _SMALL_INT = 1 << 1024
+
+_NOT_ORDINARY = (ModuleType, CachedFunction)
+"""How these are pickled depends on which one it is, as it does for some of the classes of `typing`."""
+
+_KNOWN: list[Any] = [find, arrays.make_array]
+"""What every pickle takes to be in its memo already. Naming a function costs more than all the rest of a record."""
+_PRELUDE = pickle.PROTO + b"\5" + (pickle.NEXT_BUFFER + pickle.MEMOIZE) * len(_KNOWN)
+"""Puts them there. An unpickler takes any object for a buffer."""
+_seeded = pickle.Pickler(io.BytesIO())
+_seeded.memo = {id(known): (index, known) for index, known in enumerate(_KNOWN)}
+_MEMO = _seeded.memo  # assigning this is one `memcpy`, unlike assigning a dict
+_dump = pickle.Pickler.dump
 
 _refs: ContextVar[Sequence[object]] = ContextVar("asyncdag.refs")
 """The references of the payload that is being decoded."""
@@ -45,38 +62,66 @@ class ValuePickler(pickle.Pickler):
     Each backend derives its own, to deal with its references and with classes that cannot be imported.
     """
 
+    registered: ClassVar[Mapping[type, Callable[[Any], object]]] = {}
+    """The reducers that the backend has, or that users have given it."""
+
     def __init__(self) -> None:
         self._file = _Chunks()
         self._buffers: list[memoryview] = []
         self._refs: list[object] = []
         self._in_band = False
         self._stands_for: memoryview | None = None
+        self._array_reducers: dict[type, arrays.Reducer] = {}
+        self._names: dict[int, tuple[str, str]] = {}
+        """The classes and functions that have gone by name, by their ids."""
+        self._ordinary: set[type] = set()
+        """Those of the classes whose instances pickle needs no help with."""
         super().__init__(self._file, protocol=5, buffer_callback=self._take_buffer)
 
     def encode(self, value: object, in_band: bool) -> Payload:
-        self._in_band = in_band
-        self.dump(value)
-        self.reset()
+        self._in_band, self.memo = in_band, _MEMO
+        _dump(self, value)
+        self.memo = _MEMO  # which lets go of the value
         chunks = self._file.chunks
         first = chunks[0]
         if len(chunks) == 1 and type(first) is bytes and len(first) < LARGE and not (self._buffers or self._refs):
-            chunks.clear()
-            return (first,)
+            del chunks[0]
+            return (_PRELUDE + first,)
         flat = [chunk.raw() if isinstance(chunk, pickle.PickleBuffer) else chunk for chunk in chunks]
-        payload = BufferPayload(flat, self._buffers, self._refs)
+        payload = BufferPayload([_PRELUDE, *flat], self._buffers, self._refs)
         chunks.clear()
         self._buffers, self._refs = [], []
-        self.memo = {}  # clearing keeps the table's size, and would stay slow after one big value
         if payload.size > MAX_VALUE:
             raise ValueError(f"it takes {payload.size:,} bytes, and the limit for one value is 8 GiB")
         return payload
 
-    def reset(self) -> None:
-        self.clear_memo()
-
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind in self._ordinary and kind not in self.registered:
+            return NotImplemented
+        if kind in self._array_reducers:
+            return self._array_reducers[kind](value, self._lend)
+        if (name := self._names.get(id(value))) and getattr(sys.modules.get(name[0]), name[1], None) is value:
+            return find, name
+        reduction = self._reduce(kind, value)
+        if reduction is not NotImplemented:
+            return reduction
+        if kind in self.registered:
+            return self.registered[kind](value)
+        self._learn(kind, value)
+        return NotImplemented
+
+    def _learn(self, kind: type, value: Any) -> None:
+        """Remember that pickle's own way was right for a value."""
+        if issubclass(kind, type | FunctionType):
+            if kind not in copyreg.dispatch_table and has_name(value):
+                self._names[id(value)] = value.__module__, value.__qualname__
+        elif not issubclass(kind, _NOT_ORDINARY) and kind.__module__ != "typing" and has_name(kind):
+            self._ordinary.add(kind)
+
+    def _reduce(self, kind: type, value: Any) -> object:
         if (reduce_array := arrays.reducer_for(kind)) is not None:
+            self._array_reducers[kind] = reduce_array
             return reduce_array(value, self._lend)
         if kind is ContextVar:
             return parts[variables.Variables].reduce(value, self.importable)
@@ -147,7 +192,7 @@ def encode(value: Any, in_band: bool = False) -> Payload:
             return payload
     elif kind in _ATOMS or ((kind is str or kind is bytes) and len(value) < LARGE):
         return payload
-    elif not in_band and arrays.is_array(kind) and (bare := arrays.bare_array(value)):
+    elif not in_band and kind.__name__ == "ndarray" and (bare := arrays.bare_array(value)):
         return bare
     return parts[Picklers].encode(value, in_band)
 
@@ -157,14 +202,15 @@ def decode(payload: Payload) -> Any:
     if type(payload) not in _WRAPPED:
         return payload
     if type(payload) is tuple:
-        return pickle.loads(payload[0])
+        return pickle.loads(payload[0], buffers=_KNOWN)
     if type(payload) is BufferPayload:
         chunks = payload.chunks
         if chunks[0][0] != _PICKLE_START:
             return arrays.unwrap_array(payload)
         token = _refs.set(payload.refs)
         try:
-            return pickle.loads(chunks[0] if len(chunks) == 1 else b"".join(chunks), buffers=payload.buffers)
+            pickled = chunks[0] if len(chunks) == 1 else b"".join(chunks)
+            return pickle.loads(pickled, buffers=[*_KNOWN, *payload.buffers])
         finally:
             _refs.reset(token)
     return cast(ByReference, payload).value

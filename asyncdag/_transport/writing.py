@@ -6,8 +6,10 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Protocol
 
-BATCH_SECONDS = 400e-6
+BATCH_SECONDS = 1e-3
 """How long output may gather on a busy loop, unless that is known to have a core to itself."""
+QUICK_SECONDS = 400e-6
+"""Output does not wait behind work that takes longer than this, so stages that compute still overlap."""
 BACKSTOP_SECONDS = 0.005
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import secrets
 import sys
 import threading
@@ -32,7 +33,6 @@ class _Classes(ProcessPart):
         self.definitions: weakref.WeakKeyDictionary[type, tuple[str, Payload]] = weakref.WeakKeyDictionary()
         self.by_token: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
         self.complete: weakref.WeakSet[type] = weakref.WeakSet()
-        self.by_name: weakref.WeakSet[object] = weakref.WeakSet()
         self.any_only_here = False
 
 
@@ -74,18 +74,23 @@ def encode_in_place(error: Exception) -> None:
 class _Definer(ValuePickler, ray.cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles in full every class that cannot be imported."""
 
-    def reset(self) -> None:
-        self.clear_memo()
-        self.globals_ref.clear()
-
+    # Cloudpickle's table is a `ChainMap`, in which each miss runs Python. Pickle looks in `copyreg`'s by itself.
+    dispatch_table = pickle.Pickler.dispatch_table
+    registered = ray.cloudpickle.Pickler.dispatch_table.maps[0]
     importable = staticmethod(importable)
+
+    def encode(self, value: object, in_band: bool) -> Payload:
+        payload = ValuePickler.encode(self, value, in_band)
+        if self.globals_ref:
+            self.globals_ref.clear()
+        return payload
 
     def reduce_other(self, value: Any) -> object:
         kind = type(value)
         if kind is ray.ObjectRef or kind is ActorHandle:
             return self.carry(value)
         if kind is types.FunctionType or issubclass(kind, type):
-            return NotImplemented if _is_known(value) else self._reduce_definition(value)
+            return self._reduce_definition(value)
         if (reduce := definitions.REDUCERS.get(kind)) is not None:
             return reduce(value)
         if kind is CachedFunction and not (importable(value.__module__) and has_name(value)):
@@ -109,23 +114,13 @@ class _Definer(ValuePickler, ray.cloudpickle.Pickler):  # type: ignore[misc]
         reduction: Any = (
             private.class_by_value(value) if only_here else ray.cloudpickle.Pickler.reducer_override(self, value)
         )
-        if reduction is NotImplemented and type(value).__hash__ is not None:
-            parts[_Classes].by_name.add(value)
-        elif private.is_class_reduction(reduction):
+        if private.is_class_reduction(reduction):
             parts[_Classes].complete.add(value)
             return self._reduce_class(value, (*reduction[:-1], _fill_once))
         return reduction
 
     def _reduce_class(self, cls: type, reduction: tuple[object, ...]) -> object:
         return reduction
-
-
-def _is_known(value: Any) -> bool:
-    """Return whether this went by name before, and its module still holds it by that name."""
-    return (
-        value in parts[_Classes].by_name
-        and getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
-    )
 
 
 class Pickler(_Definer):
