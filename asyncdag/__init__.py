@@ -21,6 +21,7 @@ from ._session import init, run, shutdown
 from ._state.guards import when
 from ._state.index import IncrementalIndex
 from ._state.proxies import current_state, open_state
+from ._transport.empty import empty
 
 __all__ = [
     "Actor",
@@ -38,6 +39,7 @@ __all__ = [
     "compile",
     "current",
     "current_state",
+    "empty",
     "enable_opentelemetry",
     "get_actor",
     "init",

@@ -22,7 +22,8 @@ from ._state.finding import OwnerPort, StateService
 from ._transport import service, settings
 from ._transport.hubs import Hubs
 from ._transport.listeners import Listeners
-from ._transport.memory import SegmentBudget
+from ._transport.pools import Budget, ProcessPool
+from ._transport.segments import Segments
 
 T = TypeVar("T")
 
@@ -99,13 +100,13 @@ class Sessions(ProcessPart):
         init(**self.implicit_options)
 
     def before_fork(self) -> None:
-        parts[SegmentBudget].forks += 1
+        parts[Segments].forks += 1
 
     def in_forked_child(self) -> None:
         """Threads do not survive a fork, so the child must wait for none, and hold no lock of theirs."""
         self.lock = threading.RLock()
         service.PROCESS = service.new_process_name()
-        self.parents += [parts.pop(kind, None) for kind in service.THREADS]
+        self.parents += [parts.pop(kind, None) for kind in (*service.THREADS, Budget, ProcessPool)]
         if (session := self.active) is not None:
             self.active = None
             self.parents.append(session)

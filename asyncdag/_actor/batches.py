@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from .._codec.failures import traceback_of
-from .._codec.payloads import Payload, own
+from .._codec.payloads import Payload, own_all
 from .._errors import Error
 from .._graph.plans import Node
 from .._graph.specs import Batching
@@ -102,7 +102,7 @@ class Batch(Activity):
                 if issubclass(type(result), BaseException):
                     answer.set_result(_Raised(result, traceback_of(result)))
                 else:
-                    answer.set_result([own(payload) for payload in item.pack(result)])
+                    answer.set_result(own_all(item.pack(result)))
             except BaseException as error:
                 answer.set_result(_Raised(error, traceback_of(error)))
 

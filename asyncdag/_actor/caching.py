@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from .._codec.payloads import ByReference, Payload, own
+from .._codec.payloads import ByReference, Payload, own_all
 
 
 class Cancellable(Protocol):
@@ -35,12 +35,8 @@ class CacheEntry:
         return self._outputs
 
     def keep(self, outputs: list[Payload]) -> None:
-        kept = []
-        for payload in outputs:
-            if type(payload) is ByReference:
-                return  # its reader may change it, so the node has to run again
-            kept.append(own(payload))
-        self._outputs = kept
+        if ByReference not in map(type, outputs):  # its reader may change it, so the node has to run again
+            self._outputs = own_all(outputs)
 
     def release(self, call: Cancellable) -> None:
         if self.running is call:

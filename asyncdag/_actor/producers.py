@@ -67,8 +67,9 @@ class Producer:
                 item = await anext(self.generator)
             except StopAsyncIteration:
                 return
-            full = False
-            for index, payload in enumerate(pack(item)):
+            payloads, full = pack(item), False
+            del item  # so that memory which only the item refers to can be passed on
+            for index, payload in enumerate(payloads):
                 if reader := readers.get(edge := ids[index]):
                     outlet, window = reader
                     size = size_of(payload) if type(payload) in SIZED else 0

@@ -44,7 +44,11 @@ def _is_ordinary(array: Any) -> bool:
 
 def bare_array(array: Any) -> BufferPayload | None:
     """Return a payload with no pickle for a large, ordinary array: after such a copy, pickle's code is out of cache."""
-    if not (_is_array(type(array)) and LARGE <= array.nbytes <= MAX_VALUE and _is_ordinary(array)):
+    if not (
+        type(array) is getattr(sys.modules.get("numpy"), "ndarray", None)
+        and LARGE <= array.nbytes <= MAX_VALUE
+        and _is_ordinary(array)
+    ):
         return None
     return BufferPayload([marshal.dumps((array.dtype.char, array.shape), 2)], [array.data.cast("B")], [])
 

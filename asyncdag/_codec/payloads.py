@@ -19,13 +19,24 @@ class BufferPayload:
     Fresh from `encode`, the buffers are still the value's own memory: send or `own` it before anything else can run.
     """
 
-    __slots__ = ("buffers", "chunks", "refs", "size")
+    sends_left = 0
+    """If it is a result that is not kept: how many sends it is for. The last one may pass its memory on."""
+    readonly = False
+    """Whether it is for several readers that do not write, and so can share one copy."""
+    sharing: object = None
+    """What links remember of a read-only one, between its sends."""
 
     def __init__(self, chunks: Sequence[Buffer], buffers: Sequence[Buffer], refs: Sequence[object]) -> None:
         self.chunks = chunks
         self.buffers = buffers
         self.refs = refs
-        self.size = sum(map(len, chunks)) + sum(map(len, buffers))
+
+    @property
+    def size(self) -> int:
+        size = 0
+        for piece in (*self.chunks, *self.buffers):
+            size += len(piece)
+        return size
 
     def __reduce__(self) -> tuple[object, ...]:
         return BufferPayload, ([b"".join(self.chunks)], [bytes(buffer) for buffer in self.buffers], self.refs)
@@ -52,7 +63,17 @@ def own(payload: Payload) -> Payload:
     """Return a payload that shares no writable memory with this one."""
     if type(payload) is not BufferPayload:
         return payload
-    return BufferPayload([b"".join(payload.chunks)], [bytearray(buffer) for buffer in payload.buffers], payload.refs)
+    copy = BufferPayload([b"".join(payload.chunks)], [bytearray(buffer) for buffer in payload.buffers], payload.refs)
+    copy.readonly = payload.readonly
+    return copy
+
+
+def own_all(payloads: Sequence[Payload]) -> list[Payload]:
+    """Return `own` of each, making one copy of a payload that is there several times."""
+    if BufferPayload not in map(type, payloads):
+        return list(payloads)
+    copies = {key: own(payload) for key, payload in {id(payload): payload for payload in payloads}.items()}
+    return [copies[id(payload)] for payload in payloads]
 
 
 def size_of(payload: Payload) -> int:

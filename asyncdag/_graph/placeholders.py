@@ -71,6 +71,7 @@ class Binding:
     after: tuple[Template, ...] = ()
     group: str | None = None
     copy: bool = True
+    readonly: bool = False
     trace: Trace | None = field(default_factory=TRACE.get)
     order: int = field(default_factory=itertools.count().__next__)
     written: tuple[tuple[Template, ...], dict[str, Template], tuple[Template, ...]] | None = None

@@ -184,7 +184,8 @@ class _Planner:
             for (source, _), inlet in sources.items():
                 ends = source, target, sites[source], sites[target]
                 name = "the caller" if source == CALLER else self._names[source]
-                edge = Edge(next(ids), *ends, inlet.carries, tuple(inlet.parts), name, (source, target) in late)
+                traits = (source, target) in late, target != CALLER and self._bindings[target].readonly
+                edge = Edge(next(ids), *ends, inlet.carries, tuple(inlet.parts), name, *traits)
                 inlets[target].append(edge)
                 outlets[source].append(edge)
         return inlets, outlets

@@ -45,6 +45,8 @@ class Edge(NamedTuple):
     source_name: str = ""
     late: bool = False
     """A stream whose reader may not start until the stream has ended, and so must not hold it up."""
+    readonly: bool = False
+    """Whether its reader does not write to what it gets."""
 
 
 class Site(NamedTuple):

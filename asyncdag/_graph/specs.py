@@ -14,6 +14,7 @@ from .callables import declared, is_method, layers, signature_of
 
 RESERVED = ("remote", "options", "lifespan")
 GROUP_MARK = "__asyncdag_group__"
+READONLY_MARK = "__asyncdag_readonly__"
 BATCH_MARK = "__asyncdag_batch__"
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -34,6 +35,7 @@ class MethodSpec:
     group: str | None
     streams: bool
     batching: Batching | None
+    readonly: bool
     counts: range = field(compare=False)
     """The numbers of positional arguments that fit, which spares most calls a `Signature.bind`."""
 
@@ -101,7 +103,8 @@ def _describe_method(cls: type, name: str, chain: list[object]) -> MethodSpec:
         parameters = parameters if takes_one else _ONE_ITEM
     # Defaults stay behind: they could name what another process cannot import.
     signature = inspect.Signature([p if p.default is p.empty else p.replace(default=None) for p in parameters])
-    return MethodSpec(name, signature, _mark(chain, GROUP_MARK), streams, batching, positional_counts(signature))
+    group, readonly = _mark(chain, GROUP_MARK), _mark(chain, READONLY_MARK) is True
+    return MethodSpec(name, signature, group, streams, batching, readonly, positional_counts(signature))
 
 
 def _mark(chain: list[object], name: str) -> Any:

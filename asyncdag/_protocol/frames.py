@@ -16,10 +16,14 @@ ATTACHED = 0xA2
 BLOB = 0xA3
 """The bytes of the named region."""
 RESEND = 0xA4
-"""The named segment of shared memory could not be mapped, so its bytes are wanted as a blob."""
-RETIRE = 0xA5
-"""The named segment will not be used again."""
+"""The named region could not be mapped, so its bytes are wanted as a blob."""
+FORGET = 0xA5
+"""The named segment will not be used again on this link."""
 HEARTBEAT = 0xA6
+FOUND = 0xA7
+"""The named region has been found on the receiver's machine."""
+UNPUBLISH = 0xA8
+"""No more readers will look for the named region."""
 
 _MAX_BATCH = 256 * 1024**2
 _MAX_BLOB = MAX_VALUE + 1024**2  # with room for padding
@@ -27,8 +31,10 @@ _LIMITS: Mapping[int, int] = {
     BATCH: _MAX_BATCH,
     ATTACHED: _MAX_BATCH,
     BLOB: _MAX_BLOB,
-    RESEND: 0,
-    RETIRE: 0,
+    RESEND: 64,
+    FORGET: 0,
+    FOUND: 0,
+    UNPUBLISH: 0,
     HEARTBEAT: 0,
 }
 

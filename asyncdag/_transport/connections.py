@@ -20,7 +20,7 @@ from .._protocol.handshake import (
     make_opening,
     new_challenge,
 )
-from . import memory
+from . import mappings
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class Connection:
 
     @property
     def can_share_memory(self) -> bool:
-        return memory.AVAILABLE and self.socket.family == socket.AF_UNIX
+        return mappings.AVAILABLE and self.socket.family == socket.AF_UNIX
 
     async def secure(self, context: ssl.SSLContext | None, *, server: bool) -> None:
         if context is not None and self.socket.family != socket.AF_UNIX:

@@ -20,6 +20,7 @@ from .connections import Connection
 from .dialling import Unreachable, dial
 from .links import Link, LoopbackLink, Receiver
 from .polling import Poller
+from .pools import ProcessPool
 from .silence import BEAT_TICKS, SilenceWatch
 from .sockets import SocketLink
 
@@ -138,7 +139,7 @@ class Hub:
         self._checking = False
         self.poller.restart()
         for link, watch in list(self._watches.items()):
-            link.attachments.shrink()
+            link.detacher.shrink()
             watch.check()
 
     def close(self) -> None:
@@ -188,6 +189,8 @@ class Hubs:
         if next(self._ticks) % BEAT_TICKS == 0:
             for hub in self.all():
                 hub.beat()
+            if pool := parts.get(ProcessPool):
+                pool.shrink()
 
     def close(self) -> None:
         """From any thread: have each loop close its hub."""

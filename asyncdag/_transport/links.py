@@ -6,9 +6,10 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
-from .._codec.payloads import own
+from .._codec.payloads import BufferPayload
 from .._protocol.addresses import Address
 from .._protocol.messages import KINDS, TYPES, Fields, Message
+from .ownership import hand_over
 
 UNREAD_SECONDS = 0.001
 """How long calls may run, one after another, before the next one looks for its cancellation."""
@@ -88,7 +89,9 @@ class LoopbackLink(Link):
     """From a loop to itself. It delivers at once."""
 
     def send_fields(self, kind: int, fields: Fields, small: bool = False) -> None:
-        message = TYPES[kind]._make((*fields[:-1], own(fields[-1])))
+        message = TYPES[kind]._make(
+            (*fields[:-1], hand_over(fields[-1])) if type(fields[-1]) is BufferPayload else fields
+        )
         try:
             self.deliver(message)
         except Exception as error:

@@ -16,13 +16,15 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 
-from .._codec.payloads import BufferPayload
+from .._codec.payloads import Buffer, BufferPayload
 from .._protocol.addresses import Address
-from .._protocol.frames import ATTACHED, HEARTBEAT, Body, FrameParser, header
+from .._protocol.frames import ATTACHED, FOUND, HEARTBEAT, RESEND, Body, FrameParser, header
+from .._protocol.manifests import Manifest
 from .._protocol.messages import ITEM, TYPES, Fields
 from . import service
-from .attachments import Attachments, Manifest
+from .attaching import Attacher
 from .connections import Connection
+from .detaching import Detacher
 from .links import UNREAD_SECONDS, Link, Receiver
 from .pipes import Pipe, is_interrupt
 from .polling import Poller
@@ -54,8 +56,10 @@ class SocketLink(Link):
         self._caught_up_at = 0.0
         self._writer = poller.writer
         self._dirty = poller.writer.dirty
-        refs = RefChannel(connection.id, address, functools.partial(service.post, loop, self._read), pipe.cut)
-        self.attachments = Attachments(connection.side, refs, self._send_frames)
+        self._side, read_again = connection.side, functools.partial(service.post, loop, self._read)
+        self.refs = RefChannel(connection.id, address, read_again, pipe.cut)
+        self.detacher = Detacher(connection.side, address, self.refs, self._send_frames)
+        self._attacher = Attacher(connection.side, self.refs, self._send_frames, read_again)
         self._outbox = pipe.outbox
         self._parser = FrameParser(self._on_frame)
         self._inbox = self._parser.messages
@@ -74,7 +78,7 @@ class SocketLink(Link):
         elif self.open:
             if self._outbox:
                 self.flush()
-            frames = self.attachments.detach(kind, fields)
+            frames = self.detacher.detach(kind, fields)
             self._dirty[self.pipe] = None
             self.pipe.backlog += frames
 
@@ -85,10 +89,11 @@ class SocketLink(Link):
     def flush(self) -> None:
         self.pipe.flush()
 
-    def _send_frames(self, frames: Sequence[bytes]) -> None:
+    def _send_frames(self, frames: Sequence[Buffer]) -> None:
         """Write frames that need no order with messages. Any thread may."""
-        self.pipe.backlog += frames
-        self.flush()
+        if self.open:
+            self.pipe.backlog += frames
+            self.flush()
 
     def _wait_for_room(self) -> None:
         if self.open:
@@ -105,7 +110,7 @@ class SocketLink(Link):
                 self._writer.clogged.pop(self, None)
 
     def is_idle(self) -> bool:
-        return not (self._outbox or self.pipe.backlog or self.attachments.refs.parked)
+        return not (self._outbox or self.pipe.backlog or self.refs.parked or self.detacher.sought)
 
     # Reading
 
@@ -143,10 +148,9 @@ class SocketLink(Link):
                 try:
                     if kind < 0:
                         kind, manifest, fields = ~kind, fields, fields.fields
-                        if not self.attachments.is_complete(manifest):
+                        if (fields := self._attacher.attach(manifest)) is None:
                             taken -= 1
                             break  # and those behind it wait too
-                        fields = self.attachments.attach(manifest)
                     if (receiver := self._ports.get(fields[0])) is not None:
                         cls = TYPES[kind]
                         receiver.handlers[cls](receiver, self, fields if kind <= ITEM else _new_message(cls, fields))
@@ -180,10 +184,14 @@ class SocketLink(Link):
         if kind == ATTACHED and body is not None:
             message_kind, fields = marshal.loads(body)
             manifest = _new_message(Manifest, fields)
-            self.attachments.announce(manifest)
+            self._attacher.announce(manifest)
             self._inbox += ((~message_kind, manifest),)
+        elif kind == RESEND and body is not None:
+            self.detacher.resend(name, *marshal.loads(body))
+        elif kind == FOUND:
+            self.detacher.sought.pop(name, None)
         elif kind != HEARTBEAT:
-            self.attachments.on_frame(kind, name, body)
+            self._attacher.on_frame(kind, name, body)
 
     # Ending
 
@@ -198,7 +206,9 @@ class SocketLink(Link):
                 self.loop.remove_writer(self.pipe.descriptor)
             self._writer.clogged.pop(self, None)
             self.pipe.close()
-            self.attachments.close()
+            for part in (self.refs, self.detacher, self._attacher, self._side):
+                if part is not None:
+                    part.close()
             self._release.detach()
             self._inbox.clear()
         finally:

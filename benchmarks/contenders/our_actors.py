@@ -40,6 +40,7 @@ class Stage(asyncdag.Actor):
     async def same(self, x):
         return x
 
+    @asyncdag.method(readonly=True)
     async def touch(self, x):
         return values.touch(x)
 

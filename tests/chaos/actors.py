@@ -1,6 +1,7 @@
 """The actors and the remote object of a chaos run. Each value carries its execution's token, so a mix-up shows."""
 
 import asyncio
+import collections
 
 import asyncdag
 
@@ -40,6 +41,9 @@ async def _book():
 
 
 class Stage(asyncdag.Actor, concurrency_groups={"narrow": 2}, max_restarts=-1):
+    def __init__(self):
+        self.kept = collections.deque(maxlen=4)
+
     async def write(self, token, label, *after):
         """Give the token, and the line of the book that this effect is on."""
         line = await (await _book()).write(token, label)
@@ -61,6 +65,24 @@ class Stage(asyncdag.Actor, concurrency_groups={"narrow": 2}, max_restarts=-1):
 
     async def forward(self, data):
         return data
+
+    async def spread(self, token):
+        array = asyncdag.empty(10_000, "i8")
+        array[:] = token
+        return array
+
+    async def bump(self, array):
+        """Add one in place. Now and then keep the array, which must then stay as it is."""
+        array += 1
+        if array[0] % 5 == 0:
+            self.kept.append((array[1:], int(array[0])))
+        if any((kept != value).any() for kept, value in self.kept):
+            array[:] = -1
+        return array
+
+    @asyncdag.method(readonly=True)
+    async def extremes(self, array):
+        return int(array.min()), int(array.max())
 
     async def locate(self, position, length):
         index = await asyncdag.current_state().create("rows", asyncdag.IncrementalIndex, exist_ok=True)

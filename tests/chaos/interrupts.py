@@ -10,8 +10,8 @@ from unittest import mock
 from asyncdag._protocol.messages import ITEM, PUT, SKIP
 from asyncdag._state import clients
 from asyncdag._transport import service
-from asyncdag._transport.memory import Segment
 from asyncdag._transport.pipes import Pipe
+from asyncdag._transport.segments import Segment
 from asyncdag._transport.sockets import SocketLink
 
 _TRAFFIC_SECONDS = 20

@@ -22,6 +22,7 @@ from asyncdag._state.finding import StateService
 from asyncdag._state.servers import Server
 from asyncdag._transport import service
 from asyncdag._transport.hubs import Hubs
+from asyncdag._transport.segments import Segments
 
 
 def part(kind):
@@ -154,10 +155,10 @@ async def whereabouts():
 
 
 async def resources():
-    """Count the tasks of this process's loops, and its descriptors other than Ray's own TCP connections."""
+    """Count the tasks of this process's loops, and its descriptors, but for Ray's TCP and the segments' allowance."""
     gc.collect()
     process = psutil.Process()
     return {
         "tasks": sum(len(asyncio.all_tasks(loop)) for loop in {service.loop(), *(hub.loop for hub in all_hubs())}),
-        "descriptors": process.num_fds() - len(process.net_connections("tcp")),
+        "descriptors": process.num_fds() - len(process.net_connections("tcp")) - len(part(Segments)._open),
     }

@@ -34,6 +34,7 @@ class Workloads:
             self.reduced,
             self.streamed,
             self.forwarded,
+            self.passed_on,
         ]
         self.interrupted = collections.Counter()
         """How many executions each interrupt has failed."""
@@ -69,10 +70,17 @@ class Workloads:
         def forward(data):
             return a.forward.bind(b.forward.bind(c.forward.bind(data))), pool.deflate.bind(data)
 
+        def pass_on(token):
+            array = c.bump.bind(b.bump.bind(a.spread.bind(token)))
+            return a.bump.bind(array), [reader.extremes.bind(array) for reader in (a, b, c)]
+
+        def pass_on_once(token):
+            return pass_on(token)
+
         async with contextlib.AsyncExitStack() as stack:
             self.graphs = {}
-            for pipeline in (diamond, pooled, nested, locate, reduce, stream, forward):
-                options = {} if pipeline is nested else {"retries": RETRIES, "retry_on": Hiccup}
+            for pipeline in (diamond, pooled, nested, locate, reduce, stream, forward, pass_on, pass_on_once):
+                options = {} if pipeline in (nested, pass_on_once) else {"retries": RETRIES, "retry_on": Hiccup}
                 self.graphs[pipeline.__name__] = await stack.enter_async_context(asyncdag.compile(pipeline, **options))
             yield
 
@@ -165,6 +173,13 @@ class Workloads:
 
         for token, (echo, seen) in _finished(await self._run(random, forward)):
             self.expect("a forwarded value", (deflated(echo), len(echo), seen), (token, len(data(token)), token))
+
+    async def passed_on(self, random):
+        """Arrays are changed in place, kept, passed on and shared, with retries and without."""
+        graph, excused = random.choice([("pass_on", ()), ("pass_on_once", FAULTS)])
+        for token, (array, seen) in _finished(await self._run(random, self.graphs[graph].execute, excused)):
+            self.expect("an array that was passed on", (array.min(), array.max()), (token + 3, token + 3))
+            self.expect("an array that was shared", seen, [(token + 2, token + 2)] * 3)
 
     async def reduced(self, random):
         for token, items in _finished(await self._run(random, self.graphs["reduce"].execute)):

@@ -10,7 +10,7 @@ from support import Worker
 import asyncdag
 from asyncdag import _parts
 from asyncdag._interfaces import Backend
-from asyncdag._transport import listeners, memory
+from asyncdag._transport import listeners, mappings
 
 from .nodes import address_of, link_kinds, on
 
@@ -23,7 +23,7 @@ async def test_a_link_is_made_when_only_one_end_has_shared_memory(cluster, lacki
     class Peer(Worker):
         def __init__(self, lacks):
             super().__init__()
-            memory.AVAILABLE = memory.AVAILABLE and not lacks
+            mappings.AVAILABLE = mappings.AVAILABLE and not lacks
 
     async def double_there(other):
         return (await other.add(np.ones(1 << 18), np.ones(1 << 18))).sum()

@@ -1,6 +1,6 @@
 """The pool of segments between processes of one node, as the kernel shows it."""
 
-import collections
+import asyncio
 import os
 import pathlib
 
@@ -8,36 +8,15 @@ import numpy as np
 import psutil
 import pytest
 from process.watching import is_alive, until
+from shared_memory import MIB, filled, home, inodes, needed, segments
 
 import asyncdag
-from asyncdag._transport import memory
 
 from .nodes import on
 
-MIB, GIB = 2**20, 2**30
+GIB = 2**30
 
-pytestmark = pytest.mark.skipif(not memory.AVAILABLE, reason="large values take the socket here")
-
-Segment = collections.namedtuple("Segment", "inode start end")
-
-
-def segments(pid="self"):
-    lines = pathlib.Path(f"/proc/{pid}/maps").read_text().splitlines()
-    rows = [line.split() for line in lines if "memfd:asyncdag" in line]
-    return [Segment(int(row[4]), *(int(bound, 16) for bound in row[0].split("-"))) for row in rows]
-
-
-def inodes(pid="self"):
-    return {segment.inode for segment in segments(pid)}
-
-
-def home(array):
-    """The segment that an array lives in, or `None`."""
-    return next((s.inode for s in segments() if s.start <= array.ctypes.data < s.end), None)
-
-
-def filled(value, size=MIB):
-    return np.full(size, value, "u1")
+pytestmark = needed
 
 
 async def test_a_segment_is_used_again_once_its_value_is_dropped_and_not_before(near):
@@ -91,6 +70,46 @@ async def test_an_idle_pool_shrinks_at_both_ends_to_what_is_kept(near):
     del dropped
     await until(lambda: inodes() == inodes(pid) == {home(kept)})
     assert (await near.echo(kept) == 0).all()
+
+
+async def test_memory_that_was_passed_on_outlives_its_maker_and_those_between(near, key):
+    maker, middle = on("head").remote(), on("head").remote()
+
+    def make():
+        array = asyncdag.empty(MIB, "u1")
+        array[:] = 7
+        return array, home(array)
+
+    async def keep(self, both):
+        self.kept[key] = both
+
+    async with asyncdag.compile(lambda: near.run.bind(keep, middle.echo.bind(maker.apply.bind(make)))) as graph:
+        await graph.execute()
+    for worker in (maker, middle):
+        process = psutil.Process(await worker.apply(os.getpid))
+        process.kill()
+        await until(lambda process=process: not is_alive(process))
+    array, made_in = await near.run(lambda self: self.kept.pop(key))
+    assert home(array) == made_in and (array == 7).all()
+    pid = await near.apply(os.getpid)
+    del array
+    await until(lambda: made_in not in inodes() | inodes(pid))
+
+
+async def test_a_holder_that_dies_takes_none_of_its_makers_cap_with_it(near, monkeypatch):
+    monkeypatch.setenv("ASYNCDAG_SHM_BYTES", str(MIB))
+    maker, holder = on("head").remote(), on("head").remote()
+
+    def keep(self, array):
+        self.kept[0] = array
+
+    async with asyncdag.compile(lambda: holder.run.bind(keep, near.echo.bind(maker.apply.bind(filled, 1)))) as graph:
+        await graph.execute()
+    assert home(await maker.apply(filled, 2)) is None
+    asyncdag.kill(holder)
+    async with asyncio.timeout(20):
+        while home(await maker.apply(filled, 3)) is None:
+            pass
 
 
 async def test_a_value_past_2_gib_arrives(near, monkeypatch):

@@ -13,8 +13,9 @@ import pytest
 
 import asyncdag
 from asyncdag._actor.calls import Call
+from asyncdag._parts import parts
 from asyncdag._protocol import frames
-from asyncdag._transport import copying, memory, writing
+from asyncdag._transport import copying, lending, mappings, pools, segments, writing
 
 from .injecting import Injector, frame_of
 from .workloads import LARGE, PLACES, Direct, Mirror, ends
@@ -109,7 +110,7 @@ def drop_descriptors(side, size, count):
 
 
 def no_mapping_in(function):
-    mapping = memory._Mapping
+    mapping = segments.Mapping
 
     def make(*args):
         return (refusing(errno.ENOMEM) if frame_of(function, sys._getframe()) else mapping)(*args)
@@ -117,20 +118,27 @@ def no_mapping_in(function):
     return make
 
 
+class Forgetful(dict):
+    def __setitem__(self, key, value):
+        pass
+
+
 SHORTAGES = {
-    "no descriptor at the sender": (memory, "_anonymous_file", refusing(errno.EMFILE)),
-    "no mapping at the sender": (memory, "_Mapping", no_mapping_in(memory.Lender.lend)),
+    "no descriptor at the sender": (mappings, "anonymous_file", refusing(errno.EMFILE)),
+    "no mapping at the sender": (segments, "Mapping", no_mapping_in(pools.Pool.take)),
     "no room for a descriptor on its way": (socket, "send_fds", refusing(errno.ETOOMANYREFS)),
     "no descriptor at the receiver": (socket, "recv_fds", drop_descriptors),
-    "no mapping at the receiver": (memory, "_Mapping", no_mapping_in(memory.Borrower.find)),
+    "no mapping at the receiver": (segments, "Mapping", no_mapping_in(lending.Borrower.find)),
 }
 
 
-@pytest.mark.skipif(not memory.AVAILABLE, reason="there is no shared memory to run out of")
+@pytest.mark.skipif(not mappings.AVAILABLE, reason="there is no shared memory to run out of")
 @pytest.mark.parametrize("pattern", [[True], [True, False, False]], ids=["always", "now and then"])
 @pytest.mark.parametrize("shortage", SHORTAGES)
 async def test_a_value_that_cannot_use_shared_memory_takes_the_socket_in_its_turn(shortage, pattern, monkeypatch):
     owner, name, failing = SHORTAGES[shortage]
+    # The two ends are in one process, which would otherwise map a segment only once.
+    monkeypatch.setattr(parts[segments.Segments], "_by_token", Forgetful())
     workload, working, fails, failures = Direct(LARGE), getattr(owner, name), itertools.cycle(pattern), []
     mirror = Mirror.options(max_concurrency=100).remote(keeps=True)
     await mirror.echo(0)

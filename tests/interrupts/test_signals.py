@@ -9,7 +9,7 @@ import sys
 import pytest
 import uvloop
 
-from asyncdag._transport import memory
+from asyncdag._transport.segments import Segment
 
 from .injecting import Injector, runs_signal_handlers
 from .workloads import LARGE, PLACES, Direct, Joined, Streamed, Workload, ends
@@ -32,15 +32,6 @@ class Alarm(TimeoutError):
 
 class Objection(ValueError):
     """The type of exception that bytes which cannot be read also cause."""
-
-
-@pytest.fixture(autouse=True)
-def _ignore_interrupts_in_finalisers(monkeypatch):
-    """Python drops what is raised in one, and pytest would report that."""
-    report = sys.unraisablehook
-    monkeypatch.setattr(
-        sys, "unraisablehook", lambda raised: raised.exc_type in (Alarm, Objection, KeyboardInterrupt) or report(raised)
-    )
 
 
 def interrupt_a_call(loop, workload, injector, meeting):
@@ -83,7 +74,7 @@ def test_an_interrupt_at_any_step_harms_only_the_call_that_it_hits(name, error, 
     if name == "socket":
         monkeypatch.setenv("ASYNCDAG_SHM_BYTES", "0")
     elif name == "new segments":  # as after a fork, none is used twice
-        monkeypatch.setattr(memory, "_RETURNED", memory._ABANDONED)
+        monkeypatch.setattr(Segment, "is_retired", lambda segment: True)
     workload = WORKLOADS[name]()
     with asyncio.Runner(loop_factory=new_loop) as runner:
         runner.run(workload.start())
@@ -104,7 +95,7 @@ def test_an_interrupted_copy_leaves_later_values_with_their_own_calls(monkeypatc
     with asyncio.Runner() as runner:
         runner.run(workload.mirror.echo(0))
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(memory.Segment, "write", interrupt)
+            patch.setattr(Segment, "write", interrupt)
             runner.run(workload.call())
         for value in [workload.new_value() for _ in range(3)]:
             assert (runner.run(workload.mirror.echo(value)) == value).all()

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncdag._protocol import frames
-from asyncdag._protocol.frames import ATTACHED, BATCH, BLOB, HEARTBEAT, RESEND, RETIRE, FrameError, FrameParser, header
+from asyncdag._protocol.frames import ATTACHED, BATCH, BLOB, FORGET, HEARTBEAT, RESEND, FrameError, FrameParser, header
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
 HEADER_SIZE = 17
-LIMITS = {BATCH: 4096, ATTACHED: 4096, BLOB: 4096, RESEND: 0, RETIRE: 0, HEARTBEAT: 0}
+LIMITS = {BATCH: 4096, ATTACHED: 4096, BLOB: 4096, RESEND: 0, FORGET: 0, HEARTBEAT: 0}
 
 
 def frames_of(kind):
@@ -23,7 +23,7 @@ def frames_of(kind):
 
 batches = st.binary(max_size=100).map(lambda content: (BATCH, 0, marshal.dumps([content], 2)))
 
-others = st.sampled_from([ATTACHED, BLOB, RESEND, RETIRE, HEARTBEAT, ATTACHED, BLOB]).flatmap(frames_of)
+others = st.sampled_from([ATTACHED, BLOB, RESEND, FORGET, HEARTBEAT, ATTACHED, BLOB]).flatmap(frames_of)
 some_frames = st.lists(batches | others, max_size=8)
 reads = st.lists(st.tuples(st.integers(1, 20) | st.integers(1, 1000), st.integers(0, 2)), min_size=1, max_size=8)
 """The size of each read, and how often the parser runs after it. An interrupt can make that none, or two."""
@@ -115,8 +115,8 @@ def test_damaged_bytes_are_refused_at_the_first_bad_header(sent, reads, damage):
         (BATCH, 2**28 + 1),
         (ATTACHED, 2**28 + 1),
         (BLOB, 2**33 + 2**20 + 1),  # the largest value, and its padding
-        (RESEND, 1),
-        (RETIRE, 1),
+        (RESEND, 65),
+        (FORGET, 1),
         (HEARTBEAT, 1),
         (0, 0),
     ],
@@ -147,5 +147,5 @@ def test_a_blob_that_there_is_no_memory_for_is_passed_over(monkeypatch):
         return bytearray(size)
 
     monkeypatch.setattr(frames, "bytearray", allocate, raising=False)
-    data = join([(BLOB, 7, bytes(2**20)), (RETIRE, 8, b"")])
-    assert list(parse(data, [(100_000, 1)])) == [(BLOB, 7, None), (RETIRE, 8, b"")]
+    data = join([(BLOB, 7, bytes(2**20)), (FORGET, 8, b"")])
+    assert list(parse(data, [(100_000, 1)])) == [(BLOB, 7, None), (FORGET, 8, b"")]

@@ -1,7 +1,6 @@
 """Every message comes off the wire as it went on, with or without large buffers beside it."""
 
 import marshal
-import types
 
 import pytest
 from hypothesis import given, settings
@@ -10,8 +9,10 @@ from hypothesis import strategies as st
 from asyncdag._codec.payloads import LARGE, BufferPayload
 from asyncdag._protocol import messages
 from asyncdag._protocol.frames import ATTACHED, FrameParser
+from asyncdag._protocol.manifests import Manifest, group_by_size
 from asyncdag._protocol.messages import KINDS, SKIP, TYPES, Connect, Put
-from asyncdag._transport.attachments import Attachments, Manifest, group_by_size
+from asyncdag._transport.attaching import Attacher
+from asyncdag._transport.detaching import Detacher
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
@@ -41,7 +42,7 @@ def examples(cls):
 
 
 def carry_as_blobs(message):
-    sender, receiver = (Attachments(None, types.SimpleNamespace(), write=None) for _ in range(2))
+    sender, receiver = Detacher(None, None, None, None), Attacher(None, None, None, None)
     frames = []
     parser = FrameParser(lambda *frame: frames.append(frame))
     parser.data += b"".join(sender.detach(KINDS[type(message)], message[:]))
@@ -52,7 +53,7 @@ def carry_as_blobs(message):
     message_kind, fields = marshal.loads(body)
     manifest = Manifest(*fields)
     receiver.announce(manifest)
-    assert kind == ATTACHED and receiver.is_complete(manifest)
+    assert kind == ATTACHED
     return TYPES[message_kind](*receiver.attach(manifest))
 
 

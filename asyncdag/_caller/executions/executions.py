@@ -11,7 +11,7 @@ from ..._actor.context import CURRENT, OPEN_SCOPE, ScopeName, aside
 from ..._actor.edges import Heading
 from ..._actor.propagation import Propagated
 from ..._codec.failures import unreadable, unsendable
-from ..._codec.payloads import Payload, own
+from ..._codec.payloads import Payload, own_all
 from ..._codec.values import decode, encode
 from ..._graph.retries import Verdict
 from ..._graph.templates import fill
@@ -228,7 +228,7 @@ class Execution:
     def capture(self) -> None:
         """Capture the inputs now, for attempts that start later."""
         if self.feeds is None:
-            self.feeds = [*map(own, self.executor.pack(self.args))]
+            self.feeds = own_all(self.executor.pack(self.args))
             if self.propagated or self.observer:
                 self._capture_variables()
 

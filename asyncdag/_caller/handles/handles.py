@@ -31,7 +31,7 @@ from .stopping import current_inventory, mark_dead, send_earlier_calls, stop_act
 
 A = TypeVar("A")
 
-_OPTIONS = ("concurrency_group", "after", "copy")
+_OPTIONS = ("concurrency_group", "after", "copy", "readonly")
 
 
 @dataclass(slots=True, repr=False, eq=False)
@@ -41,6 +41,7 @@ class BoundMethod:
     _group: str | None = None
     _after: tuple[object, ...] = ()
     _copy: bool = True
+    _readonly: bool | None = None
     _executors: dict[bool, Executor] = field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -93,10 +94,11 @@ class BoundMethod:
         templates = tuple([make_template(value, where) for value in args])
         named = {name: make_template(value, where) for name, value in kwargs.items()}
         after = tuple(map(Hole, self._after))
-        return record(Binding((self._target, self._spec), templates, named, after, self._group, self._copy))
+        readonly = self._spec.readonly if self._readonly is None else self._readonly
+        return record(Binding((self._target, self._spec), templates, named, after, self._group, self._copy, readonly))
 
     def options(self, **options: Any) -> BoundMethod:
-        """Return this method with `concurrency_group`, `after` or `copy` set."""
+        """Return this method with `concurrency_group`, `after`, `copy` or `readonly` set."""
         if unknown := [name for name in options if name not in _OPTIONS]:
             raise TypeError(f"{unknown[0]!r} is not an option of {self._name}. They are: {', '.join(_OPTIONS)}.")
         group = options.get("concurrency_group", self._group)
@@ -107,7 +109,9 @@ class BoundMethod:
             if not isinstance(node, Placeholder) and not parts[ForeignGraphs].is_foreign(node):
                 raise BindError(f"after= takes a node or a list of nodes, not {type(node).__name__}.")
         copy = bool(options.get("copy", self._copy))
-        return dataclasses.replace(self, _group=group, _after=(*self._after, *nodes), _copy=copy, _executors={})
+        readonly = bool(options["readonly"]) if "readonly" in options else self._readonly
+        after = (*self._after, *nodes)
+        return dataclasses.replace(self, _group=group, _after=after, _copy=copy, _readonly=readonly, _executors={})
 
 
 def _bound_method(handle: Handle, name: str, group: str | None) -> BoundMethod:
