@@ -6,6 +6,7 @@ each of them. Inputs and results are pickled and unpickled on the caller's own l
 
 from __future__ import annotations
 
+import asyncio
 import concurrent.futures
 import threading
 from typing import Any
@@ -59,7 +60,7 @@ class SequentialExecution(Execution):
             raise
         # From here the background loop ends the execution, and this one only reads the outcome.
         try:
-            attempt = await service.wait(running)
+            attempt = (await running).result()
             if attempt.failure is not None:
                 raise attempt.failure.error()
             result = self.result(attempt)
@@ -73,7 +74,7 @@ class SequentialExecution(Execution):
         if self._watcher is not None:
             self._watcher.end(error)
 
-    async def _enter(self) -> concurrent.futures.Future[Attempt]:
+    async def _enter(self) -> asyncio.Future[asyncio.Task[Attempt]]:
         sequencer, unadmitted = self._sequencer, self.executor.unadmitted
         await sequencer.entering.acquire()
         try:
@@ -90,7 +91,7 @@ class SequentialExecution(Execution):
                 sequencer.unsent.charge(cost)
                 if sequencer.unsent.full:
                     sequencer.room = concurrent.futures.Future()
-            return service.spawn(self._run_in_order(cost), on=service.Background)
+            return service.delegate(self._run_in_order(cost), on=service.Background)
         except BaseException:
             unadmitted.pop(self.number, None)
             raise
