@@ -14,6 +14,7 @@ from .exceptions import set_attributes
 from .payloads import LARGE, MAX_VALUE, Buffer, BufferPayload
 
 Lend: TypeAlias = Callable[[memoryview], object]
+_Layout: TypeAlias = tuple[Any, tuple[int, ...], tuple[int, ...], bool]
 Reducer: TypeAlias = Callable[[Any, Lend], object]
 
 
@@ -84,7 +85,7 @@ def _reduce_tensor(tensor: Any, lend: Lend) -> object:
         flat = packed.detach().as_strided((size // packed.itemsize,), (1,))
         # Not `.numpy()`, after which the sender's storage could never be resized.
         buffer = lend(memoryview(_numpy().from_dlpack(flat.view(torch.uint8))))
-    arguments = buffer, tensor.dtype, tuple(tensor.shape), packed.stride(), tensor.requires_grad
+    arguments = buffer, _layout(tensor.dtype, tensor.shape, packed.stride(), tensor.requires_grad)
     return (_tensor, arguments, vars(tensor), None, None, set_attributes) if vars(tensor) else (_tensor, arguments)
 
 
@@ -105,11 +106,22 @@ def _packed(tensor: Any) -> tuple[Any, int]:
     return core.expand(tensor.shape), _span(core) * core.itemsize
 
 
-def _tensor(buffer: Buffer, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool) -> Any:
-    import torch
+@functools.cache
+def _torch() -> tuple[Any, Any]:
+    torch = importlib.import_module("torch")
+    return torch, torch.device("cpu")
 
+
+@functools.lru_cache(256)
+def _layout(dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool) -> _Layout:
+    """Return the same object for like tensors, so that a pickle has it once."""
+    return dtype, tuple(shape), strides, requires_grad
+
+
+def _tensor(buffer: Buffer, layout: _Layout) -> Any:
+    (torch, cpu), (dtype, shape, strides, requires_grad) = _torch(), layout
     if len(buffer) < LARGE:  # torch resizes only memory of its own
-        tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu", requires_grad=requires_grad)
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=cpu, requires_grad=requires_grad)
         ctypes.memmove(tensor.data_ptr(), bytes(buffer), len(buffer))
         return tensor
     # Through NumPy, which keeps the buffer's memory alive for as long as the tensor's storage.

@@ -78,12 +78,17 @@ class ValuePickler(pickle.Pickler):
         """The classes and functions that have gone by name, by their ids."""
         self._ordinary: set[type] = set()
         """Those of the classes whose instances pickle needs no help with."""
+        self.scratch: dict[Any, Any] = {}
+        """What a derived class remembers only for the length of one value."""
         super().__init__(self._file, protocol=5, buffer_callback=self._take_buffer)
+        self.memo = _MEMO
 
     def encode(self, value: object, in_band: bool) -> Payload:
-        self._in_band, self.memo = in_band, _MEMO
+        self._in_band = in_band
         _dump(self, value)
         self.memo = _MEMO  # which lets go of the value
+        if self.scratch:
+            self.scratch.clear()
         chunks = self._file.chunks
         first = chunks[0]
         if len(chunks) == 1 and type(first) is bytes and len(first) < LARGE and not (self._buffers or self._refs):
@@ -175,19 +180,10 @@ class Picklers:
     """A session's idle picklers, of the class that its backend derives."""
 
     def __init__(self, make: Callable[[], ValuePickler]) -> None:
-        self._make = make
-        self._idle: list[ValuePickler] = []
+        self.make = make
+        self.idle: list[ValuePickler] = []
         self.variable_key = functools.cache(capture)
         """Returns the payload by which a context variable is known in other processes."""
-
-    def encode(self, value: object, in_band: bool) -> Payload:
-        try:
-            pickler = self._idle.pop()
-        except IndexError:
-            pickler = self._make()
-        payload = pickler.encode(value, in_band)
-        self._idle.append(pickler)  # one that raised is half way through a value, and is not used again
-        return payload
 
 
 def encode(value: Any, in_band: bool = False) -> Payload:
@@ -201,7 +197,14 @@ def encode(value: Any, in_band: bool = False) -> Payload:
         return payload
     elif not in_band and kind.__name__ == "ndarray" and (bare := arrays.bare_array(value)):
         return bare
-    return parts[Picklers].encode(value, in_band)
+    picklers = parts[Picklers]
+    try:
+        pickler = picklers.idle.pop()
+    except IndexError:
+        pickler = picklers.make()
+    payload = pickler.encode(value, in_band)
+    picklers.idle.append(pickler)  # one that raised is half way through a value, and is not used again
+    return payload
 
 
 def decode(payload: Payload) -> Any:

@@ -151,7 +151,7 @@ def delegate(coroutine: Coroutine[Any, Any, T], on: type[LoopThread]) -> asyncio
         task.add_done_callback(end)
 
     def end(task: asyncio.Task[T]) -> None:
-        post(here, lambda: ended.done() or ended.set_result(task))
+        post(here, lambda: None if ended.done() else ended.set_result(task))
         tasks.discard(task)
 
     post(there, begin)

@@ -79,11 +79,9 @@ class _Definer(ValuePickler, ray.cloudpickle.Pickler):  # type: ignore[misc]
     registered = ray.cloudpickle.Pickler.dispatch_table.maps[0]
     importable = staticmethod(importable)
 
-    def encode(self, value: object, in_band: bool) -> Payload:
-        payload = ValuePickler.encode(self, value, in_band)
-        if self.globals_ref:
-            self.globals_ref.clear()
-        return payload
+    def __init__(self) -> None:
+        super().__init__()
+        self.scratch = self.globals_ref
 
     def reduce_other(self, value: Any) -> object:
         kind = type(value)
