@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.runner import Results
 from benchmarks.suites import CONTENDERS, US, Suite
@@ -62,18 +63,33 @@ def figure_table(suite: Suite, results: Results) -> str:
     return table(["workload", "contender", *(METRICS[m] for m in metrics)], (line(*pair) for pair in pairs))
 
 
+class Lead(NamedTuple):
+    ours: float
+    peer: str
+    theirs: float
+    ratio: float
+
+
+def lead_of(results: Results, row: str, metric: str) -> Lead | None:
+    ours = figure(results, row, US, metric)
+    peers = {n: value for n in results[row] if CONTENDERS[n].peer and (value := figure(results, row, n, metric))}
+    if not (ours and peers):
+        return None
+    best = (max if metric == "rate" else min)(peers, key=peers.get)
+    return Lead(ours, best, peers[best], ours / peers[best] if metric == "rate" else peers[best] / ours)
+
+
 def lead_lines(suite: Suite, results: Results) -> Iterator[list[str]]:
-    for key, entries in results.items():
+    for key in results:
         row = suite.rows[key]
-        targets = {row.metric: row.lead} | ({"p99": 1} if row.p99 else {})
-        for metric, target in targets.items():
-            ours = figure(results, key, US, metric)
-            peers = {n: value for n in entries if CONTENDERS[n].peer and (value := figure(results, key, n, metric))}
-            if target and ours and peers:
-                best = (max if metric == "rate" else min)(peers, key=peers.get)
-                lead = ours / peers[best] if metric == "rate" else peers[best] / ours
-                cells = [show(ours, metric), f"{show(peers[best], metric)} ({best})", show(lead, "ratio")]
-                yield [f"{row.title}: {metric}", *cells, f"{target:g}x", verdict(lead >= target)]
+        for metric, target in ({row.metric: row.lead} | ({"p99": 1} if row.p99 else {})).items():
+            if target and (lead := lead_of(results, key, metric)):
+                cells = [
+                    show(lead.ours, metric),
+                    f"{show(lead.theirs, metric)} ({lead.peer})",
+                    show(lead.ratio, "ratio"),
+                ]
+                yield [f"{row.title}: {metric}", *cells, f"{target:g}x", verdict(lead.ratio >= target)]
 
 
 def bound_lines(suite: Suite, results: Results) -> Iterator[list[str]]:
@@ -103,18 +119,17 @@ def markdown(title: str, suite: Suite, results: Results) -> str:
 def plot(suite: Suite, results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = {key: row for key, row in suite.rows.items() if row.lead}
-    picture = Figure(figsize=(11, 1.05 * len(rows) + 0.5), layout="constrained")
-    for axes, (key, row) in zip(picture.subplots(len(rows) // 2, 2).flat, rows.items(), strict=True):
-        values = {name: value for name in results[key] if (value := figure(results, key, name, row.metric))}
-        names = sorted(values, key=values.get, reverse=row.metric != "rate")
-        colours = ["#1f6feb" if name == US else "#8c959f" if CONTENDERS[name].peer else "#d8dee4" for name in names]
-        bars = axes.barh(names, [values[name] for name in names], color=colours)
-        axes.bar_label(bars, [show(values[name], row.metric) for name in names], padding=3, fontsize=9)
-        reading = "rate, longer is better" if row.metric == "rate" else "median latency, shorter is better"
-        axes.set_title(f"{row.title}\n{reading}", loc="left", fontsize=10)
-        axes.set_xticks([])
-        axes.margins(x=0.2)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    leads = {row.title: lead for key, row in suite.rows.items() if (lead := lead_of(results, key, row.metric))}
+    titles = sorted(leads, key=lambda title: leads[title].ratio)
+    picture = Figure(figsize=(10, 0.3 * len(leads) + 0.8), layout="constrained")
+    axes = picture.subplots()
+    colours = ["#1f6feb" if leads[title].ratio >= 1 else "#8c959f" for title in titles]
+    bars = axes.barh(titles, [leads[title].ratio - 1 for title in titles], left=1, color=colours)
+    axes.bar_label(bars, [f"{leads[title].ratio:.1f}x {leads[title].peer}" for title in titles], padding=3, fontsize=9)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlim=(0.2, 50), xlabel="asyncdag's speed, as a multiple of the best peer's")
+    axes.set_xticks(ticks := [0.5, 1, 2, 5, 10, 20], [f"{tick:g}" for tick in ticks])
+    axes.minorticks_off()
+    axes.spines[["top", "right"]].set_visible(False)
     path.parent.mkdir(exist_ok=True)
     picture.savefig(path, dpi=110)

@@ -92,7 +92,7 @@ LARGE = {"actors": 4, "array_bytes": 16 * MIB}
 GRAPHS = Suite(
     {
         "echo": race("an integer, 1 actor", 2, "floor"),
-        "echo-sequential": race("the same, sequential=True", 1.2, sequential=True),
+        "echo-sequential": race("an integer, 1 actor, sequential=True", 1.2, sequential=True),
         "chain": race("an integer through 4", 2, actors=4),
         "fan-out": race("an integer to 4", 1.5, actors=4, fan_out=True),
         "echo-64": race("an integer, 1 actor, 64 callers", 5, callers=64),
