@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
+import logging
 import types
 from collections import OrderedDict
 from collections.abc import Mapping, Set, Sized
@@ -21,6 +22,8 @@ from .context import CURRENT, Activity, CallInfo, is_destruction
 from .limits import Limiter
 from .packing import Pack
 from .resources import LoopResources
+
+logger = logging.getLogger("asyncdag")
 
 
 class _Item(NamedTuple):
@@ -140,6 +143,7 @@ class Batcher:
                 self._wake()
             raise
         finally:
+            self._waiting.pop(answer, None)
             self.running.pop(answer, None)
         if isinstance(result, _Raised):
             # Several items may share one exception, and each raise would add to its traceback.
@@ -151,10 +155,15 @@ class Batcher:
         self._gathering = True
 
     def _gathered(self, task: asyncio.Task[object]) -> None:
-        if task.cancelled() or task.exception():  # the user's code may cancel it, even before its first step
-            self._gathering = False
-            for answer in self._waiting:
-                answer.cancel()
+        """Fail the items of a task that raised, or that the user's code cancelled, even before its first step."""
+        if (error := asyncio.CancelledError() if task.cancelled() else task.exception()) is None:
+            return
+        if not task.cancelled():
+            logger.error("The items of %s could not be gathered.", self._name, exc_info=error)
+        self._gathering = False
+        for answer in self._waiting:
+            if not answer.done():
+                answer.set_result(_Raised(error, None))
 
     def _wake(self) -> None:
         if self._filled is not None:

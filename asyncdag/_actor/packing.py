@@ -11,6 +11,8 @@ from .._codec.payloads import BufferPayload, ByReference, Payload
 from .._codec.values import encode
 from .._graph.placeholders import selector
 from .._graph.plans import CALLER, Edge
+from .._transport.copying import address_of
+from .._transport.ownership import Sharing, can_pass_on
 
 Pack: TypeAlias = Callable[[Any], list[Payload]]
 
@@ -21,7 +23,7 @@ def packer(edges: Sequence[Edge], what: str, by_reference_in: int | None = None)
     is_result = any(edge.source != CALLER for edge in edges)  # a caller still has its arguments
     if len(steps) == 1 and not steps[0][1]:
         return _packer_for_one(steps[0][0], what, is_result)
-    readonly = [edge.readonly for edge in edges]
+    readers = [index for index, edge in enumerate(edges) if edge.readonly]
 
     def pack(value: Any) -> list[Payload]:
         payloads: list[Payload] = []
@@ -41,8 +43,10 @@ def packer(edges: Sequence[Edge], what: str, by_reference_in: int | None = None)
                 encoded[id(part)] = part, payload
                 large = large or type(payload) is BufferPayload
                 payloads.append(payload)
-        if large:
-            _count_sends(payloads, readonly, is_result)
+        if large and len(readers) > 1:
+            _share(payloads, readers)
+        if large and is_result:
+            _count_sends(value, [payload for payload in payloads if type(payload) is BufferPayload])
         return payloads
 
     return pack
@@ -56,22 +60,34 @@ def _packer_for_one(select: Callable[[Any], Any] | None, what: str, is_result: b
         except Exception as error:
             raise unsendable(what, error) from error
         if type(payload) is BufferPayload and is_result:
-            payload.sends_left = 1
+            _count_sends(value, [payload])
         return [payload]
 
     return pack
 
 
-def _count_sends(payloads: list[Payload], readonly: Sequence[bool], is_result: bool) -> None:
-    """Give the readers that can share a value one payload for it, and tell each payload how often it is to be sent."""
-    sharers = Counter(id(payload) for payload, shares in zip(payloads, readonly, strict=True) if shares)
-    shared: dict[BufferPayload, BufferPayload] = {}
-    for index, payload in enumerate(payloads):
-        if type(payload) is not BufferPayload:
-            continue
-        if readonly[index] and sharers[id(payload)] > 1:
-            if payload not in shared:
-                shared[payload] = BufferPayload(payload.chunks, payload.buffers, payload.refs)
-            payload = payloads[index] = shared[payload]
-            payload.readonly = True
-        payload.sends_left += is_result
+def _share(payloads: list[Payload], readers: Sequence[int]) -> None:
+    """Give new payloads to those of the read-only readers that have some memory in common with another."""
+    large = {index: payload for index in readers if type(payload := payloads[index]) is BufferPayload}
+    keys = {
+        payload: [*[(address_of(buffer), len(buffer)) for buffer in payload.buffers], id(payload)]
+        for payload in set(large.values())
+    }
+    uses = Counter(key for payload in large.values() for key in set(keys[payload]))
+    sharing, shared = Sharing(), {}
+    for payload, its_keys in keys.items():
+        if any(uses[key] > 1 for key in its_keys):
+            copy = shared[payload] = BufferPayload(payload.chunks, payload.buffers, payload.refs)
+            copy.sharing, copy.keys = sharing, its_keys
+    for index, payload in large.items():
+        payloads[index] = shared.get(payload, payload)
+
+
+def _count_sends(result: object, payloads: Sequence[BufferPayload]) -> None:
+    """Tell each payload how often it is to be sent, if its memory may move. Otherwise have it keep the result alive."""
+    moves = can_pass_on(result, payloads)
+    for payload in payloads:
+        if moves:
+            payload.sends_left += 1
+        else:
+            payload.source = result

@@ -79,8 +79,9 @@ def _reduce_tensor(tensor: Any, lend: Lend) -> object:
         return NotImplemented
     packed, size = _packed(tensor) if tensor.nbytes else (tensor, 0)
     buffer: object = b""
-    if 0 < size < LARGE and (address := packed.data_ptr()) > LARGE:  # not so if its storage has been freed
-        buffer = ctypes.string_at(address, size)
+    # Its storage may have been shrunk under it, which the other way reports.
+    if 0 < size < LARGE and packed.storage_offset() * packed.itemsize + size <= packed.untyped_storage().nbytes():
+        buffer = ctypes.string_at(packed.data_ptr(), size)
     elif size:
         flat = packed.detach().as_strided((size // packed.itemsize,), (1,))
         # Not `.numpy()`, after which the sender's storage could never be resized.
@@ -96,6 +97,8 @@ def _span(tensor: Any) -> int:
 
 def _packed(tensor: Any) -> tuple[Any, int]:
     """Return the tensor, copied if it has gaps, and its bytes. Its dimensions keep their order, and stay expanded."""
+    if tensor._is_zerotensor():  # autograd makes these, and they have no memory
+        tensor = sys.modules["torch"].zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     if tensor.is_contiguous():
         return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor, tensor.nbytes
     strides = tensor.stride()

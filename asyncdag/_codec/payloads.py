@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import EllipsisType
 from typing import TypeAlias
 
@@ -19,12 +19,14 @@ class BufferPayload:
     Fresh from `encode`, the buffers are still the value's own memory: send or `own` it before anything else can run.
     """
 
+    source: object = None
+    """The result that it is from, if that has to outlive the copy of its buffers."""
     sends_left = 0
-    """If it is a result that is not kept: how many sends it is for. The last one may pass its memory on."""
-    readonly = False
-    """Whether it is for several readers that do not write, and so can share one copy."""
+    """Or else, how many sends it is for. The last one may pass its memory on."""
     sharing: object = None
-    """What links remember of a read-only one, between its sends."""
+    """If its readers do not write: what its sends, and those of the result's other such payloads, have in common."""
+    keys: Sequence[Hashable] = ()
+    """By which `sharing` knows each of its buffers, and last its pickle."""
 
     def __init__(self, chunks: Sequence[Buffer], buffers: Sequence[Buffer], refs: Sequence[object]) -> None:
         self.chunks = chunks
@@ -64,7 +66,7 @@ def own(payload: Payload) -> Payload:
     if type(payload) is not BufferPayload:
         return payload
     copy = BufferPayload([b"".join(payload.chunks)], [bytearray(buffer) for buffer in payload.buffers], payload.refs)
-    copy.readonly = payload.readonly
+    copy.sharing, copy.keys = payload.sharing, payload.keys
     return copy
 
 

@@ -70,8 +70,6 @@ class ValuePickler(pickle.Pickler):
         self._buffers: list[memoryview] = []
         self._refs: list[object] = []
         self._in_band = False
-        self._met_finaliser = False
-        """Whether the value has an object with a `__del__`, which could change its buffers before they are sent."""
         self._stands_for: memoryview | None = None
         self._array_reducers: dict[type, arrays.Reducer] = {}
         self._names: dict[int, tuple[str, str]] = {}
@@ -93,16 +91,14 @@ class ValuePickler(pickle.Pickler):
         first = chunks[0]
         if len(chunks) == 1 and type(first) is bytes and len(first) < LARGE and not (self._buffers or self._refs):
             del chunks[0]
-            self._met_finaliser = False
             return (_PRELUDE + first,)
         flat = [chunk.raw() if isinstance(chunk, pickle.PickleBuffer) else chunk for chunk in chunks]
         payload = BufferPayload([_PRELUDE, *flat], self._buffers, self._refs)
-        finalises, self._met_finaliser = self._met_finaliser, False
         chunks.clear()
         self._buffers, self._refs = [], []
         if payload.size > MAX_VALUE:
             raise ValueError(f"it takes {payload.size:,} bytes, and the limit for one value is 8 GiB")
-        return own(payload) if finalises else payload
+        return payload
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -113,14 +109,11 @@ class ValuePickler(pickle.Pickler):
         if (name := self._names.get(id(value))) and getattr(sys.modules.get(name[0]), name[1], None) is value:
             return find, name
         reduction = self._reduce(kind, value)
-        finalises = getattr(kind, "__del__", None) is not None
-        self._met_finaliser |= finalises
         if reduction is not NotImplemented:
             return reduction
         if kind in self.registered:
             return self.registered[kind](value)
-        if not finalises:
-            self._learn(kind, value)
+        self._learn(kind, value)
         return NotImplemented
 
     def _learn(self, kind: type, value: Any) -> None:
@@ -139,7 +132,7 @@ class ValuePickler(pickle.Pickler):
             return parts[variables.Variables].reduce(value, self.importable)
         if issubclass(kind, Symbolic):
             raise SymbolicValue("it holds a placeholder, which only .bind() accepts")
-        if issubclass(kind, BaseException):
+        if issubclass(kind, BaseException) and kind not in self.registered:
             return exceptions.reduce(value)
         return self.reduce_other(value)
 

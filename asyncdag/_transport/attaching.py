@@ -89,18 +89,25 @@ class Attacher:
     def attach(self, manifest: Manifest) -> list[object] | None:
         """Return a message's fields with its payloads in their places, or `None` if something has yet to arrive."""
         fields, payloads, regions, ticket = manifest
-        for region in regions:
-            if region[0] not in self._arrived:
-                return None
-        if ticket is not None and not self._refs.has(ticket):
-            return None
-        refs = [] if ticket is None else self._refs.take(ticket)
         memory: dict[int, memoryview | None] = {}
-        for name, _, _, _, share in regions:
-            if isinstance(arrived := self._arrived.pop(name), Segment):
-                memory[name] = Claim(arrived, share).view()
-            else:
-                memory[name] = None if arrived is None else memoryview(arrived)
+        try:
+            for region in regions:
+                if region[0] not in self._arrived:
+                    return None
+            if ticket is not None and not self._refs.has(ticket):
+                return None
+            refs = [] if ticket is None else self._refs.take(ticket)
+            for name, _, _, _, share in regions:
+                if isinstance(arrived := self._arrived[name], Segment):
+                    memory[name] = Claim(arrived, share).view()
+                else:
+                    memory[name] = None if arrived is None else memoryview(arrived)
+                del self._arrived[name]
+        except BaseException:
+            for region in regions:  # nobody will give their shares back
+                if isinstance(arrived := self._arrived.pop(region[0], None), Segment):
+                    arrived.retire()
+            raise
         for index, pickled, places, ref_count in payloads:
             buffers: list[Buffer] = []
             for name, start, end in places:

@@ -39,14 +39,19 @@ def copy_into(target: memoryview, source: Buffer) -> None:
 
 
 def _copy_slices(target: memoryview, source: Buffer, slices: deque[tuple[int, int]]) -> None:
-    with _address_of(target) as to, _address_of(source) as start, contextlib.suppress(IndexError):
+    with _pinned(target) as to, _pinned(source) as start, contextlib.suppress(IndexError):
         while True:
             at, size = slices.popleft()
             ctypes.memmove(to + at, start + at, size)  # it lets go of the GIL
 
 
+def address_of(buffer: Buffer) -> int:
+    with _pinned(buffer) as address:
+        return address
+
+
 @contextlib.contextmanager
-def _address_of(buffer: Buffer) -> Iterator[int]:
+def _pinned(buffer: Buffer) -> Iterator[int]:
     view = _Buffer()
     try:
         _get_buffer(buffer, view, 0)

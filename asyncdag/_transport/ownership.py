@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeAlias
 
 from .._codec.payloads import Buffer, BufferPayload
 from .._parts import parts
 from .._protocol.manifests import MAX_PINNED, group_by_size
+from .finalisers import may_run_code
 from .pools import ProcessPool
 from .relays import Delivery
 from .segments import Claim, Segments
@@ -24,25 +25,40 @@ Span: TypeAlias = tuple[int, int, int, Sequence[Buffer]]
 
 
 class Sharing:
-    """What the sends of a read-only payload have in common."""
+    """What the sends of a value to its read-only readers have in common. Buffers are known by their `keys`."""
 
     def __init__(self) -> None:
-        self.homes: Homes = {}
-        self.deliveries: dict[tuple[str, int], Delivery] = {}
-        """Its regions that have been sent to other machines, by Ray node and first buffer."""
+        self.homes: dict[Hashable, tuple[Claim, int, int]] = {}
+        self.deliveries: dict[Hashable, Delivery] = {}
+        """The regions that have been sent to other machines."""
         self.pinned: list[object] = []
+
+
+def can_pass_on(value: object, payloads: Iterable[BufferPayload]) -> bool:
+    """Return whether a result should be dropped before it is sent, so that its memory may move."""
+    locate = parts[Segments].locate
+    for payload in payloads:
+        for buffer in payload.buffers:
+            if locate(buffer):
+                return not may_run_code(value)
+    return False
 
 
 def begin_send(payload: BufferPayload, pinned: list[object]) -> Homes:
     """Count one send of a payload, and return its homes. `pinned` must be kept for as long as its buffers are read."""
-    if not payload.readonly:
+    if type(sharing := payload.sharing) is not Sharing:
         payload.sends_left -= 1
         return {} if payload.sends_left else _reclaim(payload, pinned)
-    if type(sharing := payload.sharing) is not Sharing:
-        sharing = payload.sharing = Sharing()
-        if payload.sends_left:
-            sharing.homes = _reclaim(payload, sharing.pinned)
-    return sharing.homes
+    if payload.sends_left:
+        payload.sends_left = 0
+        end_send(payload, _reclaim(payload, sharing.pinned))
+    homes = {index: sharing.homes.get(payload.keys[index]) for index in range(PICKLE, len(payload.buffers))}
+    return {index: home for index, home in homes.items() if home and home[0].can_lend()}
+
+
+def end_send(payload: BufferPayload, homes: Homes) -> None:
+    if type(sharing := payload.sharing) is Sharing:
+        sharing.homes.update({payload.keys[index]: home for index, home in homes.items()})
 
 
 def _reclaim(payload: BufferPayload, pinned: list[object]) -> Homes:
@@ -105,14 +121,13 @@ def hand_over(payload: BufferPayload) -> BufferPayload:
     """Return a payload for a reader on the sender's own loop."""
     pinned: list[object] = []
     homes, indexes = begin_send(payload, pinned), range(len(payload.buffers))
-    if payload.readonly:
-        for index in [index for index, home in homes.items() if not home[0].can_lend()]:
-            del homes[index]
+    if payload.sharing:
         for region in lay_out(payload, [index for index in indexes if index not in homes]):
             if claim := parts[ProcessPool].take(region[-1][2]):
                 fill(claim, region, homes)
+        end_send(payload, homes)
     claims = {claim for index, (claim, _, _) in homes.items() if index != PICKLE}
-    views = {claim: (Claim(claim.segment, claim.lend()) if payload.readonly else claim).view() for claim in claims}
+    views = {claim: (Claim(claim.segment, claim.lend()) if payload.sharing else claim).view() for claim in claims}
     buffers: list[Buffer] = [
         views[home[0]][home[1] : home[2]] if (home := homes.get(index)) else bytearray(payload.buffers[index])
         for index in indexes

@@ -8,16 +8,21 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import os
 import secrets
 import weakref
 from collections.abc import Callable
 
+from .._parts import parts
 from . import mappings
 from .mappings import Descriptor, Mapping, reraise_interrupt
+from .pools import Budget
 
 RELAYED_BYTES = 1024**2
 """A smaller region is quicker to send again than to look for."""
+_REFUSED = 1
+"""The length of a file that there is no room to fill."""
 _LOOK_SECONDS = 0.002
 _PATIENCE_SECONDS = 0.25
 _SLOW_BYTES_PER_SECOND = 50e6
@@ -34,17 +39,24 @@ class Delivery:
 
 
 def publish(token: int, blob: bytearray) -> tuple[Descriptor | None, memoryview]:
-    """Return a file that holds a region, if there can be one, and the first reader's view."""
-    if mappings.AVAILABLE:
-        try:
-            descriptor = mappings.anonymous_file(len(blob), _label(token))
-            _view(Mapping(descriptor, len(blob)))[:] = blob
-            view = _view(Mapping(descriptor, len(blob), private=True))
-            os.ftruncate(descriptor.number, len(blob) + 1)  # by which the others know that it is complete
-            return descriptor, view
-        except OSError as error:
-            reraise_interrupt(error)
-    return None, memoryview(blob)
+    """Return the file for the other readers to find, if there can be one, and the first reader's view."""
+    budget, size = parts[Budget], len(blob)
+    if not mappings.AVAILABLE:
+        return None, memoryview(blob)
+    try:
+        descriptor = mappings.anonymous_file(size, _label(token))
+        mapping = Mapping(descriptor, size, private=True)
+        with budget.lock:
+            if not budget.take(size):
+                os.ftruncate(descriptor.number, _REFUSED)
+                return descriptor, memoryview(blob)
+            weakref.finalize(mapping, budget.give, size).atexit = False
+        _view(Mapping(descriptor, size))[:] = blob
+        os.ftruncate(descriptor.number, size + 1)  # by which the others know that it is complete
+        return descriptor, _view(mapping)
+    except OSError as error:
+        reraise_interrupt(error)
+        return None, memoryview(blob)
 
 
 def search(pid: int, token: int, size: int, done: Callable[[memoryview | None], None]) -> None:
@@ -53,16 +65,18 @@ def search(pid: int, token: int, size: int, done: Callable[[memoryview | None], 
     began = loop.time()
 
     def look() -> None:
-        view, waited = None, loop.time() - began
+        view, over = None, True
         try:
+            waited = loop.time() - began
             view = _find(pid, _label(token), size)
-            over = view is not None or waited > _PATIENCE_SECONDS + size / _SLOW_BYTES_PER_SECOND
-        except OSError:  # that process has gone, or is hidden from this one
-            over = True
-        if over:
-            done(view)
-        else:
-            loop.call_later(max(_LOOK_SECONDS, waited / 8), look)
+            if view is None and waited < _PATIENCE_SECONDS + size / _SLOW_BYTES_PER_SECOND:
+                loop.call_later(max(_LOOK_SECONDS, waited / 8), look)
+                over = False
+        except OSError as error:  # that process has no room, has gone, or is hidden from this one
+            reraise_interrupt(error)
+        finally:
+            if over:
+                done(view)
 
     loop.call_soon(look)
 
@@ -74,7 +88,10 @@ def _find(pid: int, label: str, size: int) -> memoryview | None:
                 descriptor = Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
                 # Its number may have gone to another file in between.
                 same = label in os.readlink(f"/proc/self/fd/{descriptor.number}")
-                if same and os.fstat(descriptor.number).st_size > size:
+                length = os.fstat(descriptor.number).st_size if same else 0
+                if length == _REFUSED:
+                    raise OSError(errno.ENOSPC, "its reader has no shared memory left")
+                if length > size:
                     return _view(Mapping(descriptor, size, private=True))
     return None
 

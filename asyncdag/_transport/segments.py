@@ -12,8 +12,10 @@ import ctypes
 import mmap
 import os
 import secrets
+import sys
 import threading
 import weakref
+from collections.abc import Callable
 from time import monotonic
 
 from .._codec.payloads import Buffer
@@ -48,7 +50,7 @@ class Segment:
         self.exporter: weakref.ref[object] | None = None
         """What the latest sole holder's views in this process derive from."""
         self.private: list[Mapping] = []
-        """Those that readers have finished with."""
+        """Those that readers have finished with, and did not write to."""
         self.used_at = monotonic()
 
     def write(self, at: int, piece: Buffer) -> None:
@@ -105,13 +107,10 @@ class Claim:
         with contextlib.suppress(IndexError):
             mapping = segment.private.pop()
         try:
-            # A new mapping takes a page fault for each 64 KiB, ten times what it takes to look at an old one.
-            if mapping is None or not mapping.is_unwritten():
-                descriptor = segment.table.descriptor_of(segment)
-                mapping = Mapping(descriptor, segment.capacity, private=True) if descriptor else None
+            if mapping is None and (descriptor := segment.table.descriptor_of(segment)):
+                mapping = Mapping(descriptor, segment.capacity, private=True)
         except OSError as error:
             reraise_interrupt(error)
-            mapping = None
         if mapping is None:
             return memoryview(bytearray(segment.memory))
         self._mapped.append(mapping)
@@ -121,10 +120,11 @@ class Claim:
         """Return whether neither another thread nor a forked child may be reading its memory, without a view here."""
         return self.sender == threading.get_ident() and self._forks == self.segment.table.forks
 
-    def give(self) -> None:
-        """Leave its share for another to claim."""
+    def give(self) -> int:
+        """Return its share, for another to claim."""
         self.held = False
         del self.segment.table.claimed[id(self)]
+        return self.share
 
     def can_lend(self) -> bool:
         return self._last_given + 1 < _SHARES
@@ -135,16 +135,18 @@ class Claim:
         self.segment.flags[_HAD_READERS] = self.segment.flags[self._last_given] = 1
         return self._last_given
 
-    def __del__(self) -> None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not self.held:
             return
         segment = self.segment
         if self._forks != segment.table.forks:  # neither process knows whether the other still has its copy
             segment.flags[_RETIRED] = 1
         else:
-            segment.private += self._mapped[1:]
             segment.flags[self.share] = 0
         del segment.table.claimed[id(self)]
+        # A new mapping takes a page fault for each 64 KiB, ten times what it takes to look at an old one.
+        if self.share != SOLE and not is_exiting():
+            segment.private += [mapping for mapping in self._mapped[1:] if mapping.is_unwritten()]
 
 
 class Segments(ProcessPart):

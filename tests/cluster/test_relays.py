@@ -61,3 +61,11 @@ async def test_a_reader_does_not_wait_for_one_whose_loop_is_blocked(readers, key
         await second.until(key, SIZE)
         await first.open(key)
         assert await asyncio.gather(execution, blocked) == [(SIZE, SIZE), "unblocked"]
+
+
+async def test_a_first_reader_with_no_room_makes_no_shared_memory(cluster, readers, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("ASYNCDAG_SHM_BYTES", "0")
+        first = on("left").remote()
+    async with asyncdag.compile(read_by(first, readers[0])) as graph:
+        assert await graph.execute(filled(1, SIZE)) == [(None, SIZE)] * 2

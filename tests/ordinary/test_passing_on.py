@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+import weakref
 
 import numpy as np
 import pytest
@@ -130,8 +131,38 @@ class Scrubbed:
         self.array[:] = 0
 
 
-async def test_a_result_is_captured_before_its_finaliser_runs(a):
-    assert ((result := await a.apply(Scrubbed, filled(1))).array == 1).all(), result
+class Box:
+    def __init__(self, array, finalise=False):
+        self.array = array
+        if finalise:
+            weakref.finalize(self, array.fill, 0)
+
+
+class Hiding(Box):
+    def __init__(self, array):
+        self.array, self.hidden = array, Scrubbed(array)
+
+    def __reduce__(self):
+        return Box, (self.array,)
+
+
+FINALISED = {
+    "__del__": Scrubbed,
+    "finalize": lambda array: Box(array, finalise=True),
+    "hidden": Hiding,
+    "on the array": lambda array: Box(weakref.finalize(view := array[:], array.fill, 0) and view),
+}
+
+
+@pytest.mark.parametrize("wrap", FINALISED.values(), ids=FINALISED)
+@pytest.mark.parametrize("source", [filled, make], ids=["ordinary memory", "shared memory"])
+async def test_a_result_is_captured_before_its_finaliser_runs(a, b, source, wrap):
+    def produce():
+        return wrap(source(1))
+
+    whole = await a.apply(produce)
+    assert (whole.array == 1).all()
+    assert await execute(lambda: b.look.bind(a.apply.bind(produce).array)[1]) == MIB
 
 
 async def test_a_retry_starts_from_what_the_failed_node_was_given(a, b):
@@ -188,7 +219,7 @@ def test_empty_makes_what_numpy_would(shape, dtype):
     assert ours.flags.writeable and ours.flags.aligned
 
 
-@pytest.mark.parametrize(("shape", "error"), [((-512, -512), ValueError), (1.5, TypeError), ("ab", TypeError)])
+@pytest.mark.parametrize(("shape", "error"), [((-512, -512), ValueError), (1.5, TypeError), ({2**17}, TypeError)])
 def test_empty_refuses_what_numpy_would(shape, error):
     with pytest.raises(error):
         asyncdag.empty(shape)
@@ -214,6 +245,15 @@ async def test_read_only_readers_share_one_copy(a, b, source):
     unasked, asked, marked = await execute(pipeline, filled(1))
     assert marked == [asked] * 3 and asked[0] is not None and asked[1] == MIB
     assert unasked[0] != asked[0] and unasked[1] == MIB
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+async def test_readers_share_an_array_though_their_other_arguments_differ(a, b, retries):
+    def pipeline(x, labels):
+        return [reader.look.bind(x, labels[index]) for index, reader in enumerate((a, b, b))]
+
+    seen = await execute(pipeline, filled(1), "abc", retries=retries)
+    assert seen == [(seen[0][0], MIB)] * 3 and seen[0][0] is not None
 
 
 @pytest.mark.parametrize("through", ["numpy", "torch"])

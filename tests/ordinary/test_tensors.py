@@ -52,3 +52,18 @@ async def test_the_senders_tensor_can_still_be_resized(worker, size):
     tensor = torch.ones(size)
     await worker.echo(tensor)
     assert tensor.resize_(2 * size)[:size].sum() == size
+
+
+@pytest.mark.parametrize("size", [8, 2**15])
+def test_a_gradient_that_has_no_memory_arrives_as_zeros(size):
+    x = torch.ones(size, requires_grad=True)
+    (gradient,) = torch.autograd.grad(torch.sgn(x).sum(), x)
+    assert torch.equal(restore(capture(gradient)), torch.zeros(size))
+
+
+def test_a_view_of_freed_storage_is_an_error():
+    flat = torch.ones(2**20)
+    view = flat[2**19 :][:16]
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage"):
+        capture(view)

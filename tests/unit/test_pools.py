@@ -46,3 +46,14 @@ def test_a_claim_that_is_collected_in_a_cycle_is_given_back_to_memory_that_is_st
     cycle.append(cycle)
     del sole, segment, pool, cycle
     assert gc.collect()
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_readers_mapping_is_kept_only_if_it_did_not_write(writes):
+    sole = Pool().take(LARGE)
+    view = Claim(sole.segment, sole.lend()).view()
+    assert view[0] == 0
+    if writes:
+        view[0] = 1
+    del view
+    assert len(sole.segment.private) == (not writes) and sole.segment.memory[0] == 0
