@@ -136,6 +136,7 @@ SCALING = Suite(
             for n in (1000, 10_000)
         },
         **{f"compile-{n}": Row(f"compile {n:,} nodes", "compile", (n,)) for n in (4, 100, 1000, 10_000)},
+        **{f"kept-{n}": Row(f"64 KiB, with {n:,} results kept", "after_keeping", (n,)) for n in (0, 3000)},
         "idle": Row("idle actor, without and with a graph", "idle", metric="added"),
         # Last, since the loops stop polling for a while after it.
         "busy": Row("echo beside two busy processes", "beside_busy", contenders=(US, "asyncdag-nopoll")),
@@ -147,6 +148,7 @@ SCALING = Suite(
         Bound("echo beside busy processes against polling off", "busy", ("busy", "asyncdag-nopoll"), at_most=2),
         *linear("latency by nodes", "nodes-", 100, 1000),
         Bound("CPU an execution: 10,000 in flight against 1,000", "flight-10000", ("flight-1000", US), at_most=1.5),
+        Bound("latency with 3,000 results kept against none", "kept-3000", ("kept-0", US), at_most=1.5),
         Bound("compiling 4 nodes", "compile-4", at_most=0.05),
         *linear("compile time by nodes", "compile-", 1000, 10_000),
         Bound("share of a core that an idle graph adds to an actor", "idle", at_most=0.01),
@@ -158,6 +160,7 @@ LEAKS = {
     name: Row(title, method, (count,), metric="growth", limit=900)
     for name, title, method, count in [
         ("executions", "a million executions", "memory_of_executions", 1_000_000),
+        ("arrays", "100,000 arrays passed on and shared", "memory_of_arrays", 100_000),
         ("compiles", "a thousand compile-and-close rounds", "memory_of_compiles", 1000),
         ("scopes", "100,000 executions that use a scope", "memory_of_scopes", 100_000),
         ("stalled", "an endless producer and a reader that stalls", "memory_of_stream", 200_000),

@@ -6,11 +6,14 @@ import contextvars
 from functools import partial
 from time import perf_counter
 
+import numpy as np
+
 import asyncdag
 from benchmarks.contenders import Base
 from benchmarks.contenders.on_ray import OnRay, placed
 from benchmarks.contenders.our_actors import Model, Stage
 from benchmarks.measure import busy_processes, check, growth_since, metered, repeated, resident_sizes
+from benchmarks.values import PAGE
 from benchmarks.workloads import Shape, time_embedding, time_graph, time_restart, time_stream
 
 REQUEST = contextvars.ContextVar("request")
@@ -90,6 +93,14 @@ class AsyncDag(OnRay):
         del figures["cpu"]  # Mostly the busy processes'.
         return figures
 
+    async def after_keeping(self, count):
+        shape = Shape(array_bytes=64 * 1024)
+        async with asyncdag.compile(chain(await self.stages(1), 1)) as graph:
+            kept = [await graph.execute(np.ones(shape.array_bytes // 8)) for _ in range(count)]
+            figures = await time_graph(graph.execute, shape)
+        check(sum(array[0] for array in kept), 2 * count)
+        return figures
+
     async def long_chain(self, nodes):
         async with asyncdag.compile(chain(await self.stages(4), nodes)) as graph:
             return await time_graph(graph.execute, Shape(actors=nodes))
@@ -131,6 +142,15 @@ class AsyncDag(OnRay):
 
     async def memory_of_scopes(self, count):
         return await self.memory_of_executions(count, "add_in_scope")
+
+    async def memory_of_arrays(self, count):
+        async def step(i):
+            check(await graph.execute(np.full(32 * PAGE, float(i))), [32 * (i + 2)] * 2)
+
+        stages = await self.stages(2)
+        changed = chain(stages, 2, "add_in_place")
+        async with asyncdag.compile(lambda x: fan_out(stages, "touch")(changed(x))) as graph:
+            return await growth_over(step, count, callers=8)
 
     async def memory_of_compiles(self, count):
         pipeline = chain(await self.stages(2), 4)
