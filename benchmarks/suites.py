@@ -19,6 +19,14 @@ class Contender:
     python: str = sys.executable
 
 
+# Whether malloc gives a batch's memory back, to fault it in for the next, depends on the process and moves the model's
+# rate by a tenth. A ceiling must have the good case.
+KEEP_HEAP = {
+    "MALLOC_TRIM_THRESHOLD_": str(1024 * MIB),
+    "MALLOC_MMAP_THRESHOLD_": str(32 * MIB),
+    "MALLOC_TOP_PAD_": str(64 * MIB),
+}
+
 CONTENDERS = {
     US: Contender("ours:AsyncDag", peer=False),
     "asyncdag-nopoll": Contender("ours:AsyncDag", peer=False, env={"ASYNCDAG_POLL_US": "0"}),
@@ -32,7 +40,7 @@ CONTENDERS = {
     ),
     "serve": Contender("ray_serve:Serve", env={"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}),
     "floor": Contender("bare:Floor", on_ray=False, peer=False),
-    "ceiling": Contender("bare:Ceiling", on_ray=False, peer=False),
+    "ceiling": Contender("bare:Ceiling", on_ray=False, peer=False, env=KEEP_HEAP),
 }
 
 

@@ -64,13 +64,7 @@ class Floor(Base):
 
 class Ceiling(Base):
     async def embed(self):
-        """The model called directly, on full batches.
-
-        On a thread, as in an actor: the main thread's heap gives more pages back between batches, and faults them in.
-        """
-        return await asyncio.to_thread(asyncio.run, self.embed_directly())
-
-    async def embed_directly(self):
+        """The model called directly, on full batches."""
         embedder = Embedder()
         expected = {query: embedder([query])[0] for query in QUERIES}
 
