@@ -132,12 +132,11 @@ class Call(Activity):
                 if outputs is None:
                     for outlet in self._outlets:
                         if outlet.room <= 0:
-                            await self._wait_for_slot()
                             break
                     else:
-                        self.entitled = self.held = held = self.limiter.try_acquire()
-                        if not held:
-                            await self._wait_for_slot()
+                        self.entitled = self.held = self.limiter.try_acquire()
+                    if not self.held:
+                        await self._wait_for_slot()
                     around = self._begin(persisted)
                     result: Any = self._invoke() if around is None else self._observe(around)
                     if type(result) is CoroutineType or node.awaits(result):
@@ -214,9 +213,7 @@ class Call(Activity):
         """Take up the inputs, and return the result or a coroutine that gives it. For a batch, that is the outputs."""
         node, values = self.node, []
         for inlet, cost, payload in self._inputs:
-            inlet.due_in -= cost
-            if inlet.due_in <= 0:
-                inlet.ack()
+            inlet.take(cost)
             if type(payload) is Inbox:
                 values.append(self._take_stream(payload))
             elif inlet.brings_data:

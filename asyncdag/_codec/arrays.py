@@ -40,16 +40,12 @@ def _reduce_array(array: Any, lend: Lend) -> object:
 def _is_ordinary(array: Any) -> bool:
     """Return whether its bytes, its shape and one letter say all about an array."""
     dtype = array.dtype
-    return dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous is True
+    return bool(dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous)
 
 
 def bare_array(array: Any) -> BufferPayload | None:
     """Return a payload with no pickle for a large, ordinary array: after such a copy, pickle's code is out of cache."""
-    if not (
-        type(array) is getattr(sys.modules.get("numpy"), "ndarray", None)
-        and LARGE <= array.nbytes <= MAX_VALUE
-        and _is_ordinary(array)
-    ):
+    if not (_is_array(type(array)) and LARGE <= array.nbytes <= MAX_VALUE and _is_ordinary(array)):
         return None
     return BufferPayload([marshal.dumps((array.dtype.char, array.shape), 2)], [array.data.cast("B")], [])
 

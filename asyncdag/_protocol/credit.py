@@ -41,22 +41,16 @@ class SendWindow:
 
 
 class ReceiveWindow:
-    """Acknowledges in instalments. What it holds back is too little to keep the sender's window full.
+    """Acknowledges in instalments. What it holds back is too little to keep the sender's window full."""
 
-    The hottest readers do the work of `take` themselves.
-    """
-
-    __slots__ = ("_instalment", "_send_ack", "due_in")
+    __slots__ = ("_due_in", "_instalment", "_send_ack")
 
     def __init__(self, limit: int, send_ack: Callable[[int], None]) -> None:
-        self._instalment = self.due_in = limit // _ACKS_PER_WINDOW
+        self._instalment = self._due_in = limit // _ACKS_PER_WINDOW
         self._send_ack = send_ack
 
     def take(self, cost: int) -> None:
-        self.due_in -= cost
-        if self.due_in <= 0:
-            self.ack()
-
-    def ack(self) -> None:
-        taken, self.due_in = self._instalment - self.due_in, self._instalment
-        self._send_ack(taken)
+        self._due_in = due_in = self._due_in - cost
+        if due_in <= 0:
+            self._due_in = self._instalment
+            self._send_ack(self._instalment - due_in)

@@ -140,7 +140,7 @@ class Claim:
             return
         segment = self.segment
         if self._forks != segment.table.forks:  # neither process knows whether the other still has its copy
-            segment.flags[_RETIRED] = 1
+            segment.retire()
         else:
             segment.flags[self.share] = 0
         del segment.table.claimed[id(self)]

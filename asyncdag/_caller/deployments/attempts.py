@@ -98,13 +98,9 @@ class AttemptTable:
             self._events.cancelled(attempt)
 
     def _drain(self, attempt: Attempt) -> None:
-        attempt.concluded = True
-        if not attempt.waiter.done():
-            attempt.waiter.set_result(None)
+        attempt.conclude()
         attempt.in_flight = False
         del self.by_id[attempt.id]
-        if attempt.inbox is not None:
-            attempt.inbox.wake()
         if attempt.cancelled:
             self._events.drained(attempt)
         if attempt.on_drained is not None:

@@ -203,9 +203,7 @@ class Deployment(Receiver):
             inlet = self._edges.inlets[link, edge_id]
         except KeyError:
             inlet = self._edges.open_inlet(link, edge_id, replicas)
-        inlet.due_in -= cost
-        if inlet.due_in <= 0:
-            inlet.ack()
+        inlet.take(cost)
         if (attempt := self.attempts.by_id.get(attempt_id)) is None:
             return
         if inlet.streams and payload is not SKIP:
