@@ -1,5 +1,6 @@
 """What every contender has to do, and how its answers are checked."""
 
+import asyncio
 import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.measure import WINDOW, Figures, Step, check, repeated, timed
-from benchmarks.values import PAGE, Record, make_record, make_state_dict
+from benchmarks.values import PAGE, Record, add_in_place, make_record, make_state_dict, next_record, touch
 
 Call = Callable[[Any], Awaitable[Any]]
 
@@ -42,6 +43,29 @@ class Shape:
     seconds: float = WINDOW
     sequential: bool = False  # This and `retries` are options of asyncdag's, which its peers ignore.
     retries: int = 0
+
+
+class AsyncNodes:
+    """The nodes of every contender whose actors take plain `async def` methods."""
+
+    async def add(self, x: Any) -> Any:
+        return x + 1
+
+    async def nap(self, x: int) -> int:
+        await asyncio.sleep(NAP)
+        return x + 1
+
+    async def step(self, record: Record) -> Record:
+        return next_record(record)
+
+    async def add_in_place(self, x: np.ndarray) -> np.ndarray:
+        return add_in_place(x)
+
+    async def same(self, x: Any) -> Any:
+        return x
+
+    async def touch(self, x: np.ndarray) -> float:
+        return touch(x)
 
 
 def integer_step(call: Call, shape: Shape) -> Step:

@@ -8,7 +8,7 @@ import time
 import asyncdag
 from benchmarks import values
 from benchmarks.measure import check, drive
-from benchmarks.workloads import BATCH_SIZE, BATCH_WAIT, BURN, NAP, Embedder
+from benchmarks.workloads import BATCH_SIZE, BATCH_WAIT, BURN, AsyncNodes, Embedder
 
 
 class Counter:
@@ -23,23 +23,7 @@ class Counter:
         return self.calls
 
 
-class Stage(asyncdag.Actor):
-    async def add(self, x):
-        return x + 1
-
-    async def nap(self, x):
-        await asyncio.sleep(NAP)
-        return x + 1
-
-    async def step(self, record):
-        return values.next_record(record)
-
-    async def add_in_place(self, x):
-        return values.add_in_place(x)
-
-    async def same(self, x):
-        return x
-
+class Stage(AsyncNodes, asyncdag.Actor):
     @asyncdag.method(readonly=True)
     async def touch(self, x):
         return values.touch(x)

@@ -1,38 +1,17 @@
 """Plain Ray async actors, with task events off."""
 
-import asyncio
 import os
 from functools import cached_property, partial
 
 import ray
 
-from benchmarks import values
 from benchmarks.contenders.on_ray import OnRay, placed
 from benchmarks.measure import check, drive, metered
-from benchmarks.workloads import NAP, Shape, time_graph, time_restart, time_stream
+from benchmarks.workloads import AsyncNodes, Shape, time_graph, time_restart, time_stream
 
 
 @ray.remote(enable_task_events=False)
-class Stage:
-    async def add(self, x):
-        return x + 1
-
-    async def nap(self, x):
-        await asyncio.sleep(NAP)
-        return x + 1
-
-    async def step(self, record):
-        return values.next_record(record)
-
-    async def add_in_place(self, x):
-        return values.add_in_place(x)
-
-    async def same(self, x):
-        return x
-
-    async def touch(self, x):
-        return values.touch(x)
-
+class Stage(AsyncNodes):
     async def pid(self):
         return os.getpid()
 

@@ -4,30 +4,12 @@ import asyncio
 
 import xoscar
 
-from benchmarks import values
 from benchmarks.contenders import Base
-from benchmarks.workloads import NAP, time_graph
+from benchmarks.workloads import AsyncNodes, time_graph
 
 
-class Stage(xoscar.StatelessActor):  # It takes no lock, so calls overlap.
-    async def add(self, x):
-        return x + 1
-
-    async def nap(self, x):
-        await asyncio.sleep(NAP)
-        return x + 1
-
-    async def step(self, record):
-        return values.next_record(record)
-
-    async def add_in_place(self, x):
-        return values.add_in_place(x)
-
-    async def same(self, x):
-        return x
-
-    async def touch(self, x):
-        return values.touch(x)
+class Stage(AsyncNodes, xoscar.StatelessActor):
+    """It takes no lock, so calls overlap."""
 
 
 class Xoscar(Base):
