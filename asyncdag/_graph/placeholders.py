@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Sized
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar
@@ -34,6 +34,9 @@ class Target(Protocol):
 
     @property
     def pooled(self) -> bool: ...
+
+    @property
+    def replicas(self) -> Sized: ...
 
 
 @dataclass(eq=False)
@@ -72,6 +75,7 @@ class Binding:
     group: str | None = None
     copy: bool = True
     readonly: bool = False
+    spread: bool = False
     trace: Trace | None = field(default_factory=TRACE.get)
     order: int = field(default_factory=itertools.count().__next__)
     written: tuple[tuple[Template, ...], dict[str, Template], tuple[Template, ...]] | None = None

@@ -14,6 +14,10 @@ from .plans import CALLER, Carries, Edge, Node, Plan, Site
 from .templates import Hole, Slot, Template, holes, substitute
 from .tracing import Traced
 
+LANES = 32
+"""The most choices of a replica that a plan makes for one pool's spread nodes, unless the pool is larger. Further
+nodes take turns with them, as every message of an attempt carries all of its choices."""
+
 
 @dataclass
 class _Inlet:
@@ -35,7 +39,10 @@ class _Planner:
         self._ids = {binding: index for index, binding in enumerate(self._bindings)}
         self._names = _numbered([binding.name for binding in self._bindings])
         self.targets: list[Target] = []
-        self._target_ids: dict[Hashable, int] = {}
+        """A pool is there once for each choice of a replica."""
+        self._target_ids: dict[tuple[Hashable, int | None], int] = {}
+        """By key and lane."""
+        self._spread: Counter[Hashable] = Counter()
         self._sites: dict[tuple[int | None, str | None], int] = {}
         # For each node, and the caller: what it takes from each source.
         self._inlets: dict[int, dict[tuple[int, bool], _Inlet]] = defaultdict(dict)
@@ -50,7 +57,9 @@ class _Planner:
             self._add_order()
         self._add_triggers()
         inlets, outlets = self._edges(places)
-        labels = _numbered([target.spec.name for target in self.targets])
+        names = {target.key: target.spec.name for target in self.targets}
+        label_of = dict(zip(names, _numbered(list(names.values())), strict=True))
+        labels = [label_of[target.key] for target in self.targets]
         pooled = [index for index, target in enumerate(self.targets) if target.pooled]
         pools: dict[int | None, int] = {target: pool for pool, target in enumerate(pooled)}
         sites = tuple(
@@ -68,7 +77,12 @@ class _Planner:
                 traits = method.streams, method.batching, binding.copy
                 nodes.append(Node(node, self._names[node], sites[site].actor, site, method.name, *ends, *traits))
         feeds, outputs = tuple(outlets[CALLER]), tuple(inlets[CALLER])
-        return Plan(self._traced.name, self._traced.signature, sites, tuple(nodes), feeds, outputs, result, sequential)
+        spreads: dict[Hashable, tuple[int, ...]] = defaultdict(tuple)
+        for (key, lane), target in self._target_ids.items():
+            if lane is not None:
+                spreads[key] += (pools[target],)
+        title = self._traced.name, self._traced.signature
+        return Plan(*title, sites, tuple(nodes), feeds, outputs, result, sequential, tuple(spreads.values()))
 
     def _place(self, binding: Binding, default: str | None) -> int:
         if isinstance(binding.callee, Foreign):
@@ -81,10 +95,17 @@ class _Planner:
         target, method = binding.callee
         group = next((name for name in (binding.group, method.group, default) if name is not None), None)
         target.spec.check_group(method.name, group)
-        if target.key not in self._target_ids:
-            self._target_ids[target.key] = len(self.targets)
+        key = target.key, self._lane(binding, target)
+        if key not in self._target_ids:
+            self._target_ids[key] = len(self.targets)
             self.targets.append(target)
-        return self._sites.setdefault((self._target_ids[target.key], group), len(self._sites))
+        return self._sites.setdefault((self._target_ids[key], group), len(self._sites))
+
+    def _lane(self, binding: Binding, target: Target) -> int | None:
+        if not (binding.spread and target.pooled):
+            return None
+        self._spread[target.key] += 1
+        return (self._spread[target.key] - 1) % max(LANES, len(target.replicas))
 
     def _inlet(self, source: int, target: int, carries: Carries) -> _Inlet:
         """Find or add an edge. One that brings a value is a signal too; a stream or a turn is not."""

@@ -57,7 +57,7 @@ class Site(NamedTuple):
     actor: str
     group: str | None
     pool: int | None = None
-    """Which of the graph's pools, if its target is one."""
+    """Which of an attempt's choices of a replica, if its target is a pool."""
 
 
 class Node(NamedTuple):
@@ -103,6 +103,8 @@ class Plan:
     outputs: tuple[Edge, ...]
     result: Template
     sequential: bool = False
+    spreads: tuple[tuple[int, ...], ...] = ()
+    """For each pool that has spread nodes: their choices of a replica, any of which will do for any of them."""
 
     @property
     def streams(self) -> bool:
@@ -135,8 +137,8 @@ class Plan:
         return [edge for node in self.nodes if node.site == site for edge in node.outlets if edge.target_site != site]
 
 
-def call_plan(actor: str, method: MethodSpec, group: str | None, *, pooled: bool, spread: bool) -> Plan:
-    """Return the plan of a direct call. Its one input is the only argument, or `(args, kwargs)` if `spread`."""
+def call_plan(actor: str, method: MethodSpec, group: str | None, *, pooled: bool, packed: bool) -> Plan:
+    """Return the plan of a direct call. Its one input is the only argument, or `(args, kwargs)` if `packed`."""
     name = f"{actor}.{method.name}"
     feed = Edge(0, CALLER, 0, CALLER, 0, Carries.VALUE, (((False, 0),),))
     outputs: tuple[Edge, ...] = (
@@ -144,6 +146,6 @@ def call_plan(actor: str, method: MethodSpec, group: str | None, *, pooled: bool
     )
     if method.streams:
         outputs += (Edge(2, 0, CALLER, 0, CALLER, Carries.SIGNAL, ()),)
-    args = None if spread else (Slot(0, 0),)
+    args = None if packed else (Slot(0, 0),)
     node = Node(0, name, actor, 0, method.name, args, {}, (feed,), outputs, method.streams, method.batching)
     return Plan(name, None, (Site(0, actor, group, 0 if pooled else None),), (node,), (feed,), outputs, Slot(0, 0))

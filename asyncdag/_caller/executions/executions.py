@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from asyncio import get_running_loop
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
@@ -16,27 +15,20 @@ from ..._codec.values import decode, encode
 from ..._graph.retries import Verdict
 from ..._graph.templates import fill
 from ..._observe.observers import Observer
-from ..._protocol.addresses import Replicas
 from ..._transport import service
 from ..deployments.attempts import Attempt
-from ..deployments.deployments import RETIRED, InputSource
-from ..deployments.endpoints import Endpoint, Targets
-from ..deployments.installing import Route
+from ..deployments.deployments import InputSource
+from ..deployments.endpoints import Targets
+from .attempting import Attempter
 from .executors import Executor
 
 _activity, _open_scope = CURRENT.get, OPEN_SCOPE.get  # or each call would make a bound method
-_NO_POOLS: Replicas = ()
-_MAX_NOT_TAKEN = 10
-"""An attempt that was not taken costs no retry, but that cannot go on for ever."""
 
 
-class Execution:
+class Execution(Attempter):
     # An execution pays for setting and testing these only if it is `detailed`.
-    replicas: Replicas = ()
-    attempt_number = retries_spent = times_not_taken = 0
+    attempt_number = retries_spent = 0
     delivered = False
-    busy: Sequence[Endpoint] = ()
-    """The replicas that it is counted on."""
     inherited: ScopeName | None = None
     """Its scope, if that is not its own."""
     outer: ScopeName | None = None
@@ -48,8 +40,6 @@ class Execution:
     variables: Payload = None
     feeds: Sequence[Payload] | None = None
     """Its inputs, once they have been captured for attempts that start later."""
-    cached_on: tuple[Route, ...] = ()
-    """The route of each attempt so far, if their loops keep its outputs."""
 
     def __init__(self, executor: Executor, targets: Targets, args: tuple[Any, ...]) -> None:
         self.executor = executor
@@ -58,7 +48,7 @@ class Execution:
         self.args = args
         self.number = self.scope = 0
         self.admitted = False
-        self.attempt: Attempt | None = None
+        self.attempt = None
         self.detailed = executor.detailed
 
     # The three ways to use one
@@ -156,25 +146,6 @@ class Execution:
         finally:
             del executor.unadmitted[self.number]
 
-    def start_attempt(self, source: InputSource | None) -> Attempt:
-        executor, attempt_id, replicas = self.executor, self.number, _NO_POOLS
-        if self.detailed:
-            if executor.pool_targets:
-                replicas = self._choose_replicas()
-            if self.attempt is not None:
-                attempt_id = executor.scopes.new_number()
-        deployment, loop = executor.latest(), get_running_loop()
-        route = None if deployment is None or deployment.loop is not loop else deployment.routes.get(replicas)
-        if deployment is None or route is None or not route.clear:
-            deployment, route = executor.route(self.targets, replicas)
-        self.deployment = deployment
-        self.attempt = attempt = Attempt(attempt_id, self.number, route, executor.output_count, loop.create_future())
-        if route.clear:
-            deployment.send(attempt, source)
-        else:
-            deployment.submit(attempt, source)
-        return attempt
-
     async def send(self, source: InputSource | None) -> Attempt:
         """Return an attempt once it has been sent, or once it has failed for good before that."""
         while True:
@@ -186,25 +157,6 @@ class Execution:
             if attempt.taken or attempt.failure is None or not await self.recover(attempt):
                 return attempt
 
-    def _choose_replicas(self) -> Replicas:
-        if self.busy:
-            self._release_replicas()
-        previous, choices = self.replicas, []
-        busy: list[Endpoint] = []
-        for index in self.executor.pool_targets:
-            pool = self.targets[index]
-            choices.append(pool.pick(previous[len(busy)] if previous else None))
-            busy.append(pool.replicas[choices[-1]])
-        self.replicas, self.busy = tuple(choices), busy
-        for replica in busy:
-            replica.busy += 1
-        return self.replicas
-
-    def _release_replicas(self) -> None:
-        busy, self.busy = self.busy, ()
-        for replica in busy:
-            replica.busy -= 1
-
     def inputs(self, attempt: Attempt) -> tuple[Heading, Sequence[Payload]]:
         """Capture what an attempt sends. It is called at the moment of sending."""
         executor = self.executor
@@ -212,9 +164,8 @@ class Execution:
             return (attempt.id, (), None, None), executor.pack(self.args)
         if executor.keeps:
             self.capture()
-            self.cached_on += (attempt.route,)
+            self.keep_outputs(attempt)
             executor.scopes.broken[-self.number] = False  # its ledger
-            self.deployment.caller.retrying.add(self.number)
         feeds = executor.pack(self.args) if self.feeds is None else self.feeds
         if (self.propagated or self.observer) and self.variables is None:
             self._capture_variables()
@@ -264,9 +215,7 @@ class Execution:
         failure, executor = attempt.failure, self.executor
         assert failure is not None
         if not attempt.taken and not self.delivered:
-            self.times_not_taken += failure is not RETIRED
-            chances = _MAX_NOT_TAKEN + sum(len(self.targets[index].replicas) - 1 for index in executor.pool_targets)
-            if not failure.is_fault or self.times_not_taken >= chances:
+            if not self.may_go_elsewhere(attempt):
                 return False
         else:
             own_scope = self.inherited is None
@@ -279,8 +228,7 @@ class Execution:
                 self.scope = executor.scopes.open()
         self.detailed = True
         self.attempt_number = len(self.cached_on)  # one for each attempt that a loop may have seen
-        if failure.is_fault and self.replicas and attempt.in_flight and not self.deployment.damaged:
-            # A replica is stopping. The one that takes over cannot see when the old attempt's calls have ended.
+        if self.must_drain(attempt):
             drained = self.deployment.loop.create_future()
             attempt.on_drained = functools.partial(service.wake, drained)
             await drained
@@ -295,14 +243,6 @@ class Execution:
             self.report(error)
         finally:
             self.end()
-
-    def abandon(self) -> None:
-        attempt = self.attempt
-        if attempt is not None and not self.deployment.loop.is_closed():
-            if attempt.inbox is not None:
-                attempt.inbox.left = True
-                attempt.inbox.items.clear()
-            self.deployment.abandon(attempt)
 
     def break_barriers(self) -> None:
         if self.inherited is not None and self.covered:
@@ -322,11 +262,9 @@ class Execution:
         if not self.detailed:
             return
         if self.busy:
-            self._release_replicas()
+            self.release_replicas()
         if self.cached_on:
             executor.scopes.close(-self.number)
-            for route in self.cached_on:
-                self.deployment.caller.forget(route, self.number)
-            self.cached_on = ()
+            self.forget_outputs()
         if self.observer is not None:
             self.report(None)

@@ -52,6 +52,7 @@ class Executor:
         pools = {site.pool: site.target for site in plan.sites if site.pool is not None and site.target is not None}
         self.pool_targets = [pools[pool] for pool in sorted(pools)]
         """Which of the targets are pools."""
+        self.spreads = [positions for positions in plan.spreads if len(positions) > 1]
         self.detailed = self.keeps or bool(pools) or plan.sequential
         """Whether its executions need more than their arguments, wherever they are begun."""
         self.scopes, self.propagation, self.observers = parts[Scopes], parts[Propagation], parts[Observers]

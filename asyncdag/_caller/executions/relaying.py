@@ -26,11 +26,11 @@ from .executors import Executor
 from .scopes import Scopes, SharedState
 
 
-def call_executor(target: Callee, method: MethodSpec, group: str | None, spread: bool) -> Executor:
+def call_executor(target: Callee, method: MethodSpec, group: str | None, packed: bool) -> Executor:
     """Return the executor for direct calls of a method, which all handles to the target share."""
-    key = method.name, group, spread
+    key = method.name, group, packed
     if key not in target.executors:
-        plan = call_plan(target.spec.name, method, group, pooled=target.pooled, spread=spread)
+        plan = call_plan(target.spec.name, method, group, pooled=target.pooled, packed=packed)
         target.executors.setdefault(key, Executor(plan, Policy(), direct=True))
     return cast(Executor, target.executors[key])
 
@@ -76,6 +76,6 @@ class _Relayed(Execution):
 
 async def _serve(process: ActorProcess, method: str, group: str | None, payload: Payload, context: Payload) -> Payload:
     endpoint = process.itself = parts[Endpoints].of(process.ref)
-    executor = call_executor(endpoint, process.spec.methods[method], group, spread=True)
+    executor = call_executor(endpoint, process.spec.methods[method], group, packed=True)
     result: Payload = await _Relayed(executor, endpoint, payload, context).run()
     return result

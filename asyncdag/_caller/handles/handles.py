@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar, cast
@@ -31,7 +30,7 @@ from .stopping import current_inventory, mark_dead, send_earlier_calls, stop_act
 
 A = TypeVar("A")
 
-_OPTIONS = ("concurrency_group", "after", "copy", "readonly")
+_OPTIONS = ("concurrency_group", "after", "copy", "readonly", "spread")
 
 
 @dataclass(slots=True, repr=False, eq=False)
@@ -42,6 +41,7 @@ class BoundMethod:
     _after: tuple[object, ...] = ()
     _copy: bool = True
     _readonly: bool | None = None
+    _spread: bool = False
     _executors: dict[bool, Executor] = field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -61,15 +61,15 @@ class BoundMethod:
             spec.check(self._target.spec.name, args, kwargs)
         if TRACE.get() is not None:
             raise CompileError(f"{self._name} was called while a graph was being built. Use .bind(...) for a node.")
-        spread = bool(kwargs) or len(args) != 1
-        executor = self._executors.get(spread) or self._executor(spread)
-        inputs = ((args, kwargs),) if spread else args
+        packed = bool(kwargs) or len(args) != 1
+        executor = self._executors.get(packed) or self._executor(packed)
+        inputs = ((args, kwargs),) if packed else args
         if spec.streams:
             return Stream(Execution(executor, (self._target,), inputs).stream(self), self._name)
         return Execution(executor, (self._target,), inputs).run()
 
-    def _executor(self, spread: bool) -> Executor:
-        executor = self._executors[spread] = call_executor(self._target, self._spec, self._call_group(), spread)
+    def _executor(self, packed: bool) -> Executor:
+        executor = self._executors[packed] = call_executor(self._target, self._spec, self._call_group(), packed)
         return executor
 
     def _call_group(self) -> str | None:
@@ -95,10 +95,11 @@ class BoundMethod:
         named = {name: make_template(value, where) for name, value in kwargs.items()}
         after = tuple(map(Hole, self._after))
         readonly = self._spec.readonly if self._readonly is None else self._readonly
-        return record(Binding((self._target, self._spec), templates, named, after, self._group, self._copy, readonly))
+        options = self._group, self._copy, readonly, self._spread
+        return record(Binding((self._target, self._spec), templates, named, after, *options))
 
     def options(self, **options: Any) -> BoundMethod:
-        """Return this method with `concurrency_group`, `after`, `copy` or `readonly` set."""
+        """Return this method with `concurrency_group`, `after`, `copy`, `readonly` or `spread` set."""
         if unknown := [name for name in options if name not in _OPTIONS]:
             raise TypeError(f"{unknown[0]!r} is not an option of {self._name}. They are: {', '.join(_OPTIONS)}.")
         group = options.get("concurrency_group", self._group)
@@ -110,8 +111,8 @@ class BoundMethod:
                 raise BindError(f"after= takes a node or a list of nodes, not {type(node).__name__}.")
         copy = bool(options.get("copy", self._copy))
         readonly = bool(options["readonly"]) if "readonly" in options else self._readonly
-        after = (*self._after, *nodes)
-        return dataclasses.replace(self, _group=group, _after=after, _copy=copy, _readonly=readonly, _executors={})
+        spread = bool(options.get("spread", self._spread))
+        return BoundMethod(self._target, self._spec, group, (*self._after, *nodes), copy, readonly, spread)
 
 
 def _bound_method(handle: Handle, name: str, group: str | None) -> BoundMethod:

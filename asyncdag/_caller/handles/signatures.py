@@ -36,7 +36,13 @@ class Member(Generic[F_co]):
         def __get__(self, instance: object, owner: type | None = None, /) -> Any: ...
 
         def options(
-            self, *, concurrency_group: str | None = ..., after: object = ..., copy: bool = ..., readonly: bool = ...
+            self,
+            *,
+            concurrency_group: str | None = ...,
+            after: object = ...,
+            copy: bool = ...,
+            readonly: bool = ...,
+            spread: bool = ...,
         ) -> Self: ...
 
 
