@@ -2,7 +2,9 @@
 
 from ._actor.context import current, persist
 from ._actor.propagation import propagate
-from ._caller.graphs.graphs import Graph, compile
+from ._caller.awaiting.nodes import resolve
+from ._caller.graphs.compiling import compile
+from ._caller.graphs.graphs import Graph
 from ._caller.handles.actors import Actor
 from ._caller.handles.handles import get_actor, kill, pool, stop
 from ._caller.handles.methods import batch, method
@@ -49,6 +51,7 @@ __all__ = [
     "persist",
     "pool",
     "propagate",
+    "resolve",
     "run",
     "shutdown",
     "stop",

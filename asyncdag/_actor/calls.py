@@ -14,7 +14,7 @@ from time import perf_counter
 from types import CoroutineType
 from typing import Any, TypeAlias, cast
 
-from .._codec.failures import Failure, unreadable, unsendable
+from .._codec.failures import Failure, Forwarded, unreadable, unsendable
 from .._codec.payloads import Payload
 from .._codec.values import decode, encode
 from .._errors import Return
@@ -83,7 +83,8 @@ class Call(Activity):
         site = self.node.site
         number, _, context, _ = self.heading
         if context is None:
-            return ExecutionContext(number, 0, ScopeName(site.owner, number), 0 if site.cache is None else -number, 0)
+            ledger = 0 if site.cache is None else -number
+            return ExecutionContext(number, 0, ScopeName(site.owner, number), ledger, number, 0)
         return ExecutionContext.unpack(context)
 
     def info(self) -> CallInfo:
@@ -97,7 +98,7 @@ class Call(Activity):
 
     def lasting_scope(self) -> ScopeName | None:
         scope, site = self.scope(), self.node.site
-        ends_with_it = site.has_only_node and scope[:2] == (site.owner, self.execution().number)
+        ends_with_it = site.has_only_node and scope[:2] == (site.owner, self.execution().piece)
         return scope.outer or (None if ends_with_it else scope)
 
     # Running
@@ -157,8 +158,8 @@ class Call(Activity):
     def _older_call(self, cache: ResultCache) -> asyncio.Task[None] | None:
         """Cancel the call of an earlier attempt, if that is still running, and return its task."""
         attempt_id, _, context, _ = self.heading
-        number, attempt = (attempt_id, 0) if context is None else context[:2]
-        entry = self._entry = cache.entry(self.node.site.link.peer, number, self.node.plan.id, attempt)
+        piece, attempt = (attempt_id, 0) if context is None else (context[-2], context[1])
+        entry = self._entry = cache.entry(self.node.site.link.peer, piece, self.node.plan.id, attempt)
         if attempt < entry.attempt:  # a straggler, from a link whose loss this loop has yet to see
             self.cancelled = True
             raise asyncio.CancelledError
@@ -178,6 +179,9 @@ class Call(Activity):
         await self.limiter.acquire()
         self.entitled = self.held = True
         self.waiting = ""
+        await self.wait_for_room()
+
+    async def wait_for_room(self) -> None:
         attempt_id = self.heading[0]
         while slow := next((outlet for outlet in self._outlets if outlet.holds_back(attempt_id)), None):
             await self.aside(slow.wait(attempt_id), "a reader to take its earlier results")
@@ -193,7 +197,7 @@ class Call(Activity):
         if persisted is not self.resources.persisted:
             for variable, value in self.resources.persisted.items():
                 variable.set(value)
-        if self.heading[3] is not None:
+        if self.heading[3] is not None and not node.is_internal:
             try:
                 self.propagated, around = decode(self.heading[3])
             except Exception as error:
@@ -211,7 +215,8 @@ class Call(Activity):
 
     def _invoke(self) -> Any:
         """Take up the inputs, and return the result or a coroutine that gives it. For a batch, that is the outputs."""
-        node, values = self.node, []
+        node = self.node
+        values: list[Any] = []
         for inlet, cost, payload in self._inputs:
             inlet.take(cost)
             if type(payload) is Inbox:
@@ -221,6 +226,8 @@ class Call(Activity):
                     values.append(decode(payload))  # type: ignore[arg-type]
                 except Exception as error:
                     raise unreadable(f"An argument of {node.name}", error) from error
+            elif inlet.edge.has_gaps:
+                values.append(payload)
         if node.batcher is not None:
             args, kwargs = arguments(node.plan, values)
             (item,) = args or kwargs.values()
@@ -332,7 +339,8 @@ class Call(Activity):
             site.link.send(Stopping(site.caller_port, site.port, attempt_id, True, "exit_actor() was called"))
             exit()
         else:
-            failure = Failure.raised(error, f"node {node.name}, on actor {node.plan.actor}")
+            where = f"node {node.name}, on actor {node.plan.actor}"
+            failure = error.failure if type(error) is Forwarded else Failure.raised(error, where)
             ordered = any(edge.carries is Carries.SIGNAL and edge.target != CALLER for edge in node.plan.outlets)
             if self.producer and self.producer.readers and not ordered:
                 return failure.pack()  # its readers raise it, after the items that it gave
@@ -347,12 +355,12 @@ class Call(Activity):
         tally.calls += 1
         tally.queued += began - self._queued
         tally.running += running
-        if context is not None and context[-1]:
-            number, attempt, _, _, trace = self.execution()
+        if context is not None and context[-1] and not node.is_internal:
+            number, attempt, _, _, piece, trace = self.execution()
             start = time.time() - (perf_counter() - began)
             times = start - (began - self._queued), start, start + running
             succeeded = outputs is not None and not self.cancelled
-            node.site.record.add_span(trace, Span(number, attempt, node.plan.id, *times, succeeded))
+            node.site.record.add_span(trace, Span(number, attempt, piece, node.plan.id, *times, succeeded))
 
 
 def _find_return(error: BaseException) -> Return | None:

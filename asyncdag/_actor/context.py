@@ -38,14 +38,16 @@ class ExecutionContext(NamedTuple):
     scope: ScopeName
     ledger: int
     """Under which number calls to remote objects are remembered for later attempts. 0 if they are not."""
+    piece: int
+    """Within which its node's id is unique. For a fixed graph, that is the execution's number."""
     trace: int
     """The trace that wants this attempt's timings, or 0."""
 
     @classmethod
     def unpack(cls, packed: PackedContext) -> ExecutionContext:
-        number, attempt, owner, scope, via, outer, ledger, trace = packed
+        number, attempt, owner, scope, via, outer, ledger, piece, trace = packed
         around = outer and ScopeName(outer[0], outer[1], LoopAddress(outer[2]))
-        return cls(number, attempt, ScopeName(owner, scope, LoopAddress(via), around), ledger, trace)
+        return cls(number, attempt, ScopeName(owner, scope, LoopAddress(via), around), ledger, piece, trace)
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from .._codec.payloads import SIZED, Payload, size_of
 from .._graph.plans import CALLER, Carries, Edge
 from .._protocol.addresses import Replicas, SitePorts
 from .._protocol.credit import EDGE_WINDOW, MESSAGE_COST, ReceiveWindow, SendWindow
-from .._protocol.messages import PUT, Ack, PackedContext
+from .._protocol.messages import PUT, SKIP, Ack, PackedContext
 from .._transport.links import Link
 
 _MAX_ROUTES = 1024
 
 Heading: TypeAlias = tuple[int, Replicas, PackedContext | None, Payload]
 """What every `Put` of an attempt says: its id, its replicas, its context and its variables."""
+Hold: TypeAlias = Callable[[int, Payload], None]
+"""Keeps an attempt's value."""
 
 
 class Outlet(SendWindow):
@@ -93,6 +95,20 @@ class _OrderOutlet(Outlet):
         super().put(heading, None)
 
 
+class _HoldOutlet(Outlet):
+    """Leaves a value with its own loop. That needs no credit, as nothing is on its way."""
+
+    __slots__ = ("_hold",)
+
+    def __init__(self, edge: Edge, link: Link, port: int, hold: Hold) -> None:
+        super().__init__(edge, link, port)
+        self._hold = hold
+
+    def put(self, heading: Heading, payload: Payload) -> None:
+        if payload is not SKIP:
+            self._hold(heading[0], payload)
+
+
 class Inlet(ReceiveWindow):
     """Receives along one edge, from one replica."""
 
@@ -102,7 +118,7 @@ class Inlet(ReceiveWindow):
         super().__init__(EDGE_WINDOW, lambda cost: link.send_now(Ack(port, edge.id, None, cost)))
         self.edge = edge
         self.streams = edge.carries is Carries.STREAM
-        self.brings_data = bool(edge.parts)
+        self.brings_data = bool(edge.parts) and not edge.has_gaps
         self.target = edge.target
         self.position = position
         """Its place among its node's inputs."""
@@ -113,8 +129,9 @@ class Inlet(ReceiveWindow):
 class Edges:
     """The ends of edges that one site, or one caller, has. Each is made when an attempt first needs it."""
 
-    def __init__(self, ports: SitePorts, inputs: Iterable[Sequence[Edge]]) -> None:
+    def __init__(self, ports: SitePorts, inputs: Iterable[Sequence[Edge]], hold: Hold | None = None) -> None:
         self.ports = ports
+        self._hold = hold
         self.links: dict[int, Link] = {}
         """By the port of the site that each leads to."""
         self.inlets: dict[tuple[Link, int], Inlet] = {}
@@ -130,9 +147,14 @@ class Edges:
         port = self.ports.of(edge.target_site, replicas)
         link = self.links[port]
         if (link, edge.id) not in self.outlets:
-            kind = _OrderOutlet if edge.carries in (Carries.ORDER, Carries.TURN) else Outlet
-            self.outlets[link, edge.id] = kind(edge, link, port)
+            self.outlets[link, edge.id] = self._new_outlet(edge, link, port)
         return self.outlets[link, edge.id]
+
+    def _new_outlet(self, edge: Edge, link: Link, port: int) -> Outlet:
+        if edge.carries is Carries.HOLD:
+            assert self._hold is not None
+            return _HoldOutlet(edge, link, port, self._hold)
+        return (_OrderOutlet if edge.carries in (Carries.ORDER, Carries.TURN) else Outlet)(edge, link, port)
 
 
 class RoutedOutlets(dict[Replicas, list[Outlet]]):

@@ -11,13 +11,13 @@ from contextlib import AbstractAsyncContextManager
 
 from .._codec.failures import Failure
 from .._codec.values import decode
-from .._graph.plans import SitePlan
-from .._protocol.messages import Fence, Forget, Install, SiteFailed
+from .._protocol.messages import Fence, Forget, Install, Readers, Release, SiteFailed
 from .._transport import service
 from .._transport.links import Link, Receiver
 from .batches import Batchers
 from .caching import ResultCache
 from .context import OPEN_SCOPE
+from .holding import Holdings
 from .nodes import SiteContext
 from .records import Records
 from .resources import LoopResources
@@ -34,6 +34,7 @@ class ActorLoop(Receiver):
         self.sites: dict[int, SiteRunner] = {}
         self.records = Records()
         self.cache = ResultCache()
+        self.holdings: dict[Link, Holdings] = {}
         self.entered: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._hub = resources.hub
         self._batchers = Batchers(resources)
@@ -91,17 +92,16 @@ class ActorLoop(Receiver):
         if install.retrying is not None:
             self.cache.attach(link.peer, link, install.retrying)
             link.on_lost[self.cache] = self._lose_caller
-        port, key = install.site_port, (install.graph, install.site_port - install.base)
-        record = self.records.use(key)
+        port, key = install.site_port, (install.program, install.site_port - install.base)
+        record = self.records.use(install.graph, key)
 
         def dropped(for_good: bool) -> None:
             self.sites.pop(port, None)
-            self.records.release(key, for_good)
+            self.records.release(install.graph, key, for_good)
 
         try:
-            plan: SitePlan = record.plan or decode(install.plan)
-            record.plan = plan
-            site = SiteContext(self.resources, link, install, plan, record, self.cache)
+            plan = record.plans[key] = record.plans.get(key) or decode(install.plan)
+            site = SiteContext(self.resources, link, install, plan, record, self.cache, self._holdings_of(link))
             runner = self.sites[site.port] = SiteRunner(site, install.graph, plan, self._batchers, dropped)
         except BaseException as error:
             dropped(for_good=True)
@@ -119,4 +119,16 @@ class ActorLoop(Receiver):
     def _on_forget(self, link: Link, message: Forget) -> None:
         self.cache.forget(link.peer, message.executions)
 
-    handlers = {Install: _on_install, Forget: _on_forget, Fence: _on_fence}
+    def _holdings_of(self, link: Link) -> Holdings:
+        if link not in self.holdings:
+            self.holdings[link] = Holdings()
+            link.on_lost[Holdings] = lambda _: self.holdings.pop(link).clear()
+        return self.holdings[link]
+
+    def _on_release(self, link: Link, message: Release) -> None:
+        self._holdings_of(link).release(message.attempts)
+
+    def _on_readers(self, link: Link, message: Readers) -> None:
+        self._holdings_of(link).tee_of(message.attempt_id).set_readers(message.pieces)
+
+    handlers = {Install: _on_install, Forget: _on_forget, Release: _on_release, Readers: _on_readers, Fence: _on_fence}

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._codec.failures import Failure, unreadable
+from .._codec.values import decode_around
 from .._graph.plans import Carries, Node, SitePlan
 from .._graph.templates import Slot, fill
 from .._protocol.addresses import SitePorts
@@ -16,8 +17,10 @@ from .._transport.links import Link
 from .batches import Batchers
 from .caching import ResultCache
 from .edges import Edges, RoutedOutlets
+from .holding import Holdings, unless_packed
+from .limits import UNLIMITED, Limiter
 from .packing import packer
-from .records import Record
+from .records import Record, Tally
 from .resources import ActorIdentity, LoopResources
 
 logger = logging.getLogger("asyncdag")
@@ -27,7 +30,14 @@ class SiteContext:
     """What the nodes of one site share."""
 
     def __init__(
-        self, resources: LoopResources, link: Link, install: Install, plan: SitePlan, record: Record, cache: ResultCache
+        self,
+        resources: LoopResources,
+        link: Link,
+        install: Install,
+        plan: SitePlan,
+        record: Record,
+        cache: ResultCache,
+        holdings: Holdings,
     ) -> None:
         self.resources = resources
         self.link = link
@@ -39,7 +49,8 @@ class SiteContext:
         """Whether the whole plan is one node, as a direct call's is."""
         self.record = record
         self.cache = cache if plan.keeps else None
-        self.edges = Edges(SitePorts(install.base, plan.pools), [node.inlets for node in plan.nodes])
+        self.holdings = holdings
+        self.edges = Edges(SitePorts(install.base, plan.pools), [node.inlets for node in plan.nodes], holdings.hold)
         self.edges.links.update({self.caller_port: link, self.port: resources.hub.itself})
         self.dropped = False
 
@@ -65,8 +76,8 @@ class BoundNode:
         self.name = plan.name
         self.streams = plan.streams
         self.reads_streams = any(edge.carries is Carries.STREAM for edge in plan.inlets)
+        self.is_internal = plan.is_internal
         self.cache = site.cache
-        self.tally = site.record.tallies[plan.id]
         self.batcher = batchers.of(plan) if plan.batching else None
         self.limiter = self.batcher.places if self.batcher else resources.limiter
         self.outlets = RoutedOutlets(site.edges, plan.outlets)
@@ -76,12 +87,16 @@ class BoundNode:
         self.pack_item = packer(streams, f"An item of {plan.name}", by_reference_in)
         self.quick = False
         """Whether its last call was so short that other calls' results can wait for the next one."""
-        if isinstance(plan.method, str):
+        self.tally = Tally() if self.is_internal else site.record.tallies[plan.name]
+        if self.is_internal:
+            self.cache, self.limiter, self.pack = None, Limiter(UNLIMITED), unless_packed(self.pack)
+            self.actor, self.method = ActorIdentity(plan.actor, {}, site.holdings.method_for(plan)), "__call__"
+        elif isinstance(plan.method, str):
             self.actor, self.method = resources.actor, plan.method
         else:  # a function that calls a plain Ray actor
             self.actor, self.method = ActorIdentity(plan.actor, {}, plan.method), "__call__"
         in_order = tuple(Slot(position, 0) for position, edge in enumerate(plan.inlets) if edge.parts)
-        self.has_templates = bool(plan.kwargs) or plan.args != in_order
+        self.has_templates = bool(plan.kwargs or plan.gaps) or plan.args != in_order
         """Whether its arguments are other than the values that its inlets bring."""
 
     def awaits(self, result: object) -> bool:
@@ -96,6 +111,10 @@ def arguments(plan: Node, values: Sequence[Any]) -> tuple[Sequence[Any], dict[st
         return args, kwargs
     inlets = [(value,) if len(edge.parts) == 1 else value for edge, value in zip(plan.inlets, values, strict=False)]
     try:
+        if plan.gaps:
+            at = next(position for position, edge in enumerate(plan.inlets) if edge.has_gaps)
+            constants = decode_around(values[at], [fill(gap, inlets) for gap in plan.gaps])
+            inlets[at] = (constants,) if len(plan.inlets[at].parts) == 1 else constants
         args = [fill(template, inlets) for template in plan.args]
         return args, {name: fill(template, inlets) for name, template in plan.kwargs.items()}
     except Exception as error:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from .._codec.failures import unsendable
-from .._codec.payloads import BufferPayload, ByReference, Payload
+from .._codec.payloads import BufferPayload, ByReference, Payload, Unpicklable
 from .._codec.values import encode
 from .._graph.placeholders import selector
-from .._graph.plans import CALLER, Edge
+from .._graph.plans import CALLER, Carries, Edge
 from .._transport.copying import address_of
 from .._transport.ownership import Sharing, can_pass_on
 
@@ -39,7 +39,10 @@ def packer(edges: Sequence[Edge], what: str, by_reference_in: int | None = None)
                 try:
                     payload = encode(part)
                 except Exception as error:
-                    raise unsendable(what, error) from error
+                    if edges[len(payloads)].carries is not Carries.HOLD:
+                        raise unsendable(what, error) from error
+                    payloads.append(ByReference(Unpicklable(part, str(unsendable(what, error)))))
+                    continue
                 encoded[id(part)] = part, payload
                 large = large or type(payload) is BufferPayload
                 payloads.append(payload)

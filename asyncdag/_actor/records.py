@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from .._graph.plans import SitePlan
 
 _MAX_UNUSED = 256
 MAX_SPANS = 1_000_000
+
+SiteKey: TypeAlias = tuple[int, int]
+"""A program, and the place of one of its sites among a deployment's ports."""
 
 
 @dataclass(slots=True)
@@ -25,6 +28,7 @@ class Span(NamedTuple):
 
     execution: int
     attempt: int
+    piece: int
     node: int
     queued: float
     started: float
@@ -33,12 +37,13 @@ class Span(NamedTuple):
 
 
 class Record:
-    """One site of one graph, however many of its caller's loops use it."""
+    """One graph, however many sites it has on the loop and however many of its caller's loops use it."""
 
     def __init__(self) -> None:
-        self.plan: SitePlan | None = None
-        self.users = 0
-        self.tallies: dict[int, Tally] = defaultdict(Tally)
+        self.plans: dict[SiteKey, SitePlan] = {}
+        self.users: Counter[SiteKey] = Counter()
+        self.tallies: dict[str, Tally] = defaultdict(Tally)
+        """By the name of the node."""
         self.spans: dict[int, list[Span]] = defaultdict(list)
         """By trace."""
 
@@ -51,25 +56,26 @@ class Records:
     """A graph's figures outlive the loop that it was last used from, but only the latest few such graphs' do."""
 
     def __init__(self) -> None:
-        self.by_site: dict[tuple[int, int], Record] = {}
-        """By graph and site."""
-        self._unused: OrderedDict[tuple[int, int], None] = OrderedDict()
+        self.by_graph: dict[int, Record] = {}
+        self._unused: OrderedDict[int, None] = OrderedDict()
 
-    def use(self, key: tuple[int, int]) -> Record:
-        self._unused.pop(key, None)
-        record = self.by_site.setdefault(key, Record())
-        record.users += 1
+    def use(self, graph: int, site: SiteKey) -> Record:
+        self._unused.pop(graph, None)
+        record = self.by_graph.setdefault(graph, Record())
+        record.users[site] += 1
         return record
 
-    def release(self, key: tuple[int, int], closed: bool) -> None:
-        record = self.by_site[key]
-        record.users -= 1
+    def release(self, graph: int, site: SiteKey, closed: bool) -> None:
+        record = self.by_graph[graph]
+        record.users[site] -= 1
+        if not record.users[site]:
+            del record.users[site]
+            record.plans.pop(site, None)
         if record.users:
             return
-        record.plan = None
         if closed:
-            del self.by_site[key]
+            del self.by_graph[graph]
             return
-        self._unused[key] = None
+        self._unused[graph] = None
         if len(self._unused) > _MAX_UNUSED:
-            del self.by_site[self._unused.popitem(last=False)[0]]
+            del self.by_graph[self._unused.popitem(last=False)[0]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Self
 
 from .._codec.failures import Failure, unreadable
@@ -71,7 +72,7 @@ class Inbox:
         self._waiter = asyncio.get_running_loop().create_future()
         await aside(self._waiter, f"an item from {self.source}")
 
-    def take(self) -> Any:
+    def take(self, decode: Callable[[Payload], Any] = decode) -> Any:
         cost, payload = self.items.popleft()
         self._window.take(cost)
         try:
@@ -137,6 +138,11 @@ class Reader:
     def __del__(self) -> None:
         if not self._inbox.left:
             service.post(self._inbox.loop, self._inbox.leave)
+
+
+def inbox_of(reader: Reader) -> Inbox:
+    """Return what is behind a reader, which is for users and so has no attribute for it."""
+    return reader._inbox
 
 
 def read_twice(source: str) -> RuntimeError:

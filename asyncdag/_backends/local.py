@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from .._actor.processes import ActorProcess
 from .._codec.names import CachedFunction, has_name
 from .._codec.payloads import Payload
-from .._codec.values import SymbolicValue, ValuePickler, restore
+from .._codec.values import ValuePickler, restore
 from .._graph.foreign import ForeignGraphs
 from .._graph.placeholders import Placeholder
 from .._graph.specs import ActorSpec
@@ -44,7 +44,7 @@ class _Pickler(ValuePickler):
 
     def reduce_other(self, value: Any) -> object:
         if parts[ForeignGraphs].is_foreign(value):
-            raise SymbolicValue("it holds a node of a Ray DAG, which only .bind() accepts")
+            return self.leave_gap(value, "a node of a Ray DAG")
         if isinstance(value, LocalRef | LocalFuture | _Carried | types.ModuleType):
             return self.carry(value)
         if not isinstance(value, type | types.FunctionType | CachedFunction) or has_name(value):

@@ -119,6 +119,13 @@ class Failure(NamedTuple):
         return failure
 
 
+class Forwarded(Exception):
+    """Is raised to pass on another node's failure as it is."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
 SHUT_DOWN = Failure(Cause.DIED, "asyncdag was shut down while this was in flight.")
 
 

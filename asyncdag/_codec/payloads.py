@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from types import EllipsisType
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 LARGE = 64 * 1024
 MAX_VALUE = 8 * 1024**3
@@ -51,6 +51,13 @@ class ByReference:
 
     def __init__(self, value: object) -> None:
         self.value = value
+
+
+class Unpicklable(NamedTuple):
+    """What is held, by reference, in place of a result that could not be captured."""
+
+    value: object
+    why: str
 
 
 Payload: TypeAlias = bool | int | float | str | bytes | EllipsisType | tuple[bytes] | BufferPayload | ByReference | None

@@ -36,12 +36,16 @@ _dump = pickle.Pickler.dump
 
 _refs: ContextVar[Sequence[object]] = ContextVar("asyncdag.refs")
 """The references of the payload that is being decoded."""
+_fillings: ContextVar[Sequence[object]] = ContextVar("asyncdag.fillings")
+"""What goes in its gaps."""
 
 
 class Symbolic:
     """Stands for a value that does not exist yet, so the codec refuses it."""
 
     __slots__ = ()
+
+    _as_a_value = "a placeholder"
 
 
 class SymbolicValue(Exception):
@@ -70,6 +74,7 @@ class ValuePickler(pickle.Pickler):
         self._buffers: list[memoryview] = []
         self._refs: list[object] = []
         self._in_band = False
+        self._gaps: list[object] | None = None
         self._stands_for: memoryview | None = None
         self._array_reducers: dict[type, arrays.Reducer] = {}
         self._names: dict[int, tuple[str, str]] = {}
@@ -81,10 +86,10 @@ class ValuePickler(pickle.Pickler):
         super().__init__(self._file, protocol=5, buffer_callback=self._take_buffer)
         self.memo = _MEMO
 
-    def encode(self, value: object, in_band: bool) -> Payload:
-        self._in_band = in_band
+    def encode(self, value: object, in_band: bool, gaps: list[object] | None = None) -> Payload:
+        self._in_band, self._gaps = in_band, gaps
         _dump(self, value)
-        self.memo = _MEMO  # which lets go of the value
+        self.memo, self._gaps = _MEMO, None  # which lets go of the value
         if self.scratch:
             self.scratch.clear()
         chunks = self._file.chunks
@@ -131,7 +136,7 @@ class ValuePickler(pickle.Pickler):
         if kind is ContextVar:
             return parts[variables.Variables].reduce(value, self.importable)
         if issubclass(kind, Symbolic):
-            raise SymbolicValue("it holds a placeholder, which only .bind() accepts")
+            return self.leave_gap(value, value._as_a_value)
         if issubclass(kind, BaseException) and kind not in self.registered:
             return exceptions.reduce(value)
         return self.reduce_other(value)
@@ -148,6 +153,13 @@ class ValuePickler(pickle.Pickler):
         """Leave an object out of the pickle, to be carried beside it."""
         self._refs.append(reference)
         return _carried, (len(self._refs) - 1,)
+
+    def leave_gap(self, node: object, what: str) -> tuple[Callable[[int], object], tuple[int]]:
+        """Leave a gap for a value that is still to come, if that is allowed."""
+        if self._gaps is None:
+            raise SymbolicValue(f"it holds {what}, which only .bind() accepts")
+        self._gaps.append(node)
+        return _filling, (len(self._gaps) - 1,)
 
     def _lend(self, memory: memoryview) -> object:
         """Return what to pickle so that the receiver gets a writable copy of this memory."""
@@ -169,6 +181,10 @@ def _carried(index: int) -> object:
     return _refs.get()[index]
 
 
+def _filling(index: int) -> object:
+    return _fillings.get()[index]
+
+
 class Picklers:
     """A session's idle picklers, of the class that its backend derives."""
 
@@ -179,8 +195,11 @@ class Picklers:
         """Returns the payload by which a context variable is known in other processes."""
 
 
-def encode(value: Any, in_band: bool = False) -> Payload:
-    """Encode a value. With `in_band` there are no separate buffers, so the payload can be decoded many times."""
+def encode(value: Any, in_band: bool = False, gaps: list[object] | None = None) -> Payload:
+    """Encode a value. With `in_band` there are no separate buffers, so the payload can be decoded many times.
+
+    Given a list of `gaps`, it leaves out the nodes that it meets, and adds them to that.
+    """
     kind = type(value)
     payload: Payload = value
     if kind is int:
@@ -195,7 +214,7 @@ def encode(value: Any, in_band: bool = False) -> Payload:
         pickler = picklers.idle.pop()
     except IndexError:
         pickler = picklers.make()
-    payload = pickler.encode(value, in_band)
+    payload = pickler.encode(value, in_band, gaps)
     picklers.idle.append(pickler)  # one that raised is half way through a value, and is not used again
     return payload
 
@@ -217,6 +236,15 @@ def decode(payload: Payload) -> Any:
         finally:
             _refs.reset(token)
     return cast(ByReference, payload).value
+
+
+def decode_around(payload: Payload, fillings: Sequence[object]) -> Any:
+    """Decode a payload that has gaps, with these values in them."""
+    token = _fillings.set(fillings)
+    try:
+        return decode(payload)
+    finally:
+        _fillings.reset(token)
 
 
 def capture(value: object) -> Payload:

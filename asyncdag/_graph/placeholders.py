@@ -12,6 +12,7 @@ from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar
 
 from .._codec.values import Symbolic
 from .._errors import CompileError
+from .misuses import refuse_uses
 from .specs import ActorSpec, MethodSpec
 from .templates import Template
 
@@ -61,7 +62,7 @@ class Foreign:
     key: Hashable
     actor: str
     method: str
-    call: Callable[..., Any]
+    call: Callable[..., Any] | str
 
 
 @dataclass(eq=False)
@@ -95,12 +96,8 @@ class Binding:
 def refuse(use: str) -> NoReturn:
     raise CompileError(
         f"A placeholder cannot be {use}: it has no value while the graph is being built. "
-        "Pass it to a method with .bind(), and do that work inside the method."
+        "Pass it to a method with .bind() and do that work there, or make the graph's function an async def."
     )
-
-
-def _refusal(use: str) -> Callable[..., NoReturn]:
-    return lambda *args, **kwargs: refuse(use)
 
 
 class Placeholder(Symbolic, Generic[T_co]):
@@ -136,6 +133,12 @@ class Placeholder(Symbolic, Generic[T_co]):
         source = self.__source
         return f"<placeholder for {source.name if isinstance(source, Binding) else 'an input'}>"
 
+    def __await__(self) -> NoReturn:
+        raise CompileError(
+            f"{self!r} cannot be awaited, as it was bound outside any execution. "
+            "Bind it in an async def that is given to asyncdag.compile, or call the method without .bind."
+        )
+
     def __reduce__(self) -> tuple[object, ...]:
         # Ray's own .bind pickles its arguments to look for nodes, so only loading may fail.
         return refuse, ("copied or pickled",)
@@ -145,28 +148,7 @@ def origin(node: Placeholder[Any]) -> tuple[Binding | Inputs, Path]:
     return node._Placeholder__source, node._Placeholder__path  # type: ignore[return-value]
 
 
-_ARITHMETIC = ["add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "divmod", "pow"]
-_BITWISE = ["lshift", "rshift", "and", "or", "xor"]
-_MISUSES = {
-    "tested for truth": ["bool"],
-    "measured with len()": ["len"],
-    "iterated over or unpacked": ["iter", "aiter", "reversed", "contains"],
-    "turned into text": ["str", "format", "bytes", "fspath"],
-    "turned into a number": ["int", "float", "complex", "index", "round", "trunc", "floor", "ceil"],
-    "turned into an array": ["array"],
-    "compared": ["eq", "ne", "lt", "le", "gt", "ge"],
-    "put in a set or used as a key": ["hash"],
-    "called": ["call"],
-    "awaited": ["await"],
-    "assigned to": ["setitem", "delitem"],
-    "used in arithmetic": [
-        *(side + name for name in _ARITHMETIC + _BITWISE for side in ("", "r")),
-        *("neg", "pos", "abs", "invert"),
-    ],
-}
-for _use, _names in _MISUSES.items():
-    for _name in _names:
-        setattr(Placeholder, f"__{_name}__", _refusal(_use))
+refuse_uses(Placeholder, lambda _, use: refuse(use))
 
 
 def record(binding: Binding) -> Placeholder[Any]:
@@ -187,14 +169,14 @@ def selector(paths: Sequence[Path]) -> Callable[[Any], Any] | None:
     if not paths:
         return lambda _: None
     if len(paths) > 1:
-        return lambda value: tuple([_select(path, value) for path in paths])
+        return lambda value: tuple([select(path, value) for path in paths])
     (path,) = paths
     if len(path) == 1 and not path[0][0]:
         return operator.itemgetter(path[0][1])
-    return functools.partial(_select, path) if path else None
+    return functools.partial(select, path) if path else None
 
 
-def _select(path: Path, value: Any) -> Any:
+def select(path: Path, value: Any) -> Any:
     for is_attribute, key in path:
         value = getattr(value, key) if is_attribute else value[key]
     return value

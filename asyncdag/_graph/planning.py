@@ -28,11 +28,11 @@ class _Inlet:
 
 def make_plan(traced: Traced, group: str | None, sequential: bool) -> tuple[Plan, list[Target]]:
     """Return the plan, and the actors and pools that its sites refer to."""
-    planner = _Planner(traced)
+    planner = Planner(traced)
     return planner.plan(group, sequential), planner.targets
 
 
-class _Planner:
+class Planner:
     def __init__(self, traced: Traced) -> None:
         self._traced = traced
         self._bindings = traced.bindings
@@ -41,7 +41,7 @@ class _Planner:
         self.targets: list[Target] = []
         """A pool is there once for each choice of a replica."""
         self._target_ids: dict[tuple[Hashable, int | None], int] = {}
-        """By key and lane."""
+        """By key and lane. The nodes that are not spread share the lane `None`."""
         self._spread: Counter[Hashable] = Counter()
         self._sites: dict[tuple[int | None, str | None], int] = {}
         # For each node, and the caller: what it takes from each source.
@@ -79,7 +79,7 @@ class _Planner:
         feeds, outputs = tuple(outlets[CALLER]), tuple(inlets[CALLER])
         spreads: dict[Hashable, tuple[int, ...]] = defaultdict(tuple)
         for (key, lane), target in self._target_ids.items():
-            if lane is not None:
+            if lane is not None and lane >= 0:
                 spreads[key] += (pools[target],)
         title = self._traced.name, self._traced.signature
         return Plan(*title, sites, tuple(nodes), feeds, outputs, result, sequential, tuple(spreads.values()))

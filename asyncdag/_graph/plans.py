@@ -21,6 +21,9 @@ from .templates import Slot, Template
 CALLER = -1
 """Stands for the caller, in place of the number of a node or of a site."""
 
+RECALL, TEE = "_recall", "_tee"
+"""The methods of the library's own nodes. One gives what its loop holds, and the other holds a stream."""
+
 
 class Carries(enum.IntEnum):
     VALUE = 0
@@ -31,6 +34,8 @@ class Carries(enum.IntEnum):
     """That the source is over, however it ended."""
     TURN = 4
     """The same, but to the next execution."""
+    HOLD = 5
+    """The value, to its own loop, which holds it for readers that are named later."""
 
 
 class Edge(NamedTuple):
@@ -47,6 +52,8 @@ class Edge(NamedTuple):
     """A stream whose reader may not start until the stream has ended, and so must not hold it up."""
     readonly: bool = False
     """Whether its reader does not write to what it gets."""
+    has_gaps: bool = False
+    """Whether its value can be decoded only around those of its reader's other inputs."""
 
 
 class Site(NamedTuple):
@@ -77,6 +84,12 @@ class Node(NamedTuple):
     streams: bool = False
     batching: Batching | None = None
     copy: bool = True
+    gaps: tuple[Template, ...] = ()
+    """What goes in the gaps of the inlet that has some."""
+
+    @property
+    def is_internal(self) -> bool:
+        return self.method in (RECALL, TEE)
 
 
 class SitePlan(NamedTuple):
@@ -105,6 +118,8 @@ class Plan:
     sequential: bool = False
     spreads: tuple[tuple[int, ...], ...] = ()
     """For each pool that has spread nodes: their choices of a replica, any of which will do for any of them."""
+    awaits: bool = False
+    """Whether it only outlines a graph whose function awaits. It may then have cycles."""
 
     @property
     def streams(self) -> bool:

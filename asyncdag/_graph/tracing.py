@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from .._codec.values import Symbolic
 from .._errors import CompileError
 from .._parts import parts
 from .callables import signature_of
@@ -25,14 +26,15 @@ class Traced:
     result: Template
 
 
-def trace(source: Any) -> Traced:
+def trace(source: Any) -> Traced | None:
+    """Return `None` for a function that awaits, as that has no fixed set of nodes."""
     if isinstance(source, Placeholder) or parts[ForeignGraphs].is_foreign(source):
         return _Collector(None).collect("graph", None, source)
     if not callable(source):
         raise TypeError(f"compile takes a function, or a DAG built with Ray's InputNode, not {type(source).__name__}.")
     name = getattr(source, "__name__", "graph")
-    if inspect.iscoroutinefunction(source) or inspect.isasyncgenfunction(source):
-        raise CompileError(f"{name} only describes the graph, so it must be a plain def that calls .bind().")
+    if any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in (source, type(source).__call__)):
+        return None
     signature = signature_of(source, follow_wrapped=True)
     running = Trace()
     token = TRACE.set(running)
@@ -40,6 +42,10 @@ def trace(source: Any) -> Traced:
         result = _call(source, name, signature, Placeholder(Inputs(running)))
     finally:
         TRACE.reset(token)
+    if inspect.iscoroutine(result) or inspect.isasyncgen(result):  # a plain wrapper of such a function
+        getattr(result, "close", lambda: None)()
+        running.bindings.clear()
+        return None
     traced = _Collector(running).collect(name, signature, result)
     running.bindings.clear()  # each refers to the trace, and that cycle would keep their actors and constants alive
     return traced
@@ -100,10 +106,9 @@ class _Collector:
         return substitute(template, self._own)
 
     def _own(self, hole: Hole) -> Template:
-        if not isinstance(hole.node, Placeholder):
+        if not isinstance(hole.node, Symbolic):
             return self._adopt(hole.node)
-        source, _ = origin(hole.node)
-        if source.trace is not self._trace:
+        if not isinstance(hole.node, Placeholder) or origin(hole.node)[0].trace is not self._trace:
             raise CompileError(
                 f"{hole.node!r} belongs to another graph. Bind every node inside the function that is being compiled."
             )

@@ -48,15 +48,15 @@ def is_drawn(edge: Edge) -> bool:
     return edge.carries in (Carries.VALUE, Carries.STREAM)
 
 
-def make_diagram(plan: Plan, pools: Mapping[int, int]) -> Diagram:
-    """`pools` has the number of replicas of each of the plan's targets that is a pool."""
+def make_diagram(plan: Plan, pools: Mapping[str, int]) -> Diagram:
+    """`pools` has the number of replicas of each pool, by its name."""
     names = ["input"] if plan.signature is None else plan.signature.parameters
-    labels = {f"i{index}": name for index, name in enumerate(names)}
+    labels = {f"i{index}": name for index, name in enumerate([plan.name] if plan.awaits else names)}
     inputs = list(labels)
     actors: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for node in plan.nodes:
         site = plan.sites[node.site]
-        replicas = None if site.target is None else pools.get(site.target)
+        replicas = pools.get(site.actor)
         actor = f"{site.actor} (pool of {replicas})" if replicas else site.actor
         traits = " (stream)" if node.streams else " (batch)" if node.batching else ""
         labels[f"n{node.id}"] = one_line(node.name) + traits

@@ -17,6 +17,9 @@ class Observer(Protocol):
     def around(self) -> Around:
         """Travels to each of its nodes."""
 
+    def activate(self) -> None:
+        """Have what is started in the running context, from now on, count as part of the execution."""
+
     def end(self, error: BaseException | None) -> None: ...
 
 

@@ -54,10 +54,10 @@ async def probe_actor(process: ActorProcess, probe: Probe[T], graph: int) -> lis
 
 
 def _records(loop: ActorLoop, graph: int) -> list[Record]:
-    return [record for (owner, _), record in loop.records.by_site.copy().items() if owner == graph]
+    return [record] if (record := loop.records.by_graph.get(graph)) else []
 
 
-def read_tallies(loop: ActorLoop, graph: int) -> Iterator[tuple[int, Tally]]:
+def read_tallies(loop: ActorLoop, graph: int) -> Iterator[tuple[str, Tally]]:
     for record in _records(loop, graph):
         for node, tally in record.tallies.copy().items():
             yield node, dataclasses.replace(tally)
@@ -73,6 +73,8 @@ def take_spans(trace: int, loop: ActorLoop, graph: int) -> Iterator[Span]:
 def sight_calls(loop: ActorLoop, graph: int) -> Iterator[Sighting]:
     for site in list(loop.sites.values()):
         for node, runner in site.runners.items() if site.graph == graph else ():
+            if runner.node.is_internal:
+                continue
             batches = _batch_tasks(runner.node)
             for attempt_id, call in runner.calls.copy().items():
                 if (task := batches.get(call) or call.task) is not None:

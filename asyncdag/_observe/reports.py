@@ -44,18 +44,18 @@ class Statistics:
         return "\n".join([table(rows), *self.unanswered])
 
 
-def sum_tallies(plan: Plan, tallies: Iterable[tuple[int, Tally]], unanswered: tuple[str, ...]) -> Statistics:
-    by_node: dict[int, list[Tally]] = defaultdict(list)
-    for node_id, tally in tallies:
-        by_node[node_id].append(tally)
+def sum_tallies(plan: Plan, tallies: Iterable[tuple[str, Tally]], unanswered: tuple[str, ...]) -> Statistics:
+    by_node: dict[str, list[Tally]] = defaultdict(list)
+    for name, tally in tallies:
+        by_node[name].append(tally)
     nodes = {
         node.name: NodeStatistics(
             node.actor,
             plan.sites[node.site].group,
-            sum(tally.calls for tally in by_node[node.id]),
-            sum(tally.errors for tally in by_node[node.id]),
-            sum(tally.queued for tally in by_node[node.id]),
-            sum(tally.running for tally in by_node[node.id]),
+            sum(tally.calls for tally in by_node[node.name]),
+            sum(tally.errors for tally in by_node[node.name]),
+            sum(tally.queued for tally in by_node[node.name]),
+            sum(tally.running for tally in by_node[node.name]),
         )
         for node in plan.nodes
     }

@@ -70,6 +70,9 @@ class _ExecutionSpan:
         headers = _headers(trace.set_span_in_context(self._span, self._parent))
         return functools.partial(_node_span, self._setup.token, self._setup.captured(), headers)
 
+    def activate(self) -> None:
+        context.attach(trace.set_span_in_context(self._span, self._parent))
+
     def end(self, error: BaseException | None) -> None:
         if isinstance(error, Exception):
             with contextlib.suppress(Exception):  # it may not even print

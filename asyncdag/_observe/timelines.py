@@ -6,7 +6,7 @@ import heapq
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, NamedTuple, TypeAlias
 
 from .._actor.records import Span
@@ -19,6 +19,17 @@ _SHORTEST = 10
 """A slice must have an inside, for arrows to bind to."""
 
 
+class Piece(NamedTuple):
+    """What the spans of one piece refer to. A fixed graph's execution is one piece."""
+
+    plan: Plan
+    recalled: Sequence[tuple[int, int]] = ()
+    """For each of its recalls: the piece and the node that made the value."""
+
+
+Pieces: TypeAlias = Callable[[int], Piece]
+
+
 class _Slice(NamedTuple):
     span: Span
     start: int
@@ -26,15 +37,17 @@ class _Slice(NamedTuple):
     track: dict[str, int]
 
 
-def write(file: IO[str], plan: Plan, owner: str, spans: Mapping[str, Sequence[Span]], notes: Sequence[str]) -> None:
+def write(
+    file: IO[str], graph: str, pieces: Pieces, owner: str, spans: Mapping[str, Sequence[Span]], notes: Sequence[str]
+) -> None:
     """`spans` has those of each actor, by its name."""
-    file.write(f'{{"otherData": {json.dumps({"graph": plan.name, "unanswered": list(notes)})}, "traceEvents": [')
-    for index, event in enumerate(_events(plan, owner, spans)):
+    file.write(f'{{"otherData": {json.dumps({"graph": graph, "unanswered": list(notes)})}, "traceEvents": [')
+    for index, event in enumerate(_events(pieces, owner, spans)):
         file.write((",\n" if index else "\n") + json.dumps(event))
     file.write("\n]}\n")
 
 
-def _events(plan: Plan, owner: str, spans: Mapping[str, Sequence[Span]]) -> Iterator[Event]:
+def _events(pieces: Pieces, owner: str, spans: Mapping[str, Sequence[Span]]) -> Iterator[Event]:
     origin = min((span.queued for some in spans.values() for span in some), default=0.0)
     threads = itertools.count(len(spans) + 1)  # Perfetto takes a thread with a process's number for its main thread
     slices: list[_Slice] = []
@@ -42,6 +55,7 @@ def _events(plan: Plan, owner: str, spans: Mapping[str, Sequence[Span]]) -> Iter
         yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": actor}}
         loops: dict[str, list[Span]] = defaultdict(list)
         for span in some:
+            plan = pieces(span.piece).plan
             loops[loop_name(plan.sites[plan.nodes[span.node].site])].append(span)
         for loop, on_loop in loops.items():
             for number, lane in enumerate(_lanes(on_loop, origin), 1):
@@ -49,7 +63,7 @@ def _events(plan: Plan, owner: str, spans: Mapping[str, Sequence[Span]]) -> Iter
                 name = loop if number == 1 else f"{loop} ({number})"
                 yield {"ph": "M", "name": "thread_name", **track, "args": {"name": name}}
                 slices += [_Slice(*timed, track) for timed in lane]
-    slices.sort(key=lambda piece: piece.start)
+    slices.sort(key=lambda one: one.start)
     for span, start, end, track in slices:
         details = {
             "execution": f"{owner}-{span.execution}",
@@ -58,12 +72,13 @@ def _events(plan: Plan, owner: str, spans: Mapping[str, Sequence[Span]]) -> Iter
             "returned": span.succeeded,
         }
         times = {"ts": start / 1000, "dur": (end - start) / 1000}
-        yield {"ph": "X", "cat": "node", "name": plan.nodes[span.node].name, **track, **times, "args": details}
-    yield from _arrows(plan, slices)
+        name = pieces(span.piece).plan.nodes[span.node].name
+        yield {"ph": "X", "cat": "node", "name": name, **track, **times, "args": details}
+    yield from _arrows(pieces, slices)
 
 
 def _lanes(spans: list[Span], origin: float) -> list[list[tuple[Span, int, int]]]:
-    """SiteRunner one loop's spans among as few lanes as will do, since the slices of a track may not overlap."""
+    """Share one loop's spans among as few lanes as will do, since the slices of a track may not overlap."""
     lanes: list[list[tuple[Span, int, int]]] = []
     busy: list[tuple[int, int]] = []
     free: list[int] = []
@@ -81,17 +96,20 @@ def _lanes(spans: list[Span], origin: float) -> list[list[tuple[Span, int, int]]
     return lanes
 
 
-def _arrows(plan: Plan, slices: list[_Slice]) -> Iterator[Event]:
+def _arrows(pieces: Pieces, slices: list[_Slice]) -> Iterator[Event]:
     tries: dict[tuple[int, int], list[_Slice]] = defaultdict(list)
-    for piece in slices:
-        tries[piece.span.execution, piece.span.node].append(piece)
+    for one in slices:
+        tries[one.span.piece, one.span.node].append(one)
     numbers = itertools.count(1)
     for target in slices:
+        plan, recalled = pieces(target.span.piece)
         for edge in plan.nodes[target.span.node].inlets:
             if edge.source == CALLER or not is_drawn(edge):
                 continue
-            # A retry reuses the output of a node that finished in an earlier attempt.
-            earlier = [s for s in tries[target.span.execution, edge.source] if s.span.attempt <= target.span.attempt]
+            if edge.source < len(recalled):
+                earlier = [s for s in tries[recalled[edge.source]] if s.start <= target.start]
+            else:  # a retry reuses the output of a node that finished in an earlier attempt
+                earlier = [s for s in tries[target.span.piece, edge.source] if s.span.attempt <= target.span.attempt]
             if not earlier:
                 continue
             source = earlier[-1]

@@ -16,7 +16,7 @@ from .addresses import Replicas
 SKIP = ...
 """Travels along an edge in place of a value that will never come."""
 
-PackedContext: TypeAlias = tuple[int, int, str, int, bytes, tuple[str, int, bytes] | None, int, int]
+PackedContext: TypeAlias = tuple[int, int, str, int, bytes, tuple[str, int, bytes] | None, int, int, int]
 """The fields of an `ExecutionContext`."""
 
 
@@ -84,6 +84,8 @@ class Install(NamedTuple):
     base: int
     site_port: int
     graph: int
+    program: int
+    """An awaiting graph has one for each shape."""
     owner: str
     retrying: list[int] | None
     """If the graph has retries: the executions whose outputs are still wanted."""
@@ -95,6 +97,21 @@ class Forget(NamedTuple):
 
     port: int
     executions: list[int]
+
+
+class Release(NamedTuple):
+    """What these attempts have left with the loop will have no more readers."""
+
+    port: int
+    attempts: list[int]
+
+
+class Readers(NamedTuple):
+    """The pieces that want an attempt's held stream. Once that has given an item, they can only become fewer."""
+
+    port: int
+    attempt_id: int
+    pieces: list[int]
 
 
 class Fence(NamedTuple):
@@ -287,7 +304,7 @@ class Status(NamedTuple):
 
 Message: TypeAlias = (
     (Put | Item | End | Ack | Leave)
-    | (Install | Forget | Fence | Connect | Cancel | Drained | Drop)
+    | (Install | Forget | Release | Readers | Fence | Connect | Cancel | Drained | Drop)
     | (Ready | PeerLost | SiteFailed | Failed | Returned | Stopping)
     | (StateCall | Received | Withdraw | Waiting | Reply | AskOwner)
     | (Attach | Append | Stored | Inquire | Status)

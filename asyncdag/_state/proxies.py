@@ -57,7 +57,7 @@ def _identify(node: Call, scope: ScopeName, target: tuple[Hashable, ...]) -> tup
     ordinals[target] += 1
     # Only a scope's owner can tell its state actor that an execution is over. Others' answers stay until it closes.
     ledger = execution.ledger if scope.owner == caller else 0
-    return ledger, (caller, execution.number, node.node.plan.id, *target, ordinals[target]), execution.attempt
+    return ledger, (caller, execution.piece, node.node.plan.id, *target, ordinals[target]), execution.attempt
 
 
 @dataclass(frozen=True, repr=False)

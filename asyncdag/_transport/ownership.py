@@ -117,11 +117,11 @@ def fill(claim: Claim, region: list[Span], homes: Homes) -> None:
         homes[index] = claim, start, end
 
 
-def hand_over(payload: BufferPayload) -> BufferPayload:
-    """Return a payload for a reader on the sender's own loop."""
+def hand_over(payload: BufferPayload, *, to_send: bool = False) -> BufferPayload:
+    """Return a payload for a reader on the sender's own loop, or else one in memory that a later send can pass on."""
     pinned: list[object] = []
     homes, indexes = begin_send(payload, pinned), range(len(payload.buffers))
-    if payload.sharing:
+    if payload.sharing or to_send:
         for region in lay_out(payload, [index for index in indexes if index not in homes]):
             if claim := parts[ProcessPool].take(region[-1][2]):
                 fill(claim, region, homes)

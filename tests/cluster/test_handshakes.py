@@ -40,7 +40,7 @@ def witness(tmp_path):
 
 def frame_with(witness):
     """A frame that an actor unpickles as soon as it gets it on a link."""
-    install = messages.Install(LOOP_PORT, 2**61, 2**61 + 1, 1, "owner", None, (pickle.dumps(witness),))
+    install = messages.Install(LOOP_PORT, 2**61, 2**61 + 1, 1, 1, "owner", None, (pickle.dumps(witness),))
     body = marshal.dumps([(messages.KINDS[messages.Install], tuple(install))])
     return frames.header(frames.BATCH, 0, len(body)) + body
 

@@ -113,13 +113,9 @@ async def test_a_bad_option_is_refused_by_name(a, options):
         await asyncdag.compile(lambda: a.echo.bind(), **options)
 
 
-async def test_only_a_plain_function_or_a_dag_compiles(a):
-    async def coroutine_function(x):
-        return a.echo.bind(x)
-
-    for wrong in (42, coroutine_function):
-        with pytest.raises((TypeError, asyncdag.CompileError)):
-            await asyncdag.compile(wrong)
+async def test_only_a_function_or_a_dag_compiles(a):
+    with pytest.raises((TypeError, asyncdag.CompileError)):
+        await asyncdag.compile(42)
 
 
 async def test_an_exception_in_the_function_comes_out_and_leaves_no_trace(a, key):

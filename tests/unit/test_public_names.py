@@ -5,7 +5,7 @@ import asyncdag
 NAMES = """
     Actor ActorDiedError BrokenStateError CompileError Error Graph GraphClosedError IncrementalIndex LinkLostError
     RecoveryFailed Return batch compile current current_state empty enable_opentelemetry get_actor init kill method
-    open_state persist pool propagate run shutdown stop when
+    open_state persist pool propagate resolve run shutdown stop when
 """
 
 

@@ -19,7 +19,7 @@ from ray.dag import DAGNode
 from ..._codec.exceptions import set_attributes
 from ..._codec.names import CachedFunction, has_name
 from ..._codec.payloads import Payload
-from ..._codec.values import SymbolicValue, ValuePickler, capture, decode, restore
+from ..._codec.values import ValuePickler, capture, decode, restore
 from ..._parts import ProcessPart, parts
 from . import definitions, private
 from .importing import importable
@@ -102,7 +102,7 @@ class _Definer(ValuePickler, ray.cloudpickle.Pickler):  # type: ignore[misc]
         if kind is TypeVar and _is_only_here(value.__module__):
             return private.type_variable_by_value(value)
         if issubclass(kind, DAGNode):
-            raise SymbolicValue("it holds a node of a Ray DAG, which only .bind() accepts")
+            return self.leave_gap(value, "a node of a Ray DAG")
         return NotImplemented
 
     def _reduce_definition(self, value: Any) -> object:

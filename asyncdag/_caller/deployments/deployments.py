@@ -388,5 +388,5 @@ class Deployment(Receiver):
                 placement.link.on_lost.pop((self, placement), None)
             if endpoint := placement.endpoint:
                 endpoint.dependants.pop(self.port, None)
-        for_good = self._program.closed or self._program.direct
+        for_good = self._program.graph.closed or self._program.direct
         self._tell(placements, lambda port: Drop(port, for_good))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import concurrent.futures
+import secrets
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
@@ -39,8 +40,10 @@ class Callee(abc.ABC):
 
     pooled: ClassVar[bool]
 
-    def __init__(self, key: Hashable, spec: ActorSpec) -> None:
+    def __init__(self, key: Hashable, spec: ActorSpec, serial: str) -> None:
         self.key = key
+        self.serial = serial
+        """Unlike the key, it differs between two endpoints of one actor, of which a deployment knows only one."""
         self.spec = spec
         self.executors: dict[Hashable, Closable] = {}
         """Those of direct calls."""
@@ -88,7 +91,7 @@ class Endpoint(Callee):
     pooled = False
 
     def __init__(self, ref: ActorRef) -> None:
-        super().__init__(ref.id, ref.spec())
+        super().__init__(ref.id, ref.spec(), secrets.token_hex(8))
         self.ref = ref
         self.address: Address | None = None
         self.death: Failure | None = None
@@ -107,6 +110,11 @@ class Endpoint(Callee):
 
     def pick(self, previous: int | None) -> int:
         return 0
+
+    def has_outlived(self, address: Address) -> bool:
+        """Return whether the life that had this address is known to be over."""
+        current = self.address
+        return current is None or current.life != address.life
 
     def locating(self) -> concurrent.futures.Future[None]:
         """Return a future for when the actor has an address or a death."""

@@ -32,13 +32,21 @@ _MAX_ROUTES = 4096
 class Program:
     """A plan, ready to be installed."""
 
-    def __init__(self, plan: Plan, *, direct: bool, keeps: bool) -> None:
+    def __init__(self, plan: Plan, *, direct: bool, keeps: bool, within: Program | None = None) -> None:
+        """The program of an awaiting graph's shape is `within` that of the graph."""
         self.id = secrets.randbits(62)
         self.plan = plan
         self.direct = direct
+        self.awaited = not direct and (within is None or len(plan.sites) > 1)
+        """Whether attempts wait for its sites to have it. If not, they follow it down the one link."""
+        self._within = within
         self.keeps = keeps
         self.closed = False
         self.site_plans = [encode(site_plan, True) for site_plan in plan.site_plans(keeps)]
+
+    @property
+    def graph(self) -> Program:
+        return self._within or self
 
     def close(self) -> None:
         """Let go of the constants, which may be large or hold references."""
@@ -150,10 +158,9 @@ class Installer:
         port = LOOP_PORT if link.address else CALLER_LOOP_PORT
         retrying = list(self._retrying) if program.keeps else None
         plan = program.site_plans[placement.site]
-        self._confirmed[placement.port, placement.port] = program.direct  # a call can follow its plan down the one link
-        link.send_now(
-            Install(port, self._edges.ports.base, placement.port, program.id, service.PROCESS, retrying, plan)
-        )
+        self._confirmed[placement.port, placement.port] = not program.awaited
+        ports = port, self._edges.ports.base, placement.port
+        link.send_now(Install(*ports, program.graph.id, program.id, service.PROCESS, retrying, plan))
         for route in list(self._preparing):
             if placement in route.unlinked:
                 route.unlinked.remove(placement)

@@ -9,12 +9,13 @@ from typing import Any
 from ..._actor.context import CURRENT, OPEN_SCOPE, ScopeName, aside
 from ..._actor.edges import Heading
 from ..._actor.propagation import Propagated
-from ..._codec.failures import unreadable, unsendable
+from ..._codec.failures import unsendable
 from ..._codec.payloads import Payload, own_all
-from ..._codec.values import decode, encode
+from ..._codec.values import encode
 from ..._graph.retries import Verdict
-from ..._graph.templates import fill
+from ..._graph.shapes import BINDER
 from ..._observe.observers import Observer
+from ..._protocol.messages import PackedContext
 from ..._transport import service
 from ..deployments.attempts import Attempt
 from ..deployments.deployments import InputSource
@@ -131,7 +132,9 @@ class Execution(Attempter):
         executor, activity = self.executor, CURRENT.get()
         self.detailed = True
         self.inherited = scope = executor.scopes.inheritable()
-        self.covered = scope is None or scope is OPEN_SCOPE.get()
+        # What a node or an awaiting function starts is not covered, as that code may deal with its failure.
+        binder = BINDER.get()
+        self.covered = scope is None or (scope is OPEN_SCOPE.get() and not (binder and binder.owns(scope)))
         self.outer = executor.scopes.outer() if scope is None else None
         self.propagated = executor.propagation.gather(activity.propagated if activity else ())
         if executor.observers.start is not None:
@@ -165,25 +168,30 @@ class Execution(Attempter):
         if executor.keeps:
             self.capture()
             self.keep_outputs(attempt)
-            executor.scopes.broken[-self.number] = False  # its ledger
+            self.open_ledger()
         feeds = executor.pack(self.args) if self.feeds is None else self.feeds
         if (self.propagated or self.observer) and self.variables is None:
-            self._capture_variables()
+            self.capture_variables()
         if attempt.id == self.scope and not (self.inherited or self.outer or executor.trace):
             return (attempt.id, self.replicas, None, self.variables), feeds
+        return (attempt.id, self.replicas, self.context(self.attempt_number, self.number), self.variables), feeds
+
+    def open_ledger(self) -> None:
+        self.executor.scopes.broken[-self.number] = False
+
+    def context(self, attempt: int, piece: int) -> PackedContext:
         owner, scope, via, outer = self.inherited or (service.PROCESS, self.scope, b"", self.outer)
-        ledger = -self.number if self.covered and executor.keeps else 0
-        context = self.number, self.attempt_number, owner, scope, via, outer and outer[:3], ledger, executor.trace
-        return (attempt.id, self.replicas, context, self.variables), feeds
+        ledger = -self.number if self.covered and self.executor.keeps else 0
+        return self.number, attempt, owner, scope, via, outer and outer[:3], ledger, piece, self.executor.trace
 
     def capture(self) -> None:
         """Capture the inputs now, for attempts that start later."""
         if self.feeds is None:
             self.feeds = own_all(self.executor.pack(self.args))
             if self.propagated or self.observer:
-                self._capture_variables()
+                self.capture_variables()
 
-    def _capture_variables(self) -> None:
+    def capture_variables(self) -> None:
         around = self.observer and self.observer.around
         try:
             self.variables = encode((self.propagated, around), True)
@@ -192,23 +200,6 @@ class Execution(Attempter):
             raise unsendable(f"One of the propagated variables {names}", error) from error
 
     # After an attempt
-
-    def result(self, attempt: Attempt) -> Any:
-        """Decode what a successful attempt brought."""
-        edge = None
-        try:
-            if attempt.returned is not None:
-                return decode(attempt.returned[0])
-            if self.executor.one_result:
-                return decode(attempt.values[0])
-            inlets: list[Sequence[Any]] = []
-            for edge in self.plan.outputs:
-                value = decode(attempt.values[len(inlets)])
-                inlets.append((value,) if len(edge.parts) == 1 else value)
-        except Exception as error:
-            source = "the node that raised Return" if attempt.returned else (edge or self.plan.outputs[0]).source_name
-            raise unreadable(f"The result of {source}", error) from error
-        return fill(self.plan.result, inlets)
 
     async def recover(self, attempt: Attempt) -> bool:
         """Return whether a failed attempt is to be followed by another, and prepare for that."""

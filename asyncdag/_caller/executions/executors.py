@@ -15,13 +15,14 @@ from ..._graph.plans import Plan
 from ..._graph.retries import Policy
 from ..._graph.templates import Slot
 from ..._observe.observers import Observers
+from ..._observe.timelines import Piece, Pieces
 from ..._parts import parts
 from ..._protocol.addresses import Replicas
 from ..._transport import service
 from ..._transport.hubs import current_hub
 from ..._weak import WeakTable
 from ..deployments.deployments import Deployment
-from ..deployments.endpoints import Endpoint, Targets
+from ..deployments.endpoints import Callee, Endpoint, Targets
 from ..deployments.installing import Program, Route
 from .scopes import Scopes
 
@@ -35,10 +36,18 @@ def check_alive(endpoints: Iterable[Endpoint]) -> None:
 class Executor:
     """It holds no actor, so that a direct call's executor can be kept. Each execution is given its targets."""
 
-    def __init__(self, plan: Plan, policy: Policy, *, direct: bool = False, max_in_flight: int = UNLIMITED) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        policy: Policy,
+        *,
+        direct: bool = False,
+        max_in_flight: int = UNLIMITED,
+        within: Program | None = None,
+    ) -> None:
         self.plan = plan
         self.keeps = policy.retries > 0
-        self.program = Program(plan, direct=direct, keeps=self.keeps)
+        self.program = Program(plan, direct=direct, keeps=self.keeps, within=within)
         self.policy = policy
         self.max_in_flight = max_in_flight
         self.admission = Limiter(max_in_flight)
@@ -73,6 +82,30 @@ class Executor:
 
     def deployments(self) -> list[Deployment]:
         return self._deployments.snapshot()
+
+    # What there is to inspect
+
+    def outline(self) -> Plan:
+        return self.plan
+
+    def named(self, targets: Targets) -> list[tuple[str, Callee]]:
+        """Return the actors and pools, with their names."""
+        return [(site.actor, targets[site.target]) for site in self.plan.sites if site.target is not None]
+
+    def members(self) -> list[Executor]:
+        """Return the executors that make its attempts."""
+        return [self]
+
+    def begun(self) -> dict[int, str]:
+        """Return the state of each execution that can be in flight without an attempt."""
+        return {}
+
+    def take_pieces(self) -> Pieces:
+        """Return what the spans of the trace that has just ended refer to."""
+        piece = Piece(self.plan)
+        return lambda _: piece
+
+    # Deployments
 
     def route(self, targets: Targets, replicas: Replicas) -> tuple[Deployment, Route]:
         """Return the running loop's deployment, and its route to these replicas, which may not be ready yet."""

@@ -59,3 +59,11 @@ class Stream(Generic[T_co]):
             raise RuntimeError(f"The stream of {self._name} is being read by another task. Cancel that task instead.")
         self._over = True
         await self._generator.aclose()
+
+
+def not_a_value(graph: str) -> TypeError:
+    return TypeError(f"The result of {graph} is a stream. Iterate over graph.stream(...).")
+
+
+def not_a_stream(graph: str) -> TypeError:
+    return TypeError(f"The result of {graph} is not a stream. Use await graph.execute(...).")

@@ -16,7 +16,7 @@ from ..._actor.loops import ActorLoop
 from ..._errors import GraphClosedError
 from ..._interfaces import Gone
 from ..._observe import probes, reports, timelines
-from ..._observe.probes import Probe
+from ..._observe.probes import Probe, Sighting
 from ..._observe.reports import Pending, PendingExecution, PendingNode, Statistics
 from ..._parts import parts
 from ..._protocol.addresses import CALLER_LOOP_PORT
@@ -40,17 +40,16 @@ class _Survey(Generic[T]):
         self._executor = executor
         self._probe = probe
         self._seconds = seconds
+        self._targets = targets
         self._actors: dict[str, tuple[str, Endpoint]] = {}
-        for site in executor.plan.sites:
-            if site.target is not None:
-                target = targets[site.target]
-                for index, replica in enumerate(target.replicas):
-                    name = f"{site.actor}[{index}]" if target.pooled else site.actor
-                    self._actors.setdefault(replica.ref.id, (name, replica))
-        self.found: dict[str, list[T]] = {name: [] for name, _ in self._actors.values()}
+        self.found: dict[str, list[T]] = {}
         self.unanswered: tuple[str, ...] = ()
 
     async def take(self) -> list[T]:
+        for label, target in self._executor.named(self._targets):
+            for index, replica in enumerate(target.replicas):
+                self._actors.setdefault(replica.ref.id, (f"{label}[{index}]" if target.pooled else label, replica))
+        self.found = {name: [] for name, _ in self._actors.values()}
         await service.wait(service.spawn(self._ask_all()))
         self._executor.check_open()
         return [item for items in self.found.values() for item in items]
@@ -59,7 +58,7 @@ class _Survey(Generic[T]):
         async with anyio.create_task_group() as tasks:
             for name, endpoint in self._actors.values():
                 tasks.start_soon(self._ask, name, endpoint)
-        for site in self._executor.plan.sites:
+        for site in self._executor.outline().sites:
             if site.target is None:
                 ports = [hub.ports.get(CALLER_LOOP_PORT) for hub in parts[Hubs].all()]
                 loops = [loop for loop in ports if isinstance(loop, ActorLoop)]
@@ -72,7 +71,8 @@ class _Survey(Generic[T]):
             if endpoint.death is not None:
                 raise Gone
             with anyio.fail_after(self._seconds):
-                self.found[name] = await endpoint.ref.ask(probes.probe_actor, self._probe, self._executor.program.id)
+                found = await endpoint.ref.ask(probes.probe_actor, self._probe, self._executor.program.id)
+            self.found[name] += found
         except Gone:
             self.unanswered += (f"{name} is left out: it has died.",)
         except TimeoutError:
@@ -81,25 +81,33 @@ class _Survey(Generic[T]):
 
 async def statistics(executor: Executor, targets: Targets) -> Statistics:
     survey = _Survey(executor, targets, probes.read_tallies)
-    return reports.sum_tallies(executor.plan, await survey.take(), survey.unanswered)
+    tallies = await survey.take()
+    return reports.sum_tallies(executor.outline(), tallies, survey.unanswered)
 
 
 async def pending(executor: Executor, targets: Targets) -> Pending:
     survey = _Survey(executor, targets, probes.sight_calls)
-    nodes: dict[tuple[int, int], list[PendingNode]] = defaultdict(list)
+    sightings: dict[tuple[int, int], list[Sighting]] = defaultdict(list)
     for sighting in sorted(await survey.take(), key=lambda sighting: sighting.node):
-        nodes[sighting.deployment, sighting.attempt_id].append(reports.pending_node(executor.plan, sighting))
-    states: dict[int, tuple[str, list[PendingNode]]] = {}
-    for deployment in executor.deployments():
-        for attempt_id, attempt in deployment.attempts.by_id.copy().items():
-            seen = nodes[deployment.port, attempt_id]
-            if not attempt.concluded:
-                states[attempt.execution] = "in flight" if seen else "waiting for a loop to read its messages", seen
-            elif seen:
-                states.setdefault(attempt.execution, ("over, but these nodes have not ended", seen))
-        for attempt in deployment.caller.queue.attempts():
-            if attempt.execution and deployment.owns(attempt.route):
-                states[attempt.execution] = "waiting for its actors to start, or to take earlier inputs", []
+        sightings[sighting.deployment, sighting.attempt_id].append(sighting)
+    flying: dict[int, list[PendingNode]] = defaultdict(list)
+    lingering: dict[int, list[PendingNode]] = defaultdict(list)
+    queued: set[int] = set()
+    for member in executor.members():
+        for deployment in member.deployments():
+            for attempt_id, attempt in deployment.attempts.by_id.copy().items():
+                seen = [reports.pending_node(member.plan, one) for one in sightings[deployment.port, attempt_id]]
+                if seen or not attempt.concluded:
+                    (lingering if attempt.concluded else flying)[attempt.execution] += seen
+            waiting = deployment.caller.queue.attempts()
+            queued.update(attempt.execution for attempt in waiting if deployment.owns(attempt.route))
+    states = {number: ("over, but these nodes have not ended", seen) for number, seen in lingering.items()}
+    states.update({number: (state, lingering.get(number, [])) for number, state in executor.begun().items()})
+    states.update({number: ("waiting for a loop to read its messages", []) for number in flying})
+    states.update(
+        {number: ("waiting for its actors to start, or to take earlier inputs", []) for number in queued - {0}}
+    )
+    states.update({number: ("in flight", seen) for number, seen in flying.items() if seen})
     states.update({number: (f"waiting for {reason}", []) for number, reason in executor.unadmitted.copy().items()})
     executions = [
         PendingExecution(f"{service.PROCESS}-{number}", state, tuple(seen))
@@ -117,13 +125,13 @@ async def trace(executor: Executor, targets: Targets, path: str | os.PathLike[st
     with open(path, "w", encoding="utf-8") as file:  # now, so that a bad path fails before the work
 
         async def finish() -> None:
-            executor.trace = 0
+            executor.trace, pieces = 0, executor.take_pieces()
             with anyio.CancelScope(shield=True):
                 try:
                     await survey.take()
                 finally:
-                    found, notes = survey.found, survey.unanswered
-                    await asyncio.to_thread(timelines.write, file, executor.plan, service.PROCESS, found, notes)
+                    spans = service.PROCESS, survey.found, survey.unanswered
+                    await asyncio.to_thread(timelines.write, file, executor.plan.name, pieces, *spans)
 
         executor.trace, executor.detailed = number, True
         try:

@@ -11,10 +11,12 @@ from typing import Any, Self, TypeVar, cast
 from ..._actor.context import CURRENT
 from ..._actor.resources import LoopResources
 from ..._codec.failures import Failure
+from ..._codec.values import Symbolic
 from ..._errors import BindError, CompileError
 from ..._graph.capturing import make_template
 from ..._graph.foreign import ForeignGraphs
-from ..._graph.placeholders import TRACE, Binding, Placeholder, record
+from ..._graph.placeholders import TRACE, Binding, record
+from ..._graph.shapes import BINDER, Use
 from ..._graph.specs import MethodSpec
 from ..._graph.templates import Hole
 from ..._interfaces import ActorRef
@@ -31,6 +33,7 @@ from .stopping import current_inventory, mark_dead, send_earlier_calls, stop_act
 A = TypeVar("A")
 
 _OPTIONS = ("concurrency_group", "after", "copy", "readonly", "spread")
+_binder, _trace = BINDER.get, TRACE.get  # or each call would make a bound method
 
 
 @dataclass(slots=True, repr=False, eq=False)
@@ -43,6 +46,7 @@ class BoundMethod:
     _readonly: bool | None = None
     _spread: bool = False
     _executors: dict[bool, Executor] = field(default_factory=dict)
+    _use: Use | None = None
 
     def __repr__(self) -> str:
         return f"<method {self._name}>"
@@ -59,7 +63,7 @@ class BoundMethod:
         spec = self._spec
         if kwargs or len(args) not in spec.counts:
             spec.check(self._target.spec.name, args, kwargs)
-        if TRACE.get() is not None:
+        if _trace() is not None:
             raise CompileError(f"{self._name} was called while a graph was being built. Use .bind(...) for a node.")
         packed = bool(kwargs) or len(args) != 1
         executor = self._executors.get(packed) or self._executor(packed)
@@ -84,19 +88,29 @@ class BoundMethod:
             raise TypeError(f"{self._name} is a stream, which has no ObjectRef. Iterate over a direct call instead.")
         return submit(self._target, self._spec, self._call_group(), (args, kwargs))
 
-    def bind(self, /, *args: Any, **kwargs: Any) -> Placeholder[Any]:
+    def bind(self, /, *args: Any, **kwargs: Any) -> Any:
         """Make a node of a graph. Arguments that are not placeholders are captured now."""
-        try:
-            self._spec.check(self._target.spec.name, args, kwargs)
-        except TypeError as error:
-            raise BindError(str(error)) from None
+        if kwargs or len(args) not in self._spec.counts:
+            try:
+                self._spec.check(self._target.spec.name, args, kwargs)
+            except TypeError as error:
+                raise BindError(str(error)) from None
+        if (binder := _binder()) is not None and _trace() is None:
+            return binder.bind(self._use or self._describe(), args, kwargs, self._after)
         where = f"the arguments of {self._name}"
         templates = tuple([make_template(value, where) for value in args])
         named = {name: make_template(value, where) for name, value in kwargs.items()}
         after = tuple(map(Hole, self._after))
-        readonly = self._spec.readonly if self._readonly is None else self._readonly
-        options = self._group, self._copy, readonly, self._spread
-        return record(Binding((self._target, self._spec), templates, named, after, *options))
+        return record(Binding((self._target, self._spec), templates, named, after, *self._options()))
+
+    def _options(self) -> tuple[str | None, bool, bool, bool]:
+        return self._group, self._copy, self._spec.readonly if self._readonly is None else self._readonly, self._spread
+
+    def _describe(self) -> Use:
+        target, spec, options = self._target, self._spec, self._options()
+        key = f"{target.serial} {spec.name} {options}"
+        self._use = Use(key, (target, spec), self._name, target, spec.streams, *options)
+        return self._use
 
     def options(self, **options: Any) -> BoundMethod:
         """Return this method with `concurrency_group`, `after`, `copy`, `readonly` or `spread` set."""
@@ -107,7 +121,7 @@ class BoundMethod:
         after = options.get("after")
         nodes = () if after is None else tuple(after) if isinstance(after, list | tuple) else (after,)
         for node in nodes:
-            if not isinstance(node, Placeholder) and not parts[ForeignGraphs].is_foreign(node):
+            if not isinstance(node, Symbolic) and not parts[ForeignGraphs].is_foreign(node):
                 raise BindError(f"after= takes a node or a list of nodes, not {type(node).__name__}.")
         copy = bool(options.get("copy", self._copy))
         readonly = bool(options["readonly"]) if "readonly" in options else self._readonly

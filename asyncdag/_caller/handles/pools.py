@@ -13,7 +13,8 @@ class Pool(Callee):
     pooled = True
 
     def __init__(self, replicas: list[Endpoint]) -> None:
-        super().__init__(tuple(replica.key for replica in replicas), replicas[0].spec)
+        serial = f"pool of {' '.join(replica.serial for replica in replicas)}"
+        super().__init__(tuple(replica.key for replica in replicas), replicas[0].spec, serial)
         self._replicas = replicas
         self._turns = itertools.count()
         for replica in replicas:

@@ -1,0 +1,328 @@
+"""A piece: nodes that stand or fall together, as the function can use only the last, and nothing else reads the rest.
+
+So one attempt, with its one outcome, serves them all. What the function awaits is the end of a piece too.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import enum
+import functools
+from collections.abc import Sequence
+from typing import Any, Protocol, Self
+
+from ..._codec.failures import Cause, Failure
+from ..._errors import Error
+from ..._transport.links import Link
+from ..deployments.attempts import Attempt
+from ..deployments.endpoints import Endpoint
+from .agendas import Agenda, MakeError
+from .sending import Sender, Stale
+
+
+class State(enum.Enum):
+    WAITING = enum.auto()
+    """For its sources to be sent."""
+    RUNNING = enum.auto()
+    STUMBLED = enum.auto()
+    """Its attempt has not succeeded, and what follows has yet to be decided."""
+    DONE = enum.auto()
+    FAILED = enum.auto()
+
+
+WAITING, RUNNING, STUMBLED, DONE, FAILED = State
+
+
+class Watcher(Protocol):
+    def notify(self, piece: Piece) -> None:
+        """The piece has finished, or its stream has begun."""
+
+
+class Piece(Sender):
+    state = WAITING
+    size = 0
+    """How many live nodes it counts as."""
+    cells: Sequence[list[Any]] = ()
+    """Where the values that it brings to the function go."""
+    fetched: Attempt | None = None
+    """The attempt that has brought them."""
+    error: MakeError | None = None
+    cancelled = shown = spurned = delivered = False
+    """`spurned` says that a reader has failed or been cancelled, and `delivered` that the function has had an item."""
+    keepers = 0
+    """How many finished readers may need it again, to be rebuilt."""
+    _settled = False
+    _raised: BaseException | None = None
+    _draining: Attempt | None = None
+
+    def __init__(self, agenda: Agenda) -> None:
+        super().__init__(agenda)
+        self.watchers: list[Watcher] = []
+        agenda.pieces[self] = None
+        agenda.running += 1
+
+    @property
+    def finished(self) -> bool:
+        return self.state is DONE or self.state is FAILED
+
+    def advance(self) -> None:
+        if not self._settled:
+            if self.state is DONE:
+                self._settle()
+            elif self.error is not None:  # a source's
+                self._fail(self.error)
+            elif self.state is STUMBLED:
+                self._recover()
+        if not (self.readers or self.watchers):
+            self._review()
+        if self.state is WAITING and (not self.sources or self._can_be_sent()) and self._draining is None:
+            self.state = RUNNING
+            try:
+                self.send(self._hear)
+            except Exception as error:
+                self._hear(error)
+
+    # Starting
+
+    def _can_be_sent(self) -> bool:
+        self.blocker = None
+        for source in reversed(self.sources):  # the newest is the likeliest to be behind
+            if source.is_held():
+                continue
+            self.blocker = source
+            if source.state is not DONE:
+                return False
+            assert source.link is not None and source.endpoint is not None
+            if (failure := self.agenda.why_lost(source.link, source.endpoint, self)) is None:
+                return False
+            source._retry(failure, _ended_lives(failure, [(source.link, source.endpoint)]))
+        return self.blocker is None
+
+    def _hear(self, error: BaseException | None) -> None:
+        """Its attempt has concluded, or begun its stream, or could not be sent."""
+        attempt = self.attempt
+        if error is not None or attempt is None or attempt.failure is not None or attempt.returned is not None:
+            self.state, self._raised = STUMBLED, error
+        elif not attempt.concluded:
+            self._notify()
+            return
+        else:
+            self.state = DONE
+            self.fetched = self.fetched or attempt
+            self._notify()
+        if self.signal is not None:
+            self.signal.callback = None
+        self.agenda.touch(self)
+
+    def _notify(self) -> None:
+        for watcher in self.watchers:
+            watcher.notify(self)
+
+    def deliver(self) -> None:
+        """Put the values that it has brought in their cells."""
+        if cells := self.cells:
+            assert self.fetched is not None
+            result = self.result(self.fetched)
+            for cell, value in zip(cells, (result,) if len(cells) == 1 else result, strict=True):
+                if not cell:
+                    cell.append(value)
+            self.cells = ()
+
+    # Failing, and running again
+
+    def _recover(self) -> None:
+        attempt, raised, self._raised = self.attempt, self._raised, None
+        if type(raised) is Stale:
+            self._reset()
+        elif raised is not None:
+            self._originate(lambda: raised)
+        elif attempt is not None and attempt.failure is not None:
+            failure = attempt.failure
+            if attempt.taken:
+                self._retry(failure, _ended_lives(failure, [(p.link, p.endpoint) for p in attempt.route.placements]))
+            elif self.may_go_elsewhere(attempt):
+                self._run_again(self._entangled(), failure)
+            else:
+                self._originate(failure.error)
+        elif attempt is not None:
+            self.agenda.interrupt(functools.partial(self.result, attempt))
+            self._fail(asyncio.CancelledError)
+
+    def _retry(self, failure: Failure, lives: set[str]) -> None:
+        pieces = self._entangled()
+        may_repeat = not any(piece._has_given_items() for piece in pieces)
+        if may_repeat and self.agenda.budget.allows(failure, self.spent_when_sent, lives):
+            self._run_again(pieces, failure)
+        else:
+            self._originate(failure.error)
+
+    def _has_given_items(self) -> bool:
+        return self.delivered or bool(self.attempt and self.attempt.inbox and self.attempt.inbox.items)
+
+    def _entangled(self) -> list[Piece]:
+        """Return what must start again with it: the readers that wait for it, and the streams that it has read."""
+        found, pieces = {self}, [self]
+        for piece in pieces:
+            readers = piece.readers if piece.state is not DONE or piece.streams else ()
+            streams = [source for source in piece.sources if source.streams and piece.attempt and piece.attempt.taken]
+            for other in (*readers, *streams):
+                if other not in found and other.state is not WAITING and other.state is not FAILED:
+                    found.add(other)
+                    pieces.append(other)
+        return pieces
+
+    def _run_again(self, pieces: list[Piece], failure: Failure) -> None:
+        """Without retries, this piece was not taken, but nodes of the others may have run."""
+        if not self.agenda.executor.keeps and any(piece._may_have_begun() for piece in pieces[1:]):
+            self._originate(failure.error)
+            return
+        self.after_fault = failure.is_fault
+        for piece in reversed(pieces):
+            piece._reset()
+        if (attempt := self.attempt) is not None and self.must_drain(attempt):
+            self._draining, attempt.on_drained = attempt, functools.partial(self._drained, attempt.on_drained)
+
+    def _may_have_begun(self) -> bool:
+        waits_for_a_value = len(self.calls) <= 1 and not any(source.streams for source in self.sources)
+        return self.state is DONE or bool(self.attempt and self.attempt.taken and not waits_for_a_value)
+
+    def _drained(self, also: Any) -> None:
+        self._draining = None
+        self.agenda.touch_from_anywhere(self)
+        if also is not None:
+            also()
+
+    def _reset(self: Self) -> None:
+        self._stop()
+        if self._settled:
+            self._settled = False
+            self.agenda.running += 1
+            for source in self.sources:
+                source.keepers -= 1
+                source.readers[self] = None
+                self.error = self.error or source.error
+        self.state = WAITING
+        self.agenda.touch(self)
+
+    def _stop(self) -> None:
+        if self.signal is not None:
+            self.signal.callback = None
+        self.abandon()
+        self.release()
+
+    def _originate(self, error: MakeError) -> None:
+        if not self.shown:
+            self.agenda.unshown[self] = error
+        self._fail(error)
+
+    def _fail(self, error: MakeError) -> None:
+        self.state, self.error = FAILED, error
+        if self.signal is not None:
+            self.signal.callback = None
+        for reader in self.readers:
+            reader.error = reader.error or error
+            self.agenda.touch(reader)
+        if self.attempt is not None and not self.agenda.loop.is_closed():
+            self.deployment.abandon(self.attempt)  # its items so far can still be read
+        self.release()
+        self._notify()
+        if self._settled:  # its value was lost afterwards
+            self._let_sources_go()
+        else:
+            self._settle()
+        self.agenda.touch(self)
+
+    def show(self) -> None:
+        """Note that a wait which depended on it has raised or been cancelled."""
+        pieces = [self]
+        while pieces:
+            if not (piece := pieces.pop()).shown and piece.state is not DONE:
+                piece.shown = True
+                self.agenda.unshown.pop(piece, None)
+                pieces += piece.sources
+
+    def cancel(self) -> None:
+        """Cancel it, unless it has finished or something needs it."""
+        if not (self.finished or self.readers or self.watchers):
+            self.cancelled = True
+            self._fail(functools.partial(_was_cancelled, self.uses[-1].name, self.streams))
+
+    # Ending
+
+    def _settle(self: Self) -> None:
+        agenda, succeeded = self.agenda, self.state is DONE
+        self._settled, self.blocker = True, None
+        agenda.running -= 1
+        if self.busy:
+            self.release_replicas()
+        if self.readers:
+            self.unblock_readers()
+        for source, recall in self.sources.items():
+            del source.readers[self]
+            source.name_readers()
+            if not succeeded:
+                source.spurned = True
+            elif agenda.executor.keeps:
+                source.keepers += 1
+            elif recall.last:
+                source.link = None
+            agenda.touch(source)
+        if not (succeeded and agenda.executor.keeps):
+            self.shaped, self.constants = None, ()
+            if succeeded:
+                self.sources = {}
+
+    def _review(self) -> None:
+        """Nothing waits for it."""
+        if self.finished:
+            if not self.usable:
+                self.agenda.live -= self.size
+                self.size = 0
+                if not self.keepers:
+                    self._retire()
+        elif not self.usable or self.agenda.returned:
+            if self.streams and self.keepers and not self.usable:  # closed, in such a way that it can run again
+                self._stop()
+                self.state = DONE
+                self.advance()
+            elif self.spurned or self.streams:
+                self.cancel()
+
+    def _retire(self) -> None:
+        if self.agenda.pieces.pop(self, self) is None:
+            if self.link is not None:
+                self.release()
+            if self.cached_on:
+                self.forget_outputs()
+            if self.sources and self.state is DONE:
+                self._let_sources_go()
+
+    def _let_sources_go(self) -> None:
+        for source in self.sources:
+            source.keepers -= 1
+            self.agenda.touch(source)
+        self.sources = {}
+
+    def dispose(self) -> None:
+        """The execution is over."""
+        if not self.finished:
+            self.state, self.error = FAILED, asyncio.CancelledError
+            self._notify()
+        self._stop()
+        self.release_replicas()
+        self.forget_outputs()
+        self.sources, self.readers, self.shaped, self.constants, self.blocker = {}, {}, None, (), None
+
+
+def _ended_lives(failure: Failure, ends: Sequence[tuple[Link | None, Endpoint | None]]) -> set[str]:
+    addresses = [(link.address, endpoint) for link, endpoint in ends if link and failure.cause is Cause.DIED]
+    return {address.life for address, endpoint in addresses if address and endpoint and endpoint.has_outlived(address)}
+
+
+def _was_cancelled(name: str, streams: bool) -> Error:
+    if streams:
+        return Error(f"The stream of {name} was closed when its last reader left. Bind the method again.")
+    return Error(
+        f"The node {name} was cancelled, as nothing needed it any more. "
+        "Bind the method again, or put asyncio.shield around a wait that may be cancelled."
+    )

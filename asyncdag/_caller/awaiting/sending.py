@@ -1,0 +1,218 @@
+"""Sending one piece: finding its plan by its shape, and saying where the values that it takes are held."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from ..._actor.edges import Heading
+from ..._actor.records import MAX_SPANS
+from ..._codec.payloads import BufferPayload, Payload
+from ..._codec.values import encode
+from ..._graph.planning import LANES
+from ..._graph.shapes import CallShape, FrozenPath, RecallShape, Source, Use
+from ..._observe import timelines
+from ..._protocol.addresses import CALLER_LOOP_PORT, LOOP_PORT
+from ..._protocol.messages import Readers, Release
+from ..._transport import service
+from ..._transport.links import Link
+from ..deployments.attempts import Attempt
+from ..deployments.endpoints import Endpoint
+from ..executions.attempting import Attempter
+from .agendas import Agenda
+from .executors import Shaped
+
+
+class Stale(Exception):
+    """A value that a piece takes was lost while the piece waited to be sent."""
+
+
+@dataclass(slots=True)
+class Recall:
+    """What one piece takes from another."""
+
+    index: int
+    paths: list[FrozenPath]
+    early: bool
+    """Whether the two were bound in one stretch."""
+    last: bool = False
+    """Whether it was sent as the last reader, so that nothing is held afterwards."""
+
+
+class Signal(asyncio.Future[None]):
+    """An attempt's waiter that calls at once, which saves each step a turn of the loop. It is never done."""
+
+    callback: Callable[[BaseException | None], None] | None
+
+    def set_result(self, result: None, /) -> None:
+        if self.callback is not None:
+            self.callback(None)
+
+    def set_exception(self, exception: BaseException, /) -> None:  # type: ignore[override]
+        if self.callback is not None:
+            self.callback(exception)
+
+
+class Sender(Attempter):
+    """The half of a piece that makes its attempts."""
+
+    # What cutting gives it
+    calls: tuple[CallShape, ...] = ()
+    outputs: tuple[Source, ...] = ()
+    uses: Sequence[Use] = ()
+    constants: Sequence[Payload] = ()
+    """Both as in `PiecePlan`, but only calls have constants."""
+    variables: Payload = None
+    usable = holds = False
+    """Whether the function can still use its last node, and whether that node's loop is to hold the value."""
+
+    detailed = True
+    attempt = None
+    shaped: Shaped | None = None
+    signal: Signal | None = None
+    runs = spent_when_sent = 0
+    after_fault = False
+    blocker: Self | None = None
+    """The source that it is waiting for, in order to be sent."""
+
+    # Where its value is held, from when it has been sent
+    link: Link | None = None
+    endpoint: Endpoint | None = None
+    key = replica = 0
+
+    def __init__(self, agenda: Agenda) -> None:
+        self.agenda = agenda
+        self.number = agenda.executor.scopes.new_number()
+        self.sources: dict[Self, Recall] = {}
+        self.readers: dict[Self, None] = {}
+        """Those that have not finished."""
+
+    def advance(self) -> None:
+        raise NotImplementedError
+
+    @property
+    def streams(self) -> bool:
+        return self.uses[-1].streams
+
+    def send(self, callback: Callable[[BaseException | None], None]) -> None:
+        """Make an attempt. Each source must have been sent."""
+        graph, uses = self.agenda.executor, self.uses
+        shape = self.calls, self.outputs, self.holds, self._recall_shapes() if self.sources else ()
+        if (shaped := graph.shapes.get(shape)) is None:
+            shaped = graph.add_shape(shape, uses)
+        else:
+            shaped.used = True
+        if shaped is not self.shaped:
+            self.shaped, self.executor, self.plan, self.replicas = shaped, shaped.executor, shaped.plan, ()
+            self.targets = [uses[node].target for node in shaped.target_nodes]
+        if shaped.pinned or shaped.recalled:
+            sources = list(self.sources)
+            self.given = {position: sources[index].replica for position, index in shaped.recalled}
+            for position, target in shaped.pinned:
+                self.given[position] = self.agenda.pin(self.targets[target], self.after_fault)
+        self.signal = signal = Signal(loop=self.agenda.loop)
+        signal.callback = callback
+        self.start_attempt(self, signal).execution = self.agenda.execution.number
+
+    def _recall_shapes(self) -> tuple[RecallShape, ...]:
+        shapes: list[RecallShape] = []
+        spread = 0
+        for source in self.sources:
+            use, lane = source.uses[-1], None
+            if use.spread and use.target.pooled:
+                # A lane each, as far as they go, so that the shape does not depend on which replicas were picked.
+                spread += 1
+                lane = -spread if spread <= LANES else -LANES - 1 - source.replica
+            shapes.append((use.key, lane, use.streams and source._is_shared()))
+        return tuple(shapes)
+
+    def _is_shared(self) -> bool:
+        """Return whether this stream, or one that it is made from, has several readers."""
+        streams = [self]
+        while streams:
+            if len((stream := streams.pop()).readers) > 1:
+                return True
+            streams += [source for source in stream.sources if source.streams]
+        return False
+
+    def inputs(self, attempt: Attempt) -> tuple[Heading, Sequence[Payload]]:
+        """It is called at the moment of sending."""
+        agenda, shaped, feeds = self.agenda, self.shaped, self.constants
+        assert shaped is not None
+        if self.sources:
+            if not all(source.is_held() for source in self.sources):
+                raise Stale
+            feeds = [*[self._order(*entry, shaped.sent_once) for entry in self.sources.items()], *feeds]
+        payloads = [feeds[node] for node in shaped.fed]
+        if shaped.sent_once:
+            for payload in payloads:
+                if type(payload) is BufferPayload:
+                    payload.sends_left = 1
+        elif shaped.executor.keeps:
+            self.keep_outputs(attempt)
+            self.spent_when_sent = agenda.budget.spent
+        if self.holds:
+            self._note_holder(attempt, shaped)
+        if agenda.executor.trace and len(agenda.executor.traced) < MAX_SPANS:
+            recalled = [(source.number, len(source.uses) - 1) for source in self.sources]
+            agenda.executor.traced[self.number] = timelines.Piece(self.plan, recalled)
+        context = agenda.execution.context(self.runs, self.number)
+        self.runs += 1
+        return (attempt.id, self.replicas, context, self.variables), payloads
+
+    def _order(self, source: Self, recall: Recall, sent_once: bool) -> Payload:
+        if source.streams:
+            return encode((source.key, self.number))
+        recall.last = sent_once and not source.usable and len(source.readers) == 1
+        return encode((source.key, recall.paths, recall.last, recall.early))
+
+    # Its held value
+
+    def _note_holder(self, attempt: Attempt, shaped: Shaped) -> None:
+        placement = attempt.route.placements[shaped.last_site]
+        self.link, self.endpoint, self.key = placement.link, placement.endpoint, attempt.id
+        if (position := self.plan.sites[shaped.last_site].pool) is not None:
+            self.replica = self.replicas[position]
+        if self.readers:
+            self.name_readers()
+            self.unblock_readers()
+
+    def unblock_readers(self) -> None:
+        for reader in self.readers:
+            if reader.blocker is self:
+                self.agenda.touch(reader)
+
+    def is_held(self) -> bool:
+        """Return whether its value is, or will be, where a reader that was sent now would look."""
+        link, use = self.link, self.uses[-1]
+        if link is None or not link.open:
+            return False
+        if self.endpoint is None or link.address is None:
+            return True
+        if self.endpoint.has_outlived(link.address):
+            return False
+        return use.spread or not use.target.pooled or self.agenda.pins[use.target.key][0] == self.replica
+
+    def name_readers(self) -> None:
+        if self.link is not None and self.streams:
+            self.link.send_now(Readers(_port(self.link), self.key, [reader.number for reader in self.readers]))
+
+    def release(self) -> None:
+        """Have its loop let go of its value, as soon as that can no longer be on its way there."""
+        link, self.link = self.link, None
+        if link is None or not link.open:
+            return
+        message = Release(_port(link), [self.key])
+        if (attempt := self.attempt) is not None and attempt.in_flight:
+            # At the next turn: if it drains because its deployment closes, the order to cancel has to go first.
+            attempt.on_drained = functools.partial(service.post, self.agenda.loop, link.send_now, message)
+        else:
+            link.send(message)
+            self.agenda.writer = self.deployment.hub.writer
+
+
+def _port(link: Link) -> int:
+    return LOOP_PORT if link.address else CALLER_LOOP_PORT

@@ -1,0 +1,219 @@
+"""The function's waits: for the values of nodes, and for the items of a stream."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, Self
+
+from ..._actor.context import aside
+from ..._actor.streams import read_twice
+from ..._errors import CompileError
+from ..._graph.shapes import BINDER
+from ..._transport import service
+from .agendas import MakeError
+from .pieces import DONE, FAILED, Piece
+from .stretches import Ref, Step, Stretches
+
+
+def check_owner(step: Step, binder: object) -> None:
+    """Raise unless a step is of the execution that this code is running in."""
+    if step.owner.over:
+        problem = "belongs to an execution that has ended. Have the function return its value"
+    elif binder is None:
+        problem = "was awaited outside its execution. Await it in the graph's function, or in a task that this starts"
+    elif binder is not step.owner.execution:
+        problem = "belongs to another execution. Await it there, and pass its value"
+    else:
+        return
+    raise CompileError(f"The node {step.use.name} {problem}.")
+
+
+class Wait:
+    __slots__ = ("error", "future", "missing", "pieces")
+
+    def __init__(self, future: asyncio.Future[None], pieces: Sequence[Piece]) -> None:
+        self.future = future
+        self.pieces = pieces
+        self.missing = 0
+        self.error: MakeError | None = None
+        for piece in pieces:
+            piece.watchers.append(self)
+            if piece.fetched is None:
+                self.missing += 1
+        for piece in pieces:
+            if piece.state is FAILED:
+                self.notify(piece)
+
+    def notify(self, piece: Piece) -> None:
+        if piece.state is DONE:
+            self.missing -= 1
+            if self.missing <= 0 and all(piece.fetched for piece in self.pieces):  # one may have been rebuilt
+                service.wake(self.future)
+        elif piece.fetched is None and self.error is None:
+            self.error = piece.error
+            for other in self.pieces:  # now, since the execution may end before the waiting task wakes
+                other.show()
+            service.wake(self.future)
+
+    def leave(self) -> None:
+        for piece in self.pieces:
+            piece.watchers.remove(self)
+            piece.agenda.touch_from_anywhere(piece)
+
+
+async def fetch(refs: Sequence[Ref]) -> Any:
+    """Fill the cells of some different refs, and return the value of the last."""
+    binder: object = BINDER.get()
+    owner = refs[0][0].owner
+    pieces: list[Piece] = []
+    dropped: list[Ref] = []
+    whole: list[Step] = []
+    for ref in refs:
+        if binder is not ref[0].owner.execution or owner.over:
+            check_owner(ref[0], binder)
+    for ref in refs:
+        step, path, cell = ref
+        if cell:
+            continue
+        if step.piece is None and not step.usable:
+            dropped.append(ref)
+        elif not path and (step.piece is None or step.piece.cells):  # its own piece brings it
+            step.awaited = None if step.piece else ref
+            whole.append(step)
+        else:
+            pieces.append(owner.fetch((ref,)))
+    if dropped:
+        pieces.append(owner.fetch(dropped))
+    if pieces or whole:
+        owner.cut()
+        if whole:
+            pieces += [step.piece for step in whole if step.piece]
+        wait = Wait(owner.loop.create_future(), pieces)
+        try:
+            owner.flush()
+            if wait.missing:
+                await wait.future
+            if wait.error is not None:
+                raise wait.error()
+        except BaseException:
+            wait.leave()
+            _give_up(owner, pieces, () if wait.error else refs)
+            raise
+        wait.leave()
+        for piece in pieces:
+            piece.deliver()
+    return refs[-1][2][0]
+
+
+def _give_up(owner: Stretches, pieces: Sequence[Piece], cancelled: Sequence[Ref]) -> None:
+    """End a wait that has not got its values. If it was `cancelled`, so are its nodes, unless others need them."""
+    if owner.over or asyncio._get_running_loop() is not owner.loop:
+        return
+    if owner.steps or owner.fetches:  # new readers may need them
+        owner.cut()
+    for piece in pieces:
+        piece.show()
+        piece.spurned = True
+        if not piece.holds:
+            piece.cancel()
+    nodes = [step.piece for step, _, _ in cancelled if step.piece is not None]
+    while stopped := [piece for piece in nodes if not (piece.finished or piece.readers or piece.watchers)]:
+        for piece in stopped:  # each may have been all that needed another
+            piece.cancel()
+    owner.flush()
+
+
+class Items:
+    """The function's iterator over a streaming node. Dropping it closes it, as leaving a loop does."""
+
+    _piece: Piece | None = None
+
+    def __init__(self, ref: Ref) -> None:
+        self._step = step = ref[0]
+        check_owner(step, BINDER.get())
+        self._reading = False
+        self._piece = step.owner.fetch((ref,))
+        self._watcher = _ItemWatcher(self._piece)
+        if not step.owner.scheduled:
+            step.owner.schedule()
+
+    def __aiter__(self) -> Self:
+        if self._piece is None:
+            raise read_twice(self._step.use.name)
+        return self
+
+    async def __anext__(self) -> Any:
+        step, piece, watcher = self._step, self._piece, self._watcher
+        check_owner(step, BINDER.get())
+        if piece is None:
+            raise StopAsyncIteration
+        if self._reading:
+            raise RuntimeError(f"The stream of {step.use.name} is being read by another task.")
+        self._reading = True
+        try:
+            while True:
+                attempt = piece.attempt
+                inbox = attempt.inbox if attempt else None
+                if inbox is not None and inbox.items:
+                    piece.delivered = True
+                    return inbox.take()
+                if piece.finished:
+                    raise StopAsyncIteration if piece.error is None else piece.error()
+                if step.owner.due or step.owner.fetches:
+                    step.owner.flush()
+                elif attempt is not None and inbox is not None and not attempt.concluded:
+                    await inbox.wait()
+                else:
+                    watcher.waiter = step.owner.loop.create_future()
+                    await aside(watcher.waiter, "a stream to begin")
+        except BaseException:
+            self._close()
+            raise
+        finally:
+            self._reading = False
+
+    async def aclose(self) -> None:
+        """Read no more. The stream is closed, unless it has other readers."""
+        self._close()
+
+    def _close(self) -> None:
+        if self._piece is not None:
+            self._piece = None
+            self._step.owner.touch_from_anywhere(self._watcher)
+
+    __del__ = _close
+
+
+class _ItemWatcher:
+    """Stands for an `Items` with its piece, which must not keep that alive."""
+
+    def __init__(self, piece: Piece) -> None:
+        self._piece = piece
+        self.waiter: asyncio.Future[None] | None = None
+        piece.watchers.append(self)
+
+    def notify(self, piece: Piece) -> None:
+        if self.waiter is not None:
+            service.wake(self.waiter)
+
+    def advance(self) -> None:
+        """Leave the stream."""
+        piece = self._piece
+        if self not in piece.watchers:
+            return
+        piece.watchers.remove(self)
+        piece.show()
+        sources = [] if piece.calls else list(piece.sources)
+        for ended in (piece, *sources):
+            ended.cancel()
+        piece.agenda.touch(piece)
+        self.notify(piece)
+
+
+def close_streams(owner: Stretches, but: object) -> None:
+    """Leave the streams that the function was reading."""
+    pieces: list[Any] = list(owner.pieces)
+    for watcher in [watcher for piece in pieces for watcher in piece.watchers if type(watcher) is _ItemWatcher]:
+        if not (isinstance(but, Items) and but._watcher is watcher):
+            owner.touch(watcher)

@@ -1,0 +1,52 @@
+"""Graphs whose function awaits. Each test runs on both backends, and must leave nothing on the actors."""
+
+import uuid
+
+import pytest
+from support import Worker
+
+import asyncdag
+
+from .helpers import nothing_left
+
+
+@pytest.fixture(scope="package", autouse=True, params=["local", "ray"])
+def backend(request):
+    if request.param == "local":
+        asyncdag.init(local=True)
+    else:
+        asyncdag.init(num_cpus=8)
+    yield request.param
+    asyncdag.shutdown()
+
+
+@pytest.fixture(autouse=True)
+async def _leave_nothing(a, b, c, asyncdag_runtime):
+    yield
+    await nothing_left(a, b, c)
+
+
+@pytest.fixture
+def on_ray(backend):
+    if backend != "ray":
+        pytest.skip("is about Ray")
+
+
+@pytest.fixture
+def key():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture(scope="package")
+def a(backend):
+    return Worker.remote("a")
+
+
+@pytest.fixture(scope="package")
+def b(backend):
+    return Worker.remote("b")
+
+
+@pytest.fixture(scope="package")
+def c(backend):
+    return Worker.remote("c")
