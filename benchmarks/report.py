@@ -95,11 +95,12 @@ def lead_lines(suite: Suite, results: Results) -> Iterator[list[str]]:
 def bound_lines(suite: Suite, results: Results) -> Iterator[list[str]]:
     for bound in suite.bounds:
         row = suite.rows[bound.row]
-        value = figure(results, bound.row, row.contenders[0], row.metric)
-        base = figure(results, *bound.over, row.metric) if bound.over else 1
+        metric = bound.metric or row.metric
+        value = figure(results, bound.row, row.contenders[0], metric)
+        base = figure(results, *bound.over, metric) if bound.over else 1
         if value is None or not base:
             continue
-        value, unit = value / base, "ratio" if bound.over else row.metric
+        value, unit = value / base, "ratio" if bound.over else metric
         if bound.at_most is None:
             target, met = f"at least {show(bound.at_least, unit)}", value >= bound.at_least
         else:

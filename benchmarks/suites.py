@@ -66,6 +66,7 @@ class Bound:
     over: tuple[str, str] | None = None
     at_most: float | None = None
     at_least: float | None = None
+    metric: str | None = None  # if not the row's own
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,57 @@ GRAPHS = Suite(
     }
 )
 
+
+def both_forms(name: str, title: str, **shape: object) -> dict[str, Row]:
+    fixed = alone(f"{title}, fixed", "rate" if "callers" in shape else "median", **shape)
+    return {
+        f"fixed-{name}": fixed,
+        f"async-{name}": replace(fixed, title=f"{title}, async def", method="awaiting_chain"),
+    }
+
+
+def against_calls(name: str, title: str, method: str, argument: object) -> dict[str, Row]:
+    return {
+        f"calls-{name}": Row(f"{title}, direct calls", method, (argument, False)),
+        f"async-{name}": Row(f"{title}, async def", method, (argument, True)),
+    }
+
+
+def relative(title: str, name: str, base: str, **target: float) -> Bound:
+    return Bound(title, f"async-{name}", (f"{base}-{name}", US), **target)
+
+
+BRANCHING = {"method": "branching", "contenders": (US, "ray", "serve"), "lead": 10, "limit": 120}
+THREE = {"actors": 3, "array_bytes": 16 * MIB}
+AWAITING = Suite(
+    {
+        **both_forms("chain", "an integer through 4", actors=4),
+        **both_forms("chain-64", "an integer through 4, 64 callers", actors=4, callers=64),
+        **both_forms("record", "a record through 4", actors=4, method="step"),
+        **both_forms("record-64", "a record through 4, 64 callers", actors=4, method="step", callers=64),
+        **against_calls("step", "a loop's step, an integer", "steps", "add"),
+        **against_calls("record-step", "a loop's step, a record", "steps", "step"),
+        "branch": Row("a branch, then a record to 16 nodes on a pool", args=(1,), **BRANCHING),
+        "branch-64": Row("the same, 64 callers", args=(64,), metric="rate", **BRANCHING),
+        **against_calls(
+            "in-place", "16 MiB, 3 actors, x += 1", "large_branches", Shape(method="add_in_place", **THREE)
+        ),
+        **against_calls("array", "16 MiB, 3 actors, x + 1", "large_branches", Shape(**THREE)),
+        **{f"wide-{n}": Row(f"a new fan-out of {n:,}", "wide", (n,)) for n in (1000, 10_000)},
+    },
+    (
+        relative("latency of a chain against the fixed graph's", "chain", "fixed", at_most=1.3),
+        relative("the same, a record", "record", "fixed", at_most=1.3),
+        relative("rate of a chain against the fixed graph's", "chain-64", "fixed", at_least=0.6),
+        relative("the same, a record", "record-64", "fixed", at_least=0.6),
+        relative("a loop's step against a direct call", "step", "calls", at_most=1.5),
+        relative("the same, a record", "record-step", "calls", at_most=1.5),
+        relative("16 MiB with branches against direct calls, x += 1", "in-place", "calls", at_most=0.5),
+        relative("the same, x + 1", "array", "calls", at_most=0.5),
+        *linear("time by the width of a fan-out", "wide-", 10_000),
+    ),
+)
+
 STATE_DICT = {"actors": 2, "method": "same", "array_bytes": 4 * MIB}
 TENSORS = Suite(
     {
@@ -176,7 +228,16 @@ LEAKS = {
     ]
 }
 # Flat: after the first tenth of the work, no process grows by more than 2 MiB.
-MEMORY = Suite(LEAKS, tuple(Bound(row.title, name, at_most=2 * MIB) for name, row in LEAKS.items()), rounds=1)
+LOOPS = {f"loop-{n}": Row(f"an awaiting loop of {n:,} steps", "long_loop", (n,), limit=900) for n in (100_000, 10**6)}
+MEMORY = Suite(
+    LEAKS | LOOPS,
+    (
+        *(Bound(row.title, name, at_most=2 * MIB) for name, row in LEAKS.items()),
+        Bound("an awaiting loop of a million steps", "loop-1000000", at_most=2 * MIB, metric="growth"),
+        *linear("time by steps", "loop-", 10**6),
+    ),
+    rounds=1,
+)
 
 STATE = Suite(
     {
@@ -228,6 +289,7 @@ SERVING = Suite(
 
 SUITES = {
     "graphs": GRAPHS,
+    "awaiting": AWAITING,
     "tensors": TENSORS,
     "scaling": SCALING,
     "memory": MEMORY,

@@ -18,6 +18,8 @@ Call = Callable[[Any], Awaitable[Any]]
 MIB = 1 << 20
 NAP = 0.01
 BURN = 0.005
+WIDTH = 16  # Of the fan-out that follows a branch.
+REPLICAS = 2
 PRIMERS = 4  # Executions before any timing, so that each contender has touched all of its buffers.
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -66,6 +68,15 @@ class AsyncNodes:
 
     async def touch(self, x: np.ndarray) -> float:
         return touch(x)
+
+    async def is_known(self, record: Record) -> bool:
+        return record.id < 0
+
+    async def score(self, record: Record, index: int) -> int:
+        return record.id + index
+
+    async def total(self, *scores: int) -> int:
+        return sum(scores)
 
 
 def integer_step(call: Call, shape: Shape) -> Step:
@@ -125,6 +136,20 @@ async def time_graph(call: Call, shape: Shape) -> Figures:
     for i in range(PRIMERS):
         await step(i)
     return await timed(step, shape.callers, shape.seconds)
+
+
+async def time_branching(call: Call, callers: int) -> Figures:
+    """`call` asks one actor `is_known`, has a pool `score` the record WIDTH times, and has that actor `total` those."""
+    first = make_record()
+
+    async def step(i: int) -> None:
+        check(
+            await call(Record(i, first.text, first.tokens, first.vector, first.labels)), WIDTH * i + sum(range(WIDTH))
+        )
+
+    for i in range(4 * PRIMERS):
+        await step(i)
+    return await timed(step, callers)
 
 
 async def time_stream(stream: Callable[[int], AsyncIterator[int]], items: int) -> Figures:

@@ -12,6 +12,7 @@ import asyncdag
 from benchmarks.contenders import Base
 from benchmarks.contenders.on_ray import OnRay, placed
 from benchmarks.contenders.our_actors import Model, Stage
+from benchmarks.contenders.our_awaiting import Awaiting
 from benchmarks.measure import busy_processes, check, growth_since, metered, repeated, resident_sizes
 from benchmarks.values import PAGE
 from benchmarks.workloads import Shape, time_embedding, time_graph, time_restart, time_stream
@@ -48,7 +49,7 @@ async def growth_over(step, count, callers):
     return growth_since(before)
 
 
-class AsyncDag(OnRay):
+class AsyncDag(Awaiting, OnRay):
     async def start(self):
         await super().start()
         asyncdag.init()

@@ -7,7 +7,16 @@ import ray
 
 from benchmarks.contenders.on_ray import OnRay, placed
 from benchmarks.measure import check, drive, metered
-from benchmarks.workloads import AsyncNodes, Shape, time_graph, time_restart, time_stream
+from benchmarks.workloads import (
+    REPLICAS,
+    WIDTH,
+    AsyncNodes,
+    Shape,
+    time_branching,
+    time_graph,
+    time_restart,
+    time_stream,
+)
 
 
 @ray.remote(enable_task_events=False)
@@ -76,6 +85,16 @@ class RayActors(OnRay):
 
     async def graph(self, shape):
         return await time_graph(caller(self.stages, shape), shape)
+
+    async def branching(self, callers):
+        head, *replicas = self.stages[: 1 + REPLICAS]
+
+        async def call(record):
+            if not await head.is_known.remote(record):
+                scores = [replicas[index % REPLICAS].score.remote(record, index) for index in range(WIDTH)]
+                return await head.total.remote(*scores)
+
+        return await time_branching(call, callers)
 
     async def remote_object(self, callers):
         return await metered(partial(self.stage.use_object.remote, self.counter, callers))

@@ -5,7 +5,17 @@ import asyncio
 from ray import serve
 
 from benchmarks.contenders.on_ray import OnRay
-from benchmarks.workloads import BATCH_SIZE, BATCH_WAIT, CLIENTS, Embedder, time_embedding
+from benchmarks.workloads import (
+    BATCH_SIZE,
+    BATCH_WAIT,
+    CLIENTS,
+    REPLICAS,
+    WIDTH,
+    AsyncNodes,
+    Embedder,
+    time_branching,
+    time_embedding,
+)
 
 
 @serve.deployment(max_ongoing_requests=4 * CLIENTS, logging_config={"enable_access_log": False})
@@ -18,7 +28,31 @@ class Model:
         return await asyncio.to_thread(self.embedder, texts)  # The loop fills the next batch meanwhile.
 
 
+@serve.deployment(
+    max_ongoing_requests=WIDTH * CLIENTS, logging_config={"enable_access_log": False}, ray_actor_options={"num_cpus": 0}
+)
+class Stage(AsyncNodes):
+    pass
+
+
 class Serve(OnRay):
+    async def branching(self, callers):
+        async def call(record):
+            if not await head.is_known.remote(record):
+                return await head.total.remote(*[pool.score.remote(record, index) for index in range(WIDTH)])
+
+        serve.start(proxy_location="Disabled")
+        try:
+            head, pool = [
+                await asyncio.to_thread(
+                    serve.run, Stage.options(num_replicas=count).bind(), name=name, route_prefix=None
+                )
+                for name, count in (("head", 1), ("pool", REPLICAS))
+            ]
+            return await time_branching(call, callers)
+        finally:
+            await serve.shutdown_async()
+
     async def embed(self):
         serve.start(proxy_location="Disabled")
         try:

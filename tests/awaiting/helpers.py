@@ -15,20 +15,20 @@ async def items(function, *args, **options):
         return [item async for item in graph.stream(*args)]
 
 
-async def look(process):
-    """Count what an actor's loops have for executions. It is asked through the backend, so it is no call itself."""
-    loops = list(process.loops.values())
-    runners = [runner for loop in loops for site in list(loop.sites.values()) for runner in site.runners.values()]
-    return {
-        "held": sum(len(holdings) for loop in loops for holdings in list(loop.holdings.values())),
-        "kept": sum(len(loop.cache) for loop in loops),
-        "calls": sum(loop.resources.active for loop in loops),
-        "joins": sum(len(runner.joins) for runner in runners),
-        "sites": sum(len(loop.sites) for loop in loops),
-    }
-
-
 async def count(worker, what):
+    """Count something that an actor's loops have. It is asked through the backend, so it is no call itself."""
+
+    async def look(process):
+        loops = list(process.loops.values())
+        runners = [runner for loop in loops for site in list(loop.sites.values()) for runner in site.runners.values()]
+        return {
+            "held": sum(len(holdings) for loop in loops for holdings in list(loop.holdings.values())),
+            "kept": sum(len(loop.cache) for loop in loops),
+            "calls": sum(loop.resources.active for loop in loops),
+            "joins": sum(len(runner.joins) for runner in runners),
+            "sites": sum(len(loop.sites) for loop in loops),
+        }
+
     return (await worker._target.ref.ask(look, patient=True))[what]
 
 

@@ -117,6 +117,7 @@ async def holdings():
             held["calls"] += port.resources.active
             held["graphs"] += len(port.sites)
             held["kept outputs"] += len(port.cache)
+            held["held values"] += sum(map(len, list(port.holdings.values())))
         elif isinstance(port, Client):
             held["state calls"] += len(port._pending)
         elif isinstance(port, Server):

@@ -35,6 +35,8 @@ class Workloads:
             self.streamed,
             self.forwarded,
             self.passed_on,
+            self.awaited,
+            self.awaited_stream,
         ]
         self.interrupted = collections.Counter()
         """How many executions each interrupt has failed."""
@@ -77,10 +79,36 @@ class Workloads:
         def pass_on_once(token):
             return pass_on(token)
 
+        async def agent(token, label="right"):
+            """A branch, a loop over a held array, a fan-out of a varying width, and a reader of an early value."""
+            top = a.write.bind(token, "top")
+            array = pool.spread.bind(await top[0])
+            for stage in (b, a, c)[: 1 + token % 3]:
+                array = stage.bump.bind(array)
+                if await array[0] % 2:
+                    await asyncio.sleep(0)
+            write = pool.write.options(spread=True)
+            parts = [write.bind(top[0], part, array) for part in range(token % 5)]
+            answers = await c.forward.bind([top, *parts, b.write.bind(token, label, top)])
+            return answers, a.extremes.bind(array), a.read.bind(len(answers))
+
+        async def agent_once(token):
+            return await agent(token, "unretried")
+
+        async def generate(token):
+            """The function and a node read one stream."""
+            items = pool.produce.bind(await a.forward.bind(token), ITEMS)
+            collected, seen = c.collect.bind(items), []
+            async for item in items:
+                seen.append(item)
+                yield item
+            self.expect("what another reader of the stream had", await collected, seen)
+
+        once = (nested, pass_on_once, agent_once)
         async with contextlib.AsyncExitStack() as stack:
             self.graphs = {}
-            for pipeline in (diamond, pooled, nested, locate, reduce, stream, forward, pass_on, pass_on_once):
-                options = {} if pipeline in (nested, pass_on_once) else {"retries": RETRIES, "retry_on": Hiccup}
+            for pipeline in (diamond, pooled, locate, reduce, stream, forward, pass_on, agent, generate, *once):
+                options = {} if pipeline in once else {"retries": RETRIES, "retry_on": Hiccup}
                 self.graphs[pipeline.__name__] = await stack.enter_async_context(asyncdag.compile(pipeline, **options))
             yield
 
@@ -181,16 +209,27 @@ class Workloads:
             self.expect("an array that was passed on", (array.min(), array.max()), (token + 3, token + 3))
             self.expect("an array that was shared", seen, [(token + 2, token + 2)] * 3)
 
+    async def awaited(self, random):
+        graph, label, excused = random.choice([("agent", "right", ()), ("agent_once", "unretried", FAULTS)])
+        for token, result in _finished(await self._run(random, self.graphs[graph].execute, excused)):
+            answers, extremes, entries = result
+            labels = ["top", *range(token % 5), label]
+            self._audit(entries, zip([token] * len(labels), labels, answers, strict=True))
+            self.expect("an array that was held", extremes, (token + 1 + token % 3,) * 2)
+
+    async def awaited_stream(self, random):
+        await self.streamed(random, "generate")
+
     async def reduced(self, random):
         for token, items in _finished(await self._run(random, self.graphs["reduce"].execute)):
             self.expect("a reduced stream", items, [(token, line) for line in range(ITEMS)])
 
-    async def streamed(self, random):
+    async def streamed(self, random, graph="stream"):
         received = collections.defaultdict(list)
 
         async def read(token):
             try:
-                async with self.graphs["stream"].stream(token) as items:
+                async with self.graphs[graph].stream(token) as items:
                     async for item in items:
                         received[token].append(item)
             except FAULTS:
