@@ -159,6 +159,7 @@ AWAITING = Suite(
         **against_calls(
             "in-place", "16 MiB, 3 actors, x += 1", "large_branches", Shape(method="add_in_place", **THREE)
         ),
+        **against_calls("same", "16 MiB, 3 actors, unchanged", "large_branches", Shape(method="same", **THREE)),
         **against_calls("array", "16 MiB, 3 actors, x + 1", "large_branches", Shape(**THREE)),
         **{f"wide-{n}": Row(f"a new fan-out of {n:,}", "wide", (n,)) for n in (1000, 10_000)},
     },
@@ -170,6 +171,7 @@ AWAITING = Suite(
         relative("a loop's step against a direct call", "step", "calls", at_most=1.5),
         relative("the same, a record", "record-step", "calls", at_most=1.5),
         relative("16 MiB with branches against direct calls, x += 1", "in-place", "calls", at_most=0.5),
+        relative("the same, unchanged", "same", "calls", at_most=0.5),
         relative("the same, x + 1", "array", "calls", at_most=0.5),
         *linear("time by the width of a fan-out", "wide-", 10_000),
     ),

@@ -98,7 +98,7 @@ class Call(Activity):
 
     def lasting_scope(self) -> ScopeName | None:
         scope, site = self.scope(), self.node.site
-        ends_with_it = site.has_only_node and scope[:2] == (site.owner, self.execution().piece)
+        ends_with_it = site.has_only_node and scope[:2] == (site.owner, self.execution().number)
         return scope.outer or (None if ends_with_it else scope)
 
     # Running

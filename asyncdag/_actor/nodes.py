@@ -45,8 +45,7 @@ class SiteContext:
         self.port = install.site_port
         self.caller_port = install.base
         self.owner = install.owner
-        self.has_only_node = plan.size == 1
-        """Whether the whole plan is one node, as a direct call's is."""
+        self.has_only_node = plan.is_whole
         self.record = record
         self.cache = cache if plan.keeps else None
         self.holdings = holdings

@@ -97,8 +97,8 @@ class SitePlan(NamedTuple):
 
     site: int
     nodes: tuple[Node, ...]
-    size: int
-    """How many nodes the whole plan has."""
+    is_whole: bool
+    """Whether one node is all that its executions have, as a direct call's is."""
     pools: Mapping[int, int]
     """As `Plan.pools`."""
     keeps: bool
@@ -119,7 +119,7 @@ class Plan:
     spreads: tuple[tuple[int, ...], ...] = ()
     """For each pool that has spread nodes: their choices of a replica, any of which will do for any of them."""
     awaits: bool = False
-    """Whether it only outlines a graph whose function awaits. It may then have cycles."""
+    """Whether it is a piece of a graph whose function awaits, or the outline of one, which may have cycles."""
 
     @property
     def streams(self) -> bool:
@@ -145,7 +145,8 @@ class Plan:
         nodes: list[list[Node]] = [[] for _ in self.sites]
         for node in self.nodes:
             nodes[node.site].append(node)
-        return [SitePlan(site, tuple(some), len(self.nodes), self.pools, keeps) for site, some in enumerate(nodes)]
+        is_whole = len(self.nodes) == 1 and not self.awaits
+        return [SitePlan(site, tuple(some), is_whole, self.pools, keeps) for site, some in enumerate(nodes)]
 
     def exits(self, site: int) -> list[Edge]:
         """Return the edges that leave a site. An attempt that has had them all has no more need of it."""

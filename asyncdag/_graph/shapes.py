@@ -25,14 +25,17 @@ NODE, CONSTANT, GAP, AFTER = "ncga"
 
 FrozenPath: TypeAlias = tuple[tuple[bool | None, Any], ...]
 """A `Path` that can be hashed. `(None, payload)` stands for a key that is neither an `int` nor a `str`."""
+Form: TypeAlias = str | tuple[str, ...]
+"""The letters, followed by the names of the keyword arguments if there are any."""
 Source: TypeAlias = tuple[int, FrozenPath]
 """The index of a call, or that of a recall inverted, and what is selected from its value."""
-CallShape: TypeAlias = tuple[str, str, tuple[str, ...], tuple[Source, ...]]
-"""The key of its `Use`, its form, the names of its keyword arguments, and the nodes that it takes."""
+Words: TypeAlias = tuple[Any, ...]
+"""The `Source`s that the function takes, after their number. Then for each call, last first: the key of its `Use`,
+its `Form`, and the `Source`s of the nodes that it takes. It is flat, as it is made and hashed for every piece."""
 RecallShape: TypeAlias = tuple[str, int | None, bool]
 """The key of the held node's `Use`, a negative lane if that was spread, and whether it is a shared stream."""
-Shape: TypeAlias = tuple[tuple[CallShape, ...], tuple[Source, ...], bool, tuple[RecallShape, ...]]
-"""The calls, last first; what the function takes; whether the last call's value is held; and the recalls."""
+Shape: TypeAlias = tuple[Words, bool, tuple[RecallShape, ...]]
+"""The second says whether the last call's value is held."""
 
 
 @dataclass(slots=True, eq=False)
@@ -97,7 +100,8 @@ def plan_piece(
 
 class _PiecePlanner(Planner):
     def __init__(self, title: str, shape: Shape, uses: Sequence[Use], name: Callable[[Use], str]) -> None:
-        calls, outputs, self._holds, recalls = shape
+        words, self._holds, recalls = shape
+        outputs, calls = _parse(words)
         self._inputs: Placeholder[Any] = Placeholder(Inputs(None))
         self._recalls = [_binding(use, (Hole(self._inputs[0]),), {}, method=RECALL) for use in uses[: len(recalls)]]
         self._lanes = {binding: lane for binding, (_, lane, _) in zip(self._recalls, recalls, strict=True)}
@@ -106,7 +110,7 @@ class _PiecePlanner(Planner):
         self._gap_slots: dict[int, tuple[Template, ...]] = {}
         self._calls: dict[int, Binding] = {}
         for index in reversed(range(len(calls))):
-            self._calls[index] = self._call(uses[-1 - index], *calls[index][1:])
+            self._calls[index] = self._call(uses[-1 - index], *calls[index])
         bindings, names = [*self._recalls, *self._calls.values()], [name(use) for use in uses]
         self._tee = None
         if self._holds and uses[-1].streams:
@@ -121,7 +125,7 @@ class _PiecePlanner(Planner):
         index, path = source
         return Hole(Placeholder(self._calls[index] if index >= 0 else self._recalls[~index], thaw(path)))
 
-    def _call(self, use: Use, form: str, keywords: tuple[str, ...], sources: tuple[Source, ...]) -> Binding:
+    def _call(self, use: Use, form: str, keywords: list[str], sources: list[Source]) -> Binding:
         holes: Iterator[Hole] = map(self._hole, sources)
         count = len(form.rstrip(GAP + AFTER))
         values = [next(holes) if form[at] == NODE else Hole(self._inputs[at]) for at in range(count)]
@@ -162,7 +166,7 @@ class _PiecePlanner(Planner):
         firsts = {plan.sites[node.site].target: node.id for node in reversed(nodes)}
         pooled = [(lane, target) for (_, lane), target in self._target_ids.items() if self.targets[target].pooled]
         return PiecePlan(
-            dataclasses.replace(plan, nodes=tuple(nodes)),
+            dataclasses.replace(plan, nodes=tuple(nodes), awaits=True),
             [firsts[target] for target in range(len(self.targets))],
             [(position, target) for position, (lane, target) in enumerate(pooled) if lane is None],
             [(position, firsts[target]) for position, (lane, target) in enumerate(pooled) if lane and lane < 0],
@@ -173,6 +177,22 @@ class _PiecePlanner(Planner):
             return node
         inlets = [edge._replace(has_gaps=edge.source == CALLER) for edge in node.inlets]
         return node._replace(gaps=gaps, inlets=tuple(inlets))
+
+
+def _parse(words: Words) -> tuple[list[Source], list[tuple[str, list[str], list[Source]]]]:
+    """Return what the function takes, and each call's letters, keywords and sources."""
+    rest = iter(words)
+
+    def sources(count: int) -> list[Source]:
+        return [(next(rest), next(rest)) for _ in range(count)]
+
+    outputs = sources(next(rest))
+    calls = []
+    for _key in rest:
+        form: Form = next(rest)
+        letters, *keywords = (form,) if isinstance(form, str) else form
+        calls.append((letters, keywords, sources(len(letters) - letters.count(CONSTANT))))
+    return outputs, calls
 
 
 def _binding(use: Use, args: tuple[Template, ...], kwargs: dict[str, Template], method: str | None = None) -> Binding:

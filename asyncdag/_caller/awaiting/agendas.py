@@ -40,12 +40,14 @@ class Agenda(abc.ABC):
     returned = over = False
     """Whether the function has ended, and whether the execution has."""
     scheduled = False
+    """Whether it is sure to be flushed before the loop next waits."""
     writer: WriteScheduler | None = None
     """The loop's, if the pieces have left it something to write."""
 
     def __init__(self, execution: Execution, executor: AwaitingExecutor, interrupt: Callable[[Ending], None]) -> None:
         self.execution = execution
         self.executor = executor
+        self.spare_number = execution.number
         self.interrupt = interrupt
         """Cancels the function, and has the execution end in this way."""
         self.loop = asyncio.get_running_loop()
@@ -55,7 +57,8 @@ class Agenda(abc.ABC):
         """Those that have not been retired."""
         self.unshown: dict[Due, MakeError] = {}
         """The failures that no wait has met, by the piece that each began in."""
-        self._context = contextvars.Context()
+        self.pins: dict[object, tuple[int, Endpoint]] = {}
+        """For each pool, the replica that its nodes share unless they are spread."""
 
     @abc.abstractmethod
     def flush(self) -> None:
@@ -76,7 +79,7 @@ class Agenda(abc.ABC):
             service.post(self.loop, self.touch, due)
 
     def schedule(self) -> None:
-        self.loop.call_soon(self._on_turn, context=self._context)
+        self.loop.call_soon(self._on_turn, context=contextvars.Context())
         self.scheduled = True
 
     def _on_turn(self) -> None:
@@ -88,11 +91,6 @@ class Agenda(abc.ABC):
         return Budget(self.executor.policy)
 
     # Pools
-
-    @functools.cached_property
-    def pins(self) -> dict[object, tuple[int, Endpoint]]:
-        """For each pool, the replica that its nodes share unless they are spread."""
-        return {}
 
     def pin(self, pool: Callee, after_fault: bool) -> int:
         previous = None
@@ -107,8 +105,8 @@ class Agenda(abc.ABC):
         return choice
 
     def unpin(self) -> None:
-        for _, replica in vars(self).pop("pins", {}).values():
-            replica.busy -= 1
+        while self.pins:
+            self.pins.popitem()[1][1].busy -= 1
 
     # Lost links
 

@@ -20,7 +20,7 @@ from ..._graph.templates import Hole, Slot, Template, fill, substitute
 from ..._parts import parts
 from ..._transport.ownership import hand_over
 from ..executions.executions import Execution
-from .nodes import Node, StreamNode, WholeNode
+from .nodes import NODES, Node, StreamNode, WholeNode
 from .pieces import DONE
 from .stretches import AFTER, Ref, Step, Stretches
 from .waits import check_owner
@@ -40,14 +40,18 @@ class Binder(Execution):
         if stretches.over or stretches.live >= MAX_NODES or get_ident() != stretches.thread:
             self._check_room(use)
         inputs: list[Ref] = []
-        constants, form, payload = [], "", None
+        constants, form = [], ""
         for value in (*args, *kwargs.values()) if kwargs else args:
-            if issubclass(type(value), Node):
+            if type(value) in NODES:
+                step = value._ref[0]
+                if step.piece is not None or step.owner is not stretches:
+                    self._check_usable(step)
                 inputs.append(value._ref)
                 form += NODE
             else:
                 constants.append(value)
                 form += CONSTANT
+        payload = None
         if constants:
             gaps: list[object] = []
             try:
@@ -61,16 +65,13 @@ class Binder(Execution):
             if gaps:
                 inputs += [self._ref_of(node, use) for node in gaps]
                 form += GAP * len(gaps)
-        for step, _, _ in inputs:
-            if step.owner is not stretches or (step.piece is not None and step.piece.cancelled):
-                self._check_usable(step)
         if after:
             orders = self._orders(after, use)
             inputs += orders
             form += shapes.AFTER * len(orders)
         if self.propagated or self.executor.propagation.variables:
             self._read_variables()
-        step = Step(stretches, use, form, tuple(kwargs), inputs, payload, self.variables)
+        step = Step(stretches, use, (form, *kwargs) if kwargs else form, inputs, payload, self.variables)
         stretches.steps.append(step)
         stretches.live += 1
         if not stretches.scheduled:
@@ -99,7 +100,8 @@ class Binder(Execution):
         )
 
     def _check_usable(self, step: Step) -> None:
-        check_owner(step, self)
+        if step.owner is not self.stretches:
+            check_owner(step, self)
         if (piece := step.piece) is not None and piece.cancelled and piece.error is not None:
             raise piece.error()
 
@@ -109,13 +111,12 @@ class Binder(Execution):
             raise CompileError(
                 f"{use.name} was given {found!r}, which is no node of this execution. Bind it inside the function."
             )
+        self._check_usable(node._ref[0])
         return node._ref
 
     def _orders(self, after: tuple[object, ...], use: Use) -> list[Ref]:
         """Leave out the nodes that have succeeded, as what becomes of their values no longer matters."""
         steps = [self._ref_of(node, use)[0] for node in after]
-        for step in steps:
-            self._check_usable(step)
         return [
             (step, (), AFTER) for step in steps if step.use.streams or not (step.piece and step.piece.state is DONE)
         ]

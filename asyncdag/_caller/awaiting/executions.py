@@ -25,6 +25,7 @@ from .stretches import Stretches
 from .waits import close_streams
 
 _END = object()
+_HERE = LoopAddress()
 
 
 class AwaitingExecution(Binder):
@@ -85,6 +86,7 @@ class AwaitingExecution(Binder):
     def _open(self) -> None:
         executor = self.executor
         self.stretches = Stretches(self, executor, self._interrupt)
+        self._context = contextvars.copy_context()
         self._begun = True
         executor.running[self.number] = self
         executor.check_open()
@@ -92,8 +94,7 @@ class AwaitingExecution(Binder):
             self.open_ledger()
         if self.propagated or self.observer:
             self.capture_variables()
-        self.own_scope = ScopeName._make(self.inherited or (service.PROCESS, self.scope, LoopAddress(), self.outer))
-        self._context = contextvars.copy_context()
+        self.own_scope = tuple.__new__(ScopeName, self.inherited or (service.PROCESS, self.scope, _HERE, self.outer))
         self._context.run(self._enter)
 
     def _enter(self) -> None:
@@ -113,7 +114,9 @@ class AwaitingExecution(Binder):
             raise not_a_value(self.plan.name)
         self._function_ended()
         result = await resolve(results.pop())  # with no reference here, the nodes in it need not be held
-        await self._wait_for_the_rest()
+        self.stretches.flush()
+        if self.stretches.running:
+            await self._wait_for_the_rest()
         return result
 
     async def _open_stream(self) -> AsyncIterator[Any]:
@@ -160,9 +163,17 @@ class AwaitingExecution(Binder):
         run, send = self._context.run, coroutine.send
         resume: Callable[[Any], Any] = send
         value = None
+        stretches = self.stretches
         try:
             while True:
-                waited = run(resume, value)
+                # Most waits leave nothing to be done, which spares the loop a callback.
+                scheduled, stretches.scheduled = stretches.scheduled, True
+                try:
+                    waited = run(resume, value)
+                finally:
+                    stretches.scheduled = scheduled
+                    if (stretches.due or stretches.steps or stretches.fetches) and not scheduled:
+                        stretches.schedule()
                 try:
                     resume, value = send, (yield waited)
                 except BaseException as error:
@@ -190,7 +201,7 @@ class AwaitingExecution(Binder):
         if self._task is not None:
             self._cancelled_its_task = self._task.cancel()
         elif not self.stretches.over:  # a generator, whose caller may be slow to come back
-            self.stretches.close()
+            self.stretches.abort()
 
     def graph_closed(self) -> None:
         service.post(self.stretches.loop, self.stretches.fail, Failure.closed(self.plan.name).error)
@@ -206,7 +217,10 @@ class AwaitingExecution(Binder):
             if self._begun:
                 self.executor.running.pop(self.number, None)
                 self.stretches.close()
-                self.executor.scopes.close(-self.number)
-                self._context, self._code, self.args, self._kwargs = contextvars.Context(), None, (), {}
+                if self.executor.keeps:
+                    self.executor.scopes.close(-self.number)
+                # Neither cycles, which wait for the collector, nor what a task that outlives it would keep alive.
+                self._begun, self._code, self.args, self._kwargs = False, None, (), {}
+                del self._context, self.stretches.execution, self.stretches.interrupt
         finally:
             super().end()

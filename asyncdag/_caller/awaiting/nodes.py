@@ -132,6 +132,9 @@ class StreamNode(WholeNode):
         raise AttributeError(f"{self._ref[0].use.name} is a stream, so it has no {name!r}. Select from each item.")
 
 
+NODES = frozenset([_Selection, WholeNode, StreamNode])
+
+
 def _not_a_value(stream: StreamNode, use: str) -> CompileError:
     return BindError(
         f"{stream._ref[0].use.name} is a stream, so it cannot {use}. Read it with async for, give it to another node, "
@@ -146,6 +149,10 @@ async def resolve(value: T) -> T:
     """
     if type(value) in PLAIN:
         return value
+    if type(value) is WholeNode:
+        ref = value._ref  # type: ignore[attr-defined]
+        del value
+        return await fetch((ref,))  # type: ignore[no-any-return]
     refs: dict[int, Ref] = {}
     build = Search(functools.partial(_meet, refs)).builder(value)
     if build is None:

@@ -34,8 +34,8 @@ WAITING, RUNNING, STUMBLED, DONE, FAILED = State
 
 
 class Watcher(Protocol):
-    def notify(self, piece: Piece) -> None:
-        """The piece has finished, or its stream has begun."""
+    def notify(self, piece: Piece) -> bool:
+        """The piece has finished, or its stream has begun. Return whether the watcher is about to touch it."""
 
 
 class Piece(Sender):
@@ -73,7 +73,7 @@ class Piece(Sender):
                 self._fail(self.error)
             elif self.state is STUMBLED:
                 self._recover()
-        if not (self.readers or self.watchers):
+        if not (self.watchers or self.readers):
             self._review()
         if self.state is WAITING and (not self.sources or self._can_be_sent()) and self._draining is None:
             self.state = RUNNING
@@ -101,6 +101,7 @@ class Piece(Sender):
     def _hear(self, error: BaseException | None) -> None:
         """Its attempt has concluded, or begun its stream, or could not be sent."""
         attempt = self.attempt
+        touched = False
         if error is not None or attempt is None or attempt.failure is not None or attempt.returned is not None:
             self.state, self._raised = STUMBLED, error
         elif not attempt.concluded:
@@ -108,23 +109,28 @@ class Piece(Sender):
             return
         else:
             self.state = DONE
-            self.fetched = self.fetched or attempt
-            self._notify()
+            if self.fetched is None:  # or else it has been rebuilt
+                self.fetched = attempt
+                for watcher in self.watchers:
+                    touched |= watcher.notify(self)
         if self.signal is not None:
             self.signal.callback = None
-        self.agenda.touch(self)
+        if not touched:
+            self.agenda.touch(self)
 
     def _notify(self) -> None:
         for watcher in self.watchers:
             watcher.notify(self)
 
     def deliver(self) -> None:
-        """Put the values that it has brought in their cells."""
+        """Put the values that it has brought in their cells. Only the first in a cell counts."""
         if cells := self.cells:
             assert self.fetched is not None
             result = self.result(self.fetched)
-            for cell, value in zip(cells, (result,) if len(cells) == 1 else result, strict=True):
-                if not cell:
+            if len(cells) == 1:
+                cells[0].append(result)
+            else:
+                for cell, value in zip(cells, result, strict=True):
                     cell.append(value)
             self.cells = ()
 
@@ -146,7 +152,7 @@ class Piece(Sender):
                 self._originate(failure.error)
         elif attempt is not None:
             self.agenda.interrupt(functools.partial(self.result, attempt))
-            self._fail(asyncio.CancelledError)
+            self.abort()
 
     def _retry(self, failure: Failure, lives: set[str]) -> None:
         pieces = self._entangled()
@@ -183,7 +189,9 @@ class Piece(Sender):
             self._draining, attempt.on_drained = attempt, functools.partial(self._drained, attempt.on_drained)
 
     def _may_have_begun(self) -> bool:
-        waits_for_a_value = len(self.calls) <= 1 and not any(source.streams for source in self.sources)
+        waits_for_a_value = len(self.uses) <= len(self.sources) + 1 and not any(
+            source.streams for source in self.sources
+        )
         return self.state is DONE or bool(self.attempt and self.attempt.taken and not waits_for_a_value)
 
     def _drained(self, also: Any) -> None:
@@ -247,6 +255,10 @@ class Piece(Sender):
             self.cancelled = True
             self._fail(functools.partial(_was_cancelled, self.uses[-1].name, self.streams))
 
+    def abort(self) -> None:
+        if not self.finished:
+            self._fail(asyncio.CancelledError)
+
     # Ending
 
     def _settle(self: Self) -> None:
@@ -274,7 +286,7 @@ class Piece(Sender):
 
     def _review(self) -> None:
         """Nothing waits for it."""
-        if self.finished:
+        if self._settled:
             if not self.usable:
                 self.agenda.live -= self.size
                 self.size = 0

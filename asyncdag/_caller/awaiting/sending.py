@@ -13,7 +13,7 @@ from ..._actor.records import MAX_SPANS
 from ..._codec.payloads import BufferPayload, Payload
 from ..._codec.values import encode
 from ..._graph.planning import LANES
-from ..._graph.shapes import CallShape, FrozenPath, RecallShape, Source, Use
+from ..._graph.shapes import FrozenPath, RecallShape, Use, Words
 from ..._observe import timelines
 from ..._protocol.addresses import CALLER_LOOP_PORT, LOOP_PORT
 from ..._protocol.messages import Readers, Release
@@ -60,8 +60,7 @@ class Sender(Attempter):
     """The half of a piece that makes its attempts."""
 
     # What cutting gives it
-    calls: tuple[CallShape, ...] = ()
-    outputs: tuple[Source, ...] = ()
+    words: Words = ()
     uses: Sequence[Use] = ()
     constants: Sequence[Payload] = ()
     """Both as in `PiecePlan`, but only calls have constants."""
@@ -85,7 +84,8 @@ class Sender(Attempter):
 
     def __init__(self, agenda: Agenda) -> None:
         self.agenda = agenda
-        self.number = agenda.executor.scopes.new_number()
+        # The first has the execution's, so that its messages need say no more of that than a fixed graph's do.
+        self.number, agenda.spare_number = agenda.spare_number or agenda.executor.scopes.new_number(), 0
         self.sources: dict[Self, Recall] = {}
         self.readers: dict[Self, None] = {}
         """Those that have not finished."""
@@ -100,14 +100,16 @@ class Sender(Attempter):
     def send(self, callback: Callable[[BaseException | None], None]) -> None:
         """Make an attempt. Each source must have been sent."""
         graph, uses = self.agenda.executor, self.uses
-        shape = self.calls, self.outputs, self.holds, self._recall_shapes() if self.sources else ()
+        shape = self.words, self.holds, self._recall_shapes() if self.sources else ()
         if (shaped := graph.shapes.get(shape)) is None:
             shaped = graph.add_shape(shape, uses)
         else:
             shaped.used = True
         if shaped is not self.shaped:
             self.shaped, self.executor, self.plan, self.replicas = shaped, shaped.executor, shaped.plan, ()
-            self.targets = [uses[node].target for node in shaped.target_nodes]
+            self.targets = targets = []
+            for node in shaped.target_nodes:
+                targets.append(uses[node].target)
         if shaped.pinned or shaped.recalled:
             sources = list(self.sources)
             self.given = {position: sources[index].replica for position, index in shaped.recalled}
@@ -146,7 +148,7 @@ class Sender(Attempter):
             if not all(source.is_held() for source in self.sources):
                 raise Stale
             feeds = [*[self._order(*entry, shaped.sent_once) for entry in self.sources.items()], *feeds]
-        payloads = [feeds[node] for node in shaped.fed]
+        payloads = [*map(feeds.__getitem__, shaped.fed)]
         if shaped.sent_once:
             for payload in payloads:
                 if type(payload) is BufferPayload:
@@ -159,7 +161,7 @@ class Sender(Attempter):
         if agenda.executor.trace and len(agenda.executor.traced) < MAX_SPANS:
             recalled = [(source.number, len(source.uses) - 1) for source in self.sources]
             agenda.executor.traced[self.number] = timelines.Piece(self.plan, recalled)
-        context = agenda.execution.context(self.runs, self.number)
+        context = agenda.execution.context(attempt.id, self.runs, self.number)
         self.runs += 1
         return (attempt.id, self.replicas, context, self.variables), payloads
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from ..._codec.failures import Failure
 from ..._codec.payloads import Payload
-from ..._graph.shapes import FrozenPath, Source, Use
+from ..._graph.shapes import Form, FrozenPath, Source, Use
 from ..._transport import service
 from ..executions.executions import Execution
 from .agendas import Agenda, Ending, MakeError
@@ -27,7 +27,6 @@ class Step:
         "form",
         "index",
         "inputs",
-        "keywords",
         "owner",
         "piece",
         "reader",
@@ -36,30 +35,24 @@ class Step:
         "variables",
     )
 
+    index: int
+    """Among its piece's steps, last first."""
+
     def __init__(
-        self,
-        owner: Stretches,
-        use: Use,
-        form: str,
-        keywords: tuple[str, ...],
-        inputs: Sequence[Ref],
-        constants: Payload,
-        variables: Payload,
+        self, owner: Stretches, use: Use, form: Form, inputs: Sequence[Ref], constants: Payload, variables: Payload
     ) -> None:
         self.owner = owner
         self.use = use
         self.form = form
-        self.keywords = keywords
         self.inputs = inputs
         self.constants = constants
         self.variables = variables
         self.usable = True
         self.piece: Piece | None = None
-        self.index = 0
         # Until it is cut:
         self.reader: Cone | bool = False
         """The one piece that reads it, or else whether others do."""
-        self.awaited: Ref | None = None
+        self.awaited: tuple[Ref, ...] = ()
 
 
 Ref: TypeAlias = tuple[Step, FrozenPath, list[Any]]
@@ -85,33 +78,31 @@ class Cone:
                 step.reader = self if not apart and (step.reader is False or step.reader is self) else True
 
     def describe(self) -> None:
-        piece, calls, uses, constants = self.piece, [], [], []
-        for step in self.steps:
-            sources = tuple([self._source(ref) for ref in step.inputs]) if step.inputs else ()
-            calls.append((step.use.key, step.form, step.keywords, sources))
-            uses.append(step.use)
-            constants.append(step.constants)
-            step.inputs, step.constants = (), None
-        if self.wanted:
-            piece.outputs = tuple([self._source(ref) for ref in self.wanted])
-            piece.cells = [ref[2] for ref in self.wanted]
-        for source in reversed(piece.sources):
-            uses.append(source.uses[-1])
-            source.readers[piece] = None
-            piece.error = source.error or piece.error
-        uses.reverse()
-        constants.reverse()
-        piece.calls, piece.uses, piece.constants, piece.size = tuple(calls), uses, constants, len(calls)
+        piece, uses, constants, cells = self.piece, [], [], []
+        words: list[object] = [len(self.wanted)]
+        for step, path, cell in self.wanted:
+            words += (step.index, path) if step.piece is piece else self._recall(step, path, cell)
+            cells.append(cell)
+        for call in self.steps:
+            words += call.use.key, call.form
+            for step, path, cell in call.inputs:
+                words += (step.index, path) if step.piece is piece else self._recall(step, path, cell)
+            uses.append(call.use)
+            constants.append(call.constants)
+            call.inputs, call.constants = (), None
+        piece.size = len(uses)
+        if piece.sources:
+            uses += [source.uses[-1] for source in reversed(piece.sources)]
+        piece.words, piece.uses, piece.constants, piece.cells = tuple(words), uses[::-1], constants[::-1], cells
 
-    def _source(self, ref: Ref) -> Source:
-        step, path, _ = ref
-        source, sources = step.piece, self.piece.sources
-        if source is self.piece:
-            return step.index, path
+    def _recall(self, step: Step, path: FrozenPath, cell: object) -> Source:
+        piece, source = self.piece, step.piece
         assert source is not None
-        if (recall := sources.get(source)) is None:
-            recall = sources[source] = Recall(len(sources), [], early=source.attempt is None)
-        if step.use.streams or ref[2] is AFTER:
+        if (recall := piece.sources.get(source)) is None:
+            recall = piece.sources[source] = Recall(len(piece.sources), [], early=source.attempt is None)
+            source.readers[piece] = None
+            piece.error = piece.error or source.error
+        if step.use.streams or cell is AFTER:
             return ~recall.index, ()
         if not (recall.paths and recall.paths[-1] == path):
             recall.paths.append(path)
@@ -139,35 +130,41 @@ class Stretches(Agenda):
         return cone.piece
 
     def cut(self) -> None:
-        steps, fetches, apart = self.steps, self.fetches, self.executor.keeps
+        steps, cones, apart = self.steps, self.fetches[::-1], self.executor.keeps
         self.steps, self.fetches = [], []
-        cones = []
         for step in reversed(steps):
             cone, step.reader = step.reader, False
-            if type(cone) is not Cone or step.usable or step.awaited or not _can_join(step, cone):
+            # A piece has one set of propagated variables.
+            if type(cone) is not Cone or step.usable or (cone.steps and step.variables is not cone.piece.variables):
                 if cone is False and step.use.streams and not step.usable:  # like a generator that is never read
                     self.live -= 1
                     continue
                 step.piece = piece = Piece(self)
                 piece.usable = step.usable
                 piece.holds = piece.usable or cone is not False
-                cones.append(cone := Cone(piece, (step.awaited,) if step.awaited else ()))
-                step.awaited = None
-            step.piece, step.index = cone.piece, len(cone.steps)
-            cone.piece.variables = step.variables
+                cones.append(cone := Cone(piece, step.awaited))
+                step.awaited = ()
+            step.piece = piece = cone.piece
+            step.index, piece.variables = len(cone.steps), step.variables
             cone.steps.append(step)
             if step.inputs:
                 cone.read(step.inputs, apart)
-        cones.reverse()
-        streams: dict[Piece, None] = {}
-        for cone in cones + fetches:
+        self._queue(cones)
+
+    def _queue(self, cones: list[Cone]) -> None:
+        """They come last first. Those with no sources go ahead of the tidying, which can wait until they are sent."""
+        readers = []
+        for cone in reversed(cones):
             cone.describe()
-            self.due.append(cone.piece)
-            for source in cone.piece.sources:
-                if source.streams:
-                    streams[source] = None
-        for stream in streams:  # all at once, or the first reader could shut out the second
-            stream.name_readers()
+        for cone in cones:
+            if cone.piece.sources:
+                readers.append(cone.piece)
+            else:
+                self.due.appendleft(cone.piece)
+        if readers:
+            self.due += reversed(readers)
+            for stream in {source: None for reader in readers for source in reader.sources if source.streams}:
+                stream.name_readers()  # all at once, or the first reader could shut out the second
 
     def flush(self) -> None:
         if self.over:
@@ -193,25 +190,30 @@ class Stretches(Agenda):
                 service.wake(self.idle)
 
     def fail(self, error: MakeError) -> None:
-        self.interrupt(functools.partial(_raise, error))
+        if not self.over:
+            self.interrupt(functools.partial(_raise, error))
+
+    def abort(self) -> None:
+        """Cancel all nodes, and leave the function free to bind others."""
+        self.cut()
+        pieces: list[Any] = list(self.pieces)
+        for piece in reversed(pieces):
+            piece.abort()
 
     def close(self) -> None:
         """Cancel what is left, and have the actors let go of what they hold."""
         self.over = True
-        pieces: list[Any] = list(self.pieces)
-        for piece in reversed(pieces):  # readers first
-            piece.dispose()
-        self.unpin()
-        if self.writer is not None and not self.loop.is_closed():
-            self.writer.settle()
-        tables: tuple[Any, ...] = self.pieces, self.due, self.unshown, self.steps, self.fetches
-        for table in tables:
-            table.clear()
-
-
-def _can_join(step: Step, cone: Cone) -> bool:
-    """Return whether a step's propagated variables are the piece's."""
-    return not cone.steps or step.variables is cone.piece.variables
+        if self.pieces:
+            pieces: list[Any] = list(self.pieces)
+            for piece in reversed(pieces):  # readers first
+                piece.dispose()
+            self.pieces, self.unshown = {}, {}
+            if self.writer is not None and not self.loop.is_closed():
+                self.writer.settle()
+        if self.pins:
+            self.unpin()
+        self.due.clear()
+        self.steps, self.fetches = [], []
 
 
 def _raise(error: MakeError) -> NoReturn:

@@ -15,6 +15,8 @@ from .agendas import MakeError
 from .pieces import DONE, FAILED, Piece
 from .stretches import Ref, Step, Stretches
 
+_binder = BINDER.get  # or each wait would make a bound method
+
 
 def check_owner(step: Step, binder: object) -> None:
     """Raise unless a step is of the execution that this code is running in."""
@@ -30,80 +32,83 @@ def check_owner(step: Step, binder: object) -> None:
 
 
 class Wait:
-    __slots__ = ("error", "future", "missing", "pieces")
+    error: MakeError | None = None
 
     def __init__(self, future: asyncio.Future[None], pieces: Sequence[Piece]) -> None:
         self.future = future
         self.pieces = pieces
         self.missing = 0
-        self.error: MakeError | None = None
         for piece in pieces:
             piece.watchers.append(self)
             if piece.fetched is None:
                 self.missing += 1
-        for piece in pieces:
-            if piece.state is FAILED:
-                self.notify(piece)
+                if piece.state is FAILED:
+                    self.notify(piece)
 
-    def notify(self, piece: Piece) -> None:
+    def notify(self, piece: Piece) -> bool:
         if piece.state is DONE:
             self.missing -= 1
-            if self.missing <= 0 and all(piece.fetched for piece in self.pieces):  # one may have been rebuilt
-                service.wake(self.future)
-        elif piece.fetched is None and self.error is None:
+            if self.missing:
+                return False
+        elif piece.fetched is not None or self.error is not None:
+            return False
+        else:
             self.error = piece.error
             for other in self.pieces:  # now, since the execution may end before the waiting task wakes
                 other.show()
-            service.wake(self.future)
-
-    def leave(self) -> None:
-        for piece in self.pieces:
-            piece.watchers.remove(self)
-            piece.agenda.touch_from_anywhere(piece)
+        service.wake(self.future)
+        return True
 
 
 async def fetch(refs: Sequence[Ref]) -> Any:
     """Fill the cells of some different refs, and return the value of the last."""
-    binder: object = BINDER.get()
-    owner = refs[0][0].owner
-    pieces: list[Piece] = []
-    dropped: list[Ref] = []
-    whole: list[Step] = []
-    for ref in refs:
-        if binder is not ref[0].owner.execution or owner.over:
-            check_owner(ref[0], binder)
+    binder: object = _binder()
+    for step, _, _ in refs:
+        if step.owner.over or binder is not step.owner.execution:
+            check_owner(step, binder)
+    owner = step.owner
+    if pieces := _pieces_for(owner, refs):
+        wait = Wait(owner.loop.create_future(), pieces)
+        try:
+            try:
+                owner.flush()
+                if wait.missing:
+                    await wait.future
+            finally:
+                for piece in pieces:
+                    piece.watchers.remove(wait)
+                    owner.touch_from_anywhere(piece)
+            if wait.error is not None:
+                raise wait.error()
+        except BaseException:
+            _give_up(owner, pieces, () if wait.error else refs)
+            raise
+        for piece in pieces:
+            piece.deliver()
+    return refs[-1][2][0]
+
+
+def _pieces_for(owner: Stretches, refs: Sequence[Ref]) -> list[Piece]:
+    """End the stretch, and return the pieces that bring what the function has not had yet."""
+    pieces, dropped, whole = [], [], []
     for ref in refs:
         step, path, cell = ref
         if cell:
             continue
         if step.piece is None and not step.usable:
             dropped.append(ref)
-        elif not path and (step.piece is None or step.piece.cells):  # its own piece brings it
-            step.awaited = None if step.piece else ref
-            whole.append(step)
-        else:
+        elif path or (step.piece is not None and not step.piece.cells):
             pieces.append(owner.fetch((ref,)))
+        else:  # its own piece brings it
+            whole.append(step)
+            if step.piece is None:
+                step.awaited, step.reader = (ref,), True
     if dropped:
         pieces.append(owner.fetch(dropped))
-    if pieces or whole:
-        owner.cut()
-        if whole:
-            pieces += [step.piece for step in whole if step.piece]
-        wait = Wait(owner.loop.create_future(), pieces)
-        try:
-            owner.flush()
-            if wait.missing:
-                await wait.future
-            if wait.error is not None:
-                raise wait.error()
-        except BaseException:
-            wait.leave()
-            _give_up(owner, pieces, () if wait.error else refs)
-            raise
-        wait.leave()
-        for piece in pieces:
-            piece.deliver()
-    return refs[-1][2][0]
+    owner.cut()
+    if whole:
+        pieces += [step.piece for step in whole if step.piece]
+    return pieces
 
 
 def _give_up(owner: Stretches, pieces: Sequence[Piece], cancelled: Sequence[Ref]) -> None:
@@ -193,9 +198,10 @@ class _ItemWatcher:
         self.waiter: asyncio.Future[None] | None = None
         piece.watchers.append(self)
 
-    def notify(self, piece: Piece) -> None:
+    def notify(self, piece: Piece) -> bool:
         if self.waiter is not None:
             service.wake(self.waiter)
+        return False
 
     def advance(self) -> None:
         """Leave the stream."""
@@ -204,7 +210,7 @@ class _ItemWatcher:
             return
         piece.watchers.remove(self)
         piece.show()
-        sources = [] if piece.calls else list(piece.sources)
+        sources = [] if len(piece.uses) > len(piece.sources) else list(piece.sources)
         for ended in (piece, *sources):
             ended.cancel()
         piece.agenda.touch(piece)

@@ -172,14 +172,15 @@ class Execution(Attempter):
         feeds = executor.pack(self.args) if self.feeds is None else self.feeds
         if (self.propagated or self.observer) and self.variables is None:
             self.capture_variables()
-        if attempt.id == self.scope and not (self.inherited or self.outer or executor.trace):
-            return (attempt.id, self.replicas, None, self.variables), feeds
-        return (attempt.id, self.replicas, self.context(self.attempt_number, self.number), self.variables), feeds
+        context = self.context(attempt.id, self.attempt_number, self.number)
+        return (attempt.id, self.replicas, context, self.variables), feeds
 
     def open_ledger(self) -> None:
         self.executor.scopes.broken[-self.number] = False
 
-    def context(self, attempt: int, piece: int) -> PackedContext:
+    def context(self, attempt_id: int, attempt: int, piece: int) -> PackedContext | None:
+        if attempt_id == self.scope and not (self.inherited or self.outer or self.executor.trace):
+            return None
         owner, scope, via, outer = self.inherited or (service.PROCESS, self.scope, b"", self.outer)
         ledger = -self.number if self.covered and self.executor.keeps else 0
         return self.number, attempt, owner, scope, via, outer and outer[:3], ledger, piece, self.executor.trace
