@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from ..._protocol.messages import Readers, Release
 from ..._transport import service
 from ..._transport.links import Link
 from ..deployments.attempts import Attempt
-from ..deployments.endpoints import Endpoint
+from ..deployments.endpoints import Endpoint, Targets
 from ..executions.attempting import Attempter
 from .agendas import Agenda
 from .executors import Shaped
@@ -42,18 +41,21 @@ class Recall:
     """Whether it was sent as the last reader, so that nothing is held afterwards."""
 
 
-class Signal(asyncio.Future[None]):
-    """An attempt's waiter that calls at once, which saves each step a turn of the loop. It is never done."""
+class Signal:
+    """Stands in for an attempt's future. It calls at once, which saves each step a turn of the loop."""
+
+    __slots__ = ("callback",)
 
     callback: Callable[[BaseException | None], None] | None
 
-    def set_result(self, result: None, /) -> None:
-        if self.callback is not None:
-            self.callback(None)
+    def done(self) -> bool:
+        return self.callback is None
 
-    def set_exception(self, exception: BaseException, /) -> None:  # type: ignore[override]
+    def set_result(self, outcome: BaseException | None) -> None:
         if self.callback is not None:
-            self.callback(exception)
+            self.callback(outcome)
+
+    set_exception = set_result
 
 
 class Sender(Attempter):
@@ -97,6 +99,12 @@ class Sender(Attempter):
     def streams(self) -> bool:
         return self.uses[-1].streams
 
+    @property
+    def targets(self) -> Targets:  # type: ignore[override]
+        """Most attempts find their route without them."""
+        assert self.shaped is not None
+        return [self.uses[node].target for node in self.shaped.target_nodes]
+
     def send(self, callback: Callable[[BaseException | None], None]) -> None:
         """Make an attempt. Each source must have been sent."""
         graph, uses = self.agenda.executor, self.uses
@@ -105,19 +113,17 @@ class Sender(Attempter):
             shaped = graph.add_shape(shape, uses)
         else:
             shaped.used = True
-        if shaped is not self.shaped:
-            self.shaped, self.executor, self.plan, self.replicas = shaped, shaped.executor, shaped.plan, ()
-            self.targets = targets = []
-            for node in shaped.target_nodes:
-                targets.append(uses[node].target)
-        if shaped.pinned or shaped.recalled:
-            sources = list(self.sources)
+        if self.shaped is not None and shaped is not self.shaped:
+            self.replicas = ()
+        self.shaped, self.executor, self.plan = shaped, shaped.executor, shaped.plan
+        if shaped.executor.pool_targets:
+            sources, targets = list(self.sources), self.targets
             self.given = {position: sources[index].replica for position, index in shaped.recalled}
             for position, target in shaped.pinned:
-                self.given[position] = self.agenda.pin(self.targets[target], self.after_fault)
-        self.signal = signal = Signal(loop=self.agenda.loop)
+                self.given[position] = self.agenda.pin(targets[target], self.after_fault)
+        self.signal = signal = Signal()
         signal.callback = callback
-        self.start_attempt(self, signal).execution = self.agenda.execution.number
+        self.start_attempt(self, signal).execution = self.agenda.execution.number  # type: ignore[arg-type]
 
     def _recall_shapes(self) -> tuple[RecallShape, ...]:
         shapes: list[RecallShape] = []

@@ -152,19 +152,19 @@ class Stretches(Agenda):
         self._queue(cones)
 
     def _queue(self, cones: list[Cone]) -> None:
-        """They come last first. Those with no sources go ahead of the tidying, which can wait until they are sent."""
-        readers = []
+        """They come last first."""
+        pieces, nothing_held = [], True
         for cone in reversed(cones):
             cone.describe()
-        for cone in cones:
-            if cone.piece.sources:
-                readers.append(cone.piece)
-            else:
-                self.due.appendleft(cone.piece)
-        if readers:
-            self.due += reversed(readers)
-            for stream in {source: None for reader in readers for source in reader.sources if source.streams}:
-                stream.name_readers()  # all at once, or the first reader could shut out the second
+            pieces.append(piece := cone.piece)
+            if piece.sources or piece.holds:
+                nothing_held = False
+        if nothing_held:  # so the tidying can wait until they are at work, and need not share their write
+            self.due.extendleft(reversed(pieces))
+            return
+        self.due += pieces
+        for stream in {source: None for piece in pieces for source in piece.sources if source.streams}:
+            stream.name_readers()  # all at once, or the first reader could shut out the second
 
     def flush(self) -> None:
         if self.over:

@@ -70,19 +70,17 @@ async def fetch(refs: Sequence[Ref]) -> Any:
     if pieces := _pieces_for(owner, refs):
         wait = Wait(owner.loop.create_future(), pieces)
         try:
-            try:
-                owner.flush()
-                if wait.missing:
-                    await wait.future
-            finally:
-                for piece in pieces:
-                    piece.watchers.remove(wait)
-                    owner.touch_from_anywhere(piece)
+            owner.flush()
+            if wait.missing:
+                await wait.future
             if wait.error is not None:
                 raise wait.error()
         except BaseException:
-            _give_up(owner, pieces, () if wait.error else refs)
+            _give_up(owner, wait, () if wait.error else refs)
             raise
+        for piece in pieces:
+            piece.watchers.remove(wait)
+            owner.touch(piece)
         for piece in pieces:
             piece.deliver()
     return refs[-1][2][0]
@@ -111,13 +109,15 @@ def _pieces_for(owner: Stretches, refs: Sequence[Ref]) -> list[Piece]:
     return pieces
 
 
-def _give_up(owner: Stretches, pieces: Sequence[Piece], cancelled: Sequence[Ref]) -> None:
+def _give_up(owner: Stretches, wait: Wait, cancelled: Sequence[Ref]) -> None:
     """End a wait that has not got its values. If it was `cancelled`, so are its nodes, unless others need them."""
     if owner.over or asyncio._get_running_loop() is not owner.loop:
         return
     if owner.steps or owner.fetches:  # new readers may need them
         owner.cut()
-    for piece in pieces:
+    for piece in wait.pieces:
+        piece.watchers.remove(wait)
+        owner.touch(piece)
         piece.show()
         piece.spurned = True
         if not piece.holds:

@@ -108,7 +108,7 @@ class Attempter:
         """Return whether an attempt that failed before it was taken is to be followed by another."""
         assert attempt.failure is not None
         self.times_not_taken += attempt.failure is not RETIRED
-        pools = {self.targets[index] for index in self.executor.pool_targets}
+        pools = {target for target in self.targets if target.pooled}
         chances = _MAX_NOT_TAKEN + sum(len(pool.replicas) - 1 for pool in pools)
         return attempt.failure.is_fault and self.times_not_taken < chances
 
