@@ -1,1 +1,1 @@
-"""Semantic search over a folder of text files, and streamed text generation, served over HTTP."""
+"""Retrieval over a folder of text files, and generation from what it finds, served over HTTP."""

@@ -1,4 +1,4 @@
-"""Search a folder of text files, and stream generated text, over HTTP."""
+"""Answer questions from a folder of text files, over HTTP: first the sources, then generated text."""
 
 import argparse
 import contextlib
@@ -16,7 +16,7 @@ from .graphs import open_graphs
 
 
 async def serve(passages: list[Passage], options: argparse.Namespace) -> None:
-    async with open_graphs(passages, options.embedders, options.threads) as graphs:
+    async with open_graphs(passages, options.embedders, options.rerankers, options.threads, options.patience) as graphs:
         await uvicorn.Server(uvicorn.Config(make_app(graphs), host=options.host, port=options.port)).serve()
 
 
@@ -27,10 +27,16 @@ def main() -> None:
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="default: %(default)s")
     add("--embedders", type=int, default=2, metavar="N", help="replicas of the embedding model (default: %(default)s)")
+    add("--rerankers", type=int, default=2, metavar="N", help="replicas of the reranking model (default: %(default)s)")
+    add(
+        "--patience", type=float, default=2, metavar="SECONDS", help="how long to wait for those (default: %(default)s)"
+    )
     add("--threads", type=int, default=1, metavar="N", help="CPU threads for each model (default: %(default)s)")
     options = parser.parse_args()
-    if min(options.embedders, options.threads) < 1:
-        parser.error("--embedders and --threads must be at least 1")
+    if min(options.embedders, options.rerankers, options.threads) < 1:
+        parser.error("--embedders, --rerankers and --threads must be at least 1")
+    if not options.patience > 0:
+        parser.error("--patience must be more than 0")
     try:
         passages = read_passages(options.folder)
     except BadFolder as error:

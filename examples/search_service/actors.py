@@ -31,6 +31,13 @@ class ModelStage(Stage, concurrency_groups={"compute": 1}):
         torch.set_num_threads(threads)
         transformers.logging.disable_progress_bar()
 
+    def _log_batch(self, verb: str) -> None:
+        """A batch serves many requests, so it has no id of its own: each item's is in that item's context."""
+        contexts = asyncdag.current().batch
+        for request_id in dict.fromkeys(context.get(REQUEST_ID) for context in contexts):
+            if request_id:
+                self.log.info("%s in a batch of %d", verb, len(contexts), extra={"request_id": request_id})
+
 
 class Cache(Stage):
     def __init__(self, size: int = 1024) -> None:
@@ -38,20 +45,17 @@ class Cache(Stage):
         self.size = size
         self.hits: collections.OrderedDict[tuple[str, int], list[Hit]] = collections.OrderedDict()
 
-    async def check(self, query: str, limit: int) -> str:
-        """End the execution with the stored answer, or pass the query on."""
-        if (query, limit) in self.hits:
-            self.log.info("hit for %r", query)
+    async def lookup(self, query: str, limit: int) -> list[Hit] | None:
+        hits = self.hits.get((query, limit))
+        self.log.info("%s for %r", "miss" if hits is None else "hit", query)
+        if hits is not None:
             self.hits.move_to_end((query, limit))
-            raise asyncdag.Return({"cached": True, "hits": self.hits[query, limit]})
-        self.log.info("miss for %r", query)
-        return query
+        return hits
 
-    async def store(self, query: str, limit: int, hits: list[Hit]) -> dict[str, Any]:
+    async def store(self, query: str, limit: int, hits: list[Hit]) -> None:
         self.hits[query, limit] = hits
         if len(self.hits) > self.size:
             self.hits.popitem(last=False)
-        return {"cached": False, "hits": hits}
 
 
 class Embedder(ModelStage):
@@ -64,10 +68,7 @@ class Embedder(ModelStage):
     @asyncdag.batch(max_size=32, max_wait=0.002)
     async def embed(self, texts: list[str]) -> list[np.ndarray]:
         vectors = self.model.encode(texts, normalize_embeddings=True, show_progress_bar=False)
-        # A batch serves many requests, so it has no id of its own: each item's is in that item's context.
-        for context in asyncdag.current().batch:
-            if request_id := context.get(REQUEST_ID):
-                self.log.info("embedded in a batch of %d", len(texts), extra={"request_id": request_id})
+        self._log_batch("embedded")
         return list(vectors)
 
 
@@ -76,10 +77,15 @@ class Index(Stage):
         super().__init__()
         self.passages, self.vectors = passages, vectors
 
-    async def nearest(self, vector: np.ndarray, count: int) -> list[Passage]:
-        best = np.argsort(self.vectors @ vector)[::-1][:count]
+    async def nearest(self, vector: np.ndarray, count: int) -> list[Hit]:
+        scores = self.vectors @ vector
+        best = np.argsort(scores)[::-1][:count]
         self.log.info("chose %d of %d passages", len(best), len(self.passages))
-        return [self.passages[position] for position in best]
+        return [{"score": float(scores[at]), **dataclasses.asdict(self.passages[at])} for at in best]
+
+    async def best(self, hits: list[Hit], scores: list[float], limit: int) -> list[Hit]:
+        rescored = [hit | {"score": score} for hit, score in zip(hits, scores, strict=True)]
+        return sorted(rescored, key=lambda hit: -hit["score"])[:limit]
 
 
 class Reranker(ModelStage):
@@ -89,10 +95,12 @@ class Reranker(ModelStage):
         self.log.info("ready")
 
     @asyncdag.method(concurrency_group="compute")
-    async def rerank(self, query: str, passages: list[Passage], limit: int) -> list[Hit]:
-        ranks = self.model.rank(query, [passage.text for passage in passages], top_k=limit, show_progress_bar=False)
-        self.log.info("ranked %d passages on attempt %d", len(passages), asyncdag.current().attempt)
-        return [{"score": float(rank["score"]), **dataclasses.asdict(passages[rank["corpus_id"]])} for rank in ranks]
+    @asyncdag.batch(max_size=16, max_wait=0.002)
+    async def score(self, pairs: list[tuple[str, str]]) -> list[float]:
+        """Say how well each passage answers its query."""
+        scores = self.model.predict(pairs, show_progress_bar=False)
+        self._log_batch("scored")
+        return scores.tolist()
 
 
 class Generator(ModelStage, concurrency_groups={"compute": 4}):
@@ -112,7 +120,8 @@ class Generator(ModelStage, concurrency_groups={"compute": 4}):
 
         no_repeats = NoRepeatNGramLogitsProcessor(2)
         decoder = DecodeStream(skip_special_tokens=True)  # a character can span several tokens
-        tokens = unseen = self.tokenizer(prompt, return_tensors="pt").input_ids
+        room = self.model.config.n_positions - max_tokens
+        tokens = unseen = self.tokenizer(prompt, return_tensors="pt").input_ids[:, -room:]
         cache, count = None, 0
         try:
             while count < max_tokens:

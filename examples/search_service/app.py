@@ -15,7 +15,7 @@ import asyncdag
 from .graphs import CANDIDATES, Graphs
 from .logs import REQUEST_ID
 
-# A token is at least a byte, so a prompt and its continuation fit in the language model's 1,024 positions.
+# A token is at least a byte, so a query and its continuation fit in the language model's 1,024 positions.
 MAX_QUERY_BYTES = 512
 MAX_TOKENS = 512
 
@@ -47,30 +47,46 @@ async def checked_query(q: str = "") -> str:
 
 
 Text = Annotated[str, Depends(checked_query)]
+Limit = Annotated[int, Query(ge=1, le=CANDIDATES)]
+MaxTokens = Annotated[int, Query(ge=1, le=MAX_TOKENS)]
+
+
+def event(item: dict[str, Any] | str) -> ServerSentEvent:
+    return ServerSentEvent(event="token" if isinstance(item, str) else "sources", data=item)
 
 
 def make_app(graphs: Graphs) -> FastAPI:
     app = FastAPI(title="asyncdag search")
     app.add_middleware(with_request_id)
 
+    @app.get("/answer", response_class=EventSourceResponse)
+    async def answer(question: Text, limit: Limit = 3, max_tokens: MaxTokens = 40) -> AsyncIterator[ServerSentEvent]:
+        """Give a `sources` event, a `token` event for each piece of the answer, and then `done` or `error`."""
+        try:
+            # When the client disconnects, this is cancelled, and leaving the block stops whatever nodes are running.
+            async with graphs.answer.stream(question, limit, max_tokens) as items:
+                async for item in items:
+                    yield event(item)
+        except asyncdag.Error as error:
+            yield ServerSentEvent(event="error", data=str(error))
+        else:
+            yield ServerSentEvent(event="done", data="")
+
     @app.get("/search")
-    async def search(query: Text, limit: Annotated[int, Query(ge=1, le=CANDIDATES)] = 3) -> dict[str, Any]:
-        """Give the passages that best answer the query."""
+    async def search(query: Text, limit: Limit = 3) -> dict[str, Any]:
+        """Give only the sources."""
         try:
             return await graphs.search.execute(query, limit)
         except asyncdag.Error as error:
             raise HTTPException(503, str(error)) from error
 
     @app.get("/generate", response_class=EventSourceResponse)
-    async def generate(
-        prompt: Text, max_tokens: Annotated[int, Query(ge=1, le=MAX_TOKENS)] = 40
-    ) -> AsyncIterator[ServerSentEvent]:
-        """Continue the text: a `token` event for each piece, then `done` or `error`."""
+    async def generate(prompt: Text, max_tokens: MaxTokens = 40) -> AsyncIterator[ServerSentEvent]:
+        """Continue the text, with no sources."""
         try:
-            # When the client disconnects, this is cancelled, and leaving the block stops the generator's method.
             async with graphs.generate.stream(prompt, max_tokens) as tokens:
                 async for token in tokens:
-                    yield ServerSentEvent(event="token", data=token)
+                    yield event(token)
         except asyncdag.Error as error:
             yield ServerSentEvent(event="error", data=str(error))
         else:

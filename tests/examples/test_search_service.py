@@ -50,7 +50,7 @@ def service(tmp_path_factory):
     for name, text in DOCUMENTS.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
-    with start(*SERVICE, folder, "--port", 0) as program:
+    with start(*SERVICE, folder, "--port", 0, "--patience", 8) as program:
         program.wait_for("Uvicorn running")
         yield program
         assert program.interrupt() == 0, program.output
@@ -73,14 +73,14 @@ async def search(client, query, request_id="test", **params):
 
 
 @contextlib.asynccontextmanager
-async def generate(client, request_id, max_tokens):
+async def generate(client, request_id, max_tokens, route="/generate", query="The history of the city begins"):
     async def events():
         async for line in lines:
             if line.startswith("event: "):
                 yield line.removeprefix("event: "), json.loads((await anext(lines)).removeprefix("data: "))
 
-    params = {"q": "The history of the city begins", "max_tokens": max_tokens}
-    async with client.stream("GET", "/generate", params=params, headers={"x-request-id": request_id}) as response:
+    params = {"q": query, "max_tokens": max_tokens}
+    async with client.stream("GET", route, params=params, headers={"x-request-id": request_id}) as response:
         assert response.headers["content-type"].startswith("text/event-stream")
         async with contextlib.aclosing(response.aiter_lines()) as lines, contextlib.aclosing(events()) as stream:
             yield stream
@@ -111,8 +111,11 @@ async def test_a_search_finds_the_passage_by_its_meaning(client, query, file, li
 
 async def test_the_request_id_reaches_every_actors_log(service, client):
     response = await client.get("/search", params={"q": "a loaf"})
-    actors = await logged(service, rf"\[{response.headers['x-request-id']}\] (\w+)\[", 4)
-    assert sorted(actors) == ["Cache", "Embedder", "Index", "Reranker"]
+    request = rf"\[{response.headers['x-request-id']}\]"
+    for actor in ("Cache", "Embedder", "Index"):
+        await logged(service, rf"{request} {actor}\[")
+    for reranker in await pids(service, "Reranker", 2):  # one request's passages are spread over both
+        await logged(service, rf"{request} Reranker\[{reranker}\]")
 
 
 async def test_an_id_that_is_unfit_for_a_log_is_replaced(client):
@@ -122,7 +125,7 @@ async def test_an_id_that_is_unfit_for_a_log_is_replaced(client):
 
 async def test_a_cache_hit_returns_without_the_models(service, client):
     first = await search(client, "baking")
-    with paused([*await pids(service, "Embedder", 2), *await pids(service, "Reranker")]):
+    with paused([*await pids(service, "Embedder", 2), *await pids(service, "Reranker", 2)]):
         second = await search(client, "baking")
     assert (first["cached"], second["cached"]) == (False, True)
     assert second["hits"] == first["hits"]
@@ -153,7 +156,7 @@ async def test_concurrent_queries_are_batched_on_both_replicas_and_keep_their_id
     assert max(sizes) > 1
 
 
-@pytest.mark.parametrize("route", ["/search", "/generate"])
+@pytest.mark.parametrize("route", ["/answer", "/search", "/generate"])
 @pytest.mark.parametrize(
     ("params", "reason"),
     [({}, "empty"), ({"q": " \n"}, "empty"), ({"q": "é" * 257}, "has 514 bytes, but the limit is 512")],
@@ -173,26 +176,43 @@ async def test_tokens_come_as_server_sent_events(service, client):
     await logged(service, r"\[whole\] Generator\[\d+\]: finished after 12 tokens")
 
 
-async def test_a_client_that_disconnects_stops_the_generation(service, client):
-    async with generate(client, "impatient", 512) as events:
-        assert (await anext(events))[0] == "token"
-    [(ending, count)] = await logged(service, r"\[impatient\] Generator\[\d+\]: (\w+) after (\d+) tokens")
+async def test_an_answer_is_its_sources_and_then_its_tokens(client):
+    async with generate(client, "asked", 10, "/answer", "What causes the tides?") as events:
+        (first, sources), *tokens, last = [event async for event in events]
+    assert (first, sources["reranked"], sources["hits"][0]["file"]) == ("sources", True, "sky/moon.rst")
+    assert [name for name, _ in tokens] == ["token"] * 10
+    assert last == ("done", "")
+
+
+async def test_rerankers_that_take_too_long_are_done_without(service, client):
+    with paused(await pids(service, "Reranker", 2)):
+        hasty = await search(client, "mending a bike")
+    assert (hasty["reranked"], hasty["hits"][0]["file"]) == (False, "bicycle.md")
+    again = await search(client, "mending a bike")
+    assert (again["cached"], again["reranked"]) == (False, True)
+
+
+@pytest.mark.parametrize("route", ["answer", "generate"])
+async def test_a_client_that_disconnects_stops_the_generation(service, client, route):
+    async with generate(client, route, 512, f"/{route}") as events:
+        while (await anext(events))[0] != "token":
+            pass
+    [(ending, count)] = await logged(service, rf"\[{route}\] Generator\[\d+\]: (\w+) after (\d+) tokens")
     assert ending == "stopped"
     assert int(count) < 512
 
 
-async def test_a_killed_model_is_restarted_and_the_request_retried(service, client):
-    [old] = await pids(service, "Reranker")
+async def test_a_killed_model_is_restarted_and_its_share_goes_to_the_other(service, client):
+    old, other = await pids(service, "Reranker", 2)
     os.kill(old, signal.SIGSTOP)  # so that the request is with it when it dies
     try:
         answer = asyncio.ensure_future(search(client, "what do cats do all day?", "unlucky"))
-        await logged(service, r"\[unlucky\] Index")
+        await logged(service, rf"\[unlucky\] Reranker\[{other}\]")
+        assert not answer.done()
     finally:
         os.kill(old, signal.SIGKILL)
-    assert (await answer)["hits"][0]["file"] == "pets.txt"
-    [(new, attempt)] = await logged(service, r"\[unlucky\] Reranker\[(\d+)\]: .* on attempt (\d+)")
-    assert int(new) != old
-    assert int(attempt) > 0
+    assert ((await answer)["reranked"], (await answer)["hits"][0]["file"]) == (True, "pets.txt")
+    assert len(set(await pids(service, "Reranker", 3))) == 3
 
 
 async def test_a_killed_index_comes_back_with_its_passages(service, client):

@@ -162,6 +162,34 @@ async def graphs(model: Model) -> None:
     await takes_a_counter(await asyncdag.compile(count))
 
 
+async def awaiting_graphs(model: Model) -> None:
+    async def pipeline(text: str) -> list[Summary]:
+        words = model.split.bind(text)
+        assert_type(await asyncdag.resolve(words), list[str])
+        assert_type(await asyncdag.resolve(model.summarise.bind(words).count), int)
+        assert_type(await asyncdag.resolve([model.score.options(spread=True).bind(text)]), list[float])
+        model.summarise.bind(await asyncdag.resolve(model.size.bind()))  # type: ignore
+        return [model.summarise.bind(words)]
+
+    async def answer(text: str) -> AsyncIterator[str]:
+        async for word in model.generate.bind(text):
+            assert_type(word, str)
+            yield word
+
+    async def choose(text: str) -> AsyncIterator[str]:
+        return model.generate.bind(text)
+
+    async with asyncdag.compile(pipeline, retries=1) as graph:
+        assert_type(await graph.execute(text="a"), list[Summary])
+        assert_type(await anext(graph.map(["a"])), list[Summary])
+        await graph.execute(1)  # type: ignore
+        graph.stream("a")  # type: ignore
+    async with asyncdag.compile(answer) as answering, asyncdag.compile(choose) as choosing:
+        assert_type(await anext(answering.stream("a")), str)
+        assert_type(await anext(choosing.stream("a")), str)
+        answering.stream(1)  # type: ignore
+
+
 async def takes_any_graph(graph: asyncdag.Graph) -> None:
     assert_type(await graph.execute(1, two=2), Any)
     async for _ in graph.stream(1):
