@@ -30,6 +30,8 @@ def to_svg(diagram: Diagram) -> str:
         x, y, end_x, end_y = lefts[source] + widths[source], middles[source], lefts[target], middles[target]
         bend = end_x - _GAP // 2
         line = f"M{x} {y} H{end_x - _GAP} C{bend} {y} {bend - _PAD} {end_y} {end_x - 7} {end_y}"
+        if end_x < x:  # back along the gap under the source's row
+            line = f"M{x} {y} h{_PAD} v{_ROW // 2} H{bend} V{end_y} H{end_x - 7}"
         shapes.append(f'<path d="{line}" fill="none" stroke="{INK}"{_STROKES[carries]}/>')
         shapes.append(f'<path d="M{end_x} {end_y} l-8 -4 v8 z"/>')
     for key, label in diagram.labels.items():
@@ -47,8 +49,10 @@ def to_svg(diagram: Diagram) -> str:
 def _columns(diagram: Diagram, widths: dict[str, int], margin: int) -> tuple[dict[str, int], int]:
     """Return each box's left edge, and the last one's right edge."""
     depths = {key: int(key not in diagram.inputs) for key in diagram.labels}
+    order = {key: index for index, key in enumerate(diagram.labels)}
     for source, target, _ in diagram.arrows:
-        depths[target] = max(depths[target], depths[source] + 1)
+        if order[source] < order[target]:  # a function's loop makes arrows that go back
+            depths[target] = max(depths[target], depths[source] + 1)
     columns = [0] * (max(depths.values()) + 1)
     for key, depth in depths.items():
         columns[depth] = max(columns[depth], widths[key] + _GAP)

@@ -270,10 +270,11 @@ async def on_objects(seed):
     return program.log, ["Boom"] if world.unshown - world.racing else [result, "Boom"] if world.unshown else [result]
 
 
-@pytest.mark.parametrize("retries", [0, 10_000])
-async def test_random_programs_do_what_they_do_on_plain_objects(a, b, c, key, retries):
+async def check_programs(workers, key, retries, count):
+    """Return how many failed, as they should."""
+
     async def check(seed):
-        program = Program(Actors([a, b, c], (key, seed), retries), seed)
+        program = Program(Actors(workers, (key, seed), retries), seed)
         try:
             outcome = await graph.execute(program)
         except Boom:
@@ -282,12 +283,17 @@ async def test_random_programs_do_what_they_do_on_plain_objects(a, b, c, key, re
         assert program.log == log, f"seed {seed}"
         assert outcome in outcomes, f"seed {seed}"
         if not retries:
-            runs = collections.Counter([name for worker in (a, b, c) for name in await worker.log((key, seed))])
+            runs = collections.Counter([name for worker in workers for name in await worker.log((key, seed))])
             assert set(runs.values()) <= {1}, f"seed {seed}"
         return outcome == "Boom"
 
     async with asyncdag.compile(Program.run, retries=retries, retry_on=Flaky) as graph:
         failed = 0
-        for first in range(0, PROGRAMS, AT_ONCE):
+        for first in range(0, count, AT_ONCE):
             failed += sum(await asyncio.gather(*map(check, range(first, first + AT_ONCE))))
-    assert PROGRAMS / 20 < failed < PROGRAMS / 2
+    return failed
+
+
+@pytest.mark.parametrize("retries", [0, 10_000])
+async def test_random_programs_do_what_they_do_on_plain_objects(a, b, c, key, retries):
+    assert PROGRAMS / 20 < await check_programs([a, b, c], key, retries, PROGRAMS) < PROGRAMS / 2

@@ -130,3 +130,16 @@ async def test_setup_runs_once_in_an_actors_process_and_never_in_the_callers(a):
 def test_a_setup_that_is_no_function_is_refused():
     with pytest.raises(TypeError, match="setup must be a function"):
         asyncdag.enable_opentelemetry(TracerProvider(shutdown_on_exit=False))
+
+
+async def test_what_an_awaiting_function_starts_is_under_its_execution(a, b):
+    async def pipeline(x):
+        first = a.echo.bind(x)
+        await first
+        await b.whoami()
+        return b.add.bind(first)
+
+    async with Request(a, b) as request, asyncdag.compile(pipeline) as graph:
+        assert await graph.execute(1) == 2
+    below = ["Worker.add", "Worker.echo", "Worker.whoami", "Worker.whoami > Worker.whoami"]
+    assert request.paths() == ["pipeline", *[f"pipeline > {path}" for path in below]]

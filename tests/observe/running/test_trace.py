@@ -111,3 +111,23 @@ async def test_misuses_are_refused(a, path):
             with pytest.raises(RuntimeError, match="traced already"):
                 await graph.trace(path).__aenter__()
             await graph.aclose()
+
+
+async def test_an_awaiting_graph_has_an_arrow_from_each_held_value_to_its_reader(a, b, path):
+    async def pipeline():
+        nodes = [a.echo.bind(number) for number in range(2)]
+        await asyncdag.resolve(nodes)
+        for node in reversed(nodes):
+            await a.whoami.bind(b.add.bind(node))
+
+    async with asyncdag.compile(pipeline) as graph, graph.trace(path):
+        await graph.execute()
+    timeline = Timeline(path)
+    order = {piece["ts"]: f"{piece['name'][7:]} {number}" for number, piece in enumerate(timeline.slices)}
+    assert [(order[source["ts"]], order[target["ts"]]) for source, target in timeline.arrows] == [
+        ("echo 1", "add 2"),
+        ("add 2", "whoami 3"),
+        ("echo 0", "add 4"),
+        ("add 4", "whoami 5"),
+    ]
+    assert len({piece["args"]["execution"] for piece in timeline.slices}) == 1
