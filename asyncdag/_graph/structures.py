@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import gc
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
+from types import ModuleType
 from typing import Any, TypeAlias
 
 from .._codec.values import Symbolic
@@ -41,8 +43,8 @@ class Search:
         if (key := id(value)) in self._seen:
             self._met_again.add(key)
             return self._seen[key]
-        if found := self._meet(value):
-            return found
+        if node := self._meet(value):
+            return node
         items = _items(value)
         if PLAIN.issuperset(map(type, items)):
             return None
@@ -57,7 +59,14 @@ class Search:
             raise CompileError(f"A {type(value).__name__} holds both a node and itself. Await the node first.")
         make = _maker(value)
         parts = [(build, None if build else item) for build, item in zip(builders, items, strict=True)]
-        found = self._seen[key] = lambda: make([build() if build else item for build, item in parts])
+        built: list[Any] = []
+
+        def found() -> Any:
+            if not built:  # what was one object stays one
+                built.append(make([build() if build else item for build, item in parts]))
+            return built[0]
+
+        self._seen[key] = found
         return found
 
 
@@ -76,9 +85,11 @@ def _items(value: Any) -> Collection[Any]:
 def _check_not_hiding(value: Any) -> None:
     """Look one level into an object that could not be built again. To go further could mean the whole heap."""
     kind = type(value)
-    inside = list(vars(value).values()) if kind.__dictoffset__ and not issubclass(kind, type) else []
-    if issubclass(kind, dict | list | tuple):
-        inside += value.values() if issubclass(kind, dict) else value
+    if callable(value) or issubclass(kind, ModuleType):
+        return
+    inside = gc.get_referents(value)
+    if kind.__dictoffset__:
+        inside += vars(value).values()
     if any(issubclass(inner, Symbolic) for inner in set(map(type, inside))):
         raise CompileError(
             f"A node is hidden inside a {kind.__name__}. Nodes are found in lists, tuples, sets, dicts and "

@@ -238,3 +238,30 @@ async def test_a_failure_passes_down_a_long_chain(a, key):
 
     with pytest.raises(Boom, match="at the top"):
         await run(pipeline)
+
+
+@pytest.mark.parametrize("kept", [False, True])
+async def test_when_resolve_raises_its_other_nodes_go_on(a, b, key, kept):
+    async def pipeline():
+        nodes = [b.hold.bind(key)]
+        with pytest.raises(Boom):
+            await asyncdag.resolve([a.fail.bind(), (nodes[0] if kept else nodes.pop())])
+        await b.until(key, "start")
+        await settle(b)
+        await b.open(key)
+
+    await run(pipeline)
+    assert await b.log(key) == ["start", "end"]
+
+
+async def test_cancelling_one_wait_for_a_chain_cancels_all_of_it(a, key):
+    async def pipeline():
+        nodes = [a.hold.bind(key)]
+        for _ in range(50):
+            nodes.append(a.echo.bind(nodes[-1]))
+        wait = start(asyncdag.resolve(nodes))
+        await a.until(key, "start")
+        await cancel(wait)
+        await a.until(key, "cancelled")
+
+    await run(pipeline)

@@ -139,6 +139,16 @@ async def test_nodes_are_resolved_at_any_depth_of_a_result(a):
     assert result[9].default_factory is list
 
 
+async def test_what_was_one_object_is_one_when_resolved(a):
+    async def pipeline():
+        shared = [a.echo.bind(1)]
+        return shared, shared
+
+    first, second = await run(pipeline)
+    assert first == [1]
+    assert first is second
+
+
 async def test_a_result_without_nodes_is_the_functions_own_object():
     cycle = [object()]
     cycle.append(cycle)

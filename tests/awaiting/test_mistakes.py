@@ -53,10 +53,21 @@ async def test_a_node_that_could_not_be_resolved(a):
             node = [node]
         return node
 
+    class Slotted:
+        __slots__ = ("node",)
+
+        def __init__(self, node):
+            self.node = node
+
     async def pipeline(hide):
         return hide(a.echo.bind(1))
 
-    hidden = {"hidden inside a SimpleNamespace": lambda x: types.SimpleNamespace(x=x), "itself": cyclic, "100": deep}
+    hidden = {
+        "hidden inside a SimpleNamespace": lambda x: types.SimpleNamespace(x=x),
+        "itself": cyclic,
+        "100": deep,
+        "hidden inside a Slotted": Slotted,
+    }
     for message, hide in hidden.items():
         with pytest.raises(asyncdag.CompileError, match=message):
             await run(pipeline, hide)

@@ -228,3 +228,42 @@ async def test_an_execution_moves_on_when_its_replica_has_stopped(a):
         return {await first, second}
 
     assert await run(pipeline) == {"x", "y"}
+
+
+@pytest.mark.parametrize("reader", ["one node", "a node beside it"])
+async def test_without_retries_a_node_that_a_stopping_replica_refuses_leaves_its_readers_sound(a, b, c, key, reader):
+    stopping = Worker.remote("stopping")
+    replicas = asyncdag.pool([stopping, b])
+    await asyncio.gather(stopping.echo(), b.echo())
+
+    async def pipeline(refused):
+        held = a.echo.bind("held ")
+        await held
+        name = replicas.whoami.options(spread=True).bind()
+        passed = a.echo.bind(name)
+        if reader == "one node":
+            result = c.add.bind(held, passed)
+            del held
+            return await result
+        beside = c.record.bind((key, refused), "held ")
+        c.echo.bind(passed)
+        return beside, passed
+
+    async with asyncdag.compile(pipeline) as graph:
+        for _ in range(2):
+            await graph.execute(False)
+        call = start(stopping.hold(key))
+        await stopping.until(key, "start")
+        stop = start(asyncdag.stop(stopping))
+        while not await stopping._target.ref.ask(
+            lambda process: asyncio.sleep(0, process.loops[None].resources.stopping)
+        ):
+            pass
+        (outcome,) = await asyncio.gather(graph.execute(True), return_exceptions=True)
+        asyncdag.kill(stopping)
+        await asyncio.gather(call, stop, return_exceptions=True)
+    if reader == "one node":
+        assert outcome == "held b"
+    else:
+        assert outcome == ("held ", "b") or isinstance(outcome, asyncdag.ActorDiedError)
+        assert len(await c.log((key, True))) <= 1

@@ -265,3 +265,25 @@ async def test_a_stream_runs_again_for_all_of_its_readers(a, b, c, key):
 
     assert await run(pipeline, retries=1, retry_on=Flaky) == [[0, 1, 2]] * 2
     await until_count(a, "held", 0)
+
+
+@pytest.mark.parametrize("form", ["returned", "yielded"])
+@pytest.mark.parametrize("ending", [Boom("midway"), asyncdag.Return("last")], ids=["exception", "Return"])
+async def test_a_slow_caller_gets_every_item_before_a_streams_ending(a, key, form, ending):
+    async def returned():
+        return a.count.bind(key, 5, ending)
+
+    async def yielded():
+        async for item in a.count.bind(key, 5, ending):
+            yield item
+
+    async with asyncdag.compile(returned if form == "returned" else yielded) as graph, graph.stream() as stream:
+        seen = [await anext(stream)]
+        await a.until(key, "closed")
+        await settle(a)
+        try:
+            async for item in stream:
+                seen.append(item)
+        except Boom:
+            seen.append("raised")
+    assert seen == [0, 1, 2, 3, 4, "raised" if type(ending) is Boom else "last"]

@@ -263,3 +263,19 @@ async def test_the_cache_is_bounded_in_nodes_too(a, monkeypatch):
         for size in (40, 41, 42, 150, 43, 44):
             assert await graph.execute(size) == list(range(size))
         assert [len(shaped.plan.nodes) for shaped in graph._executor.shapes.values()] == [43, 44]
+
+
+async def test_a_reader_that_waits_to_be_sent_does_not_take_a_value_from_a_later_one(a, b, c):
+    async def pipeline(turns):
+        node = a.echo.bind(turns)
+        await node
+        first = b.echo.bind(node)  # a new shape, so it waits for its actors
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        second = c.echo.bind(node)
+        del node
+        await asyncio.sleep(0)
+        return first, second
+
+    for turns in range(60):
+        assert await run(pipeline, turns) == (turns, turns)

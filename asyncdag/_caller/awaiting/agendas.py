@@ -64,6 +64,10 @@ class Agenda(abc.ABC):
     def flush(self) -> None:
         """Do all that is due."""
 
+    @abc.abstractmethod
+    def is_binding(self) -> bool:
+        """Return whether there are nodes or waits that have no pieces yet."""
+
     def touch(self, due: Due) -> None:
         self.due.append(due)
         if not self.scheduled:

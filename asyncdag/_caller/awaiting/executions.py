@@ -127,6 +127,7 @@ class AwaitingExecution(Binder):
             raise not_a_stream(self.plan.name)
         items = aiter(source)
         if type(source) is StreamNode:
+            del source  # so that its items need not be held
             self._function_ended(but=items)
         return items
 

@@ -40,7 +40,7 @@ class Shaped:
         self.fed = [edge.target for edge in self.plan.feeds]
         self.last_site = self.plan.nodes[-1].site
         self.sent_once = not (executor.keeps or executor.pool_targets)
-        """Whether an attempt that has been sent is the last, so that what it sends need not be kept."""
+        """Whether an attempt that has been sent is neither retried, nor sent to another replica."""
         self.used = False
         """Whether it has been, since the cache last considered it."""
         weakref.finalize(self, executor.close).atexit = False

@@ -44,8 +44,8 @@ class Piece(Sender):
     """How many live nodes it counts as."""
     cells: Sequence[list[Any]] = ()
     """Where the values that it brings to the function go."""
-    fetched: Attempt | None = None
-    """The attempt that has brought them."""
+    returns = False
+    """Whether its stream ends in a `Return`, which waits for the function to take the items before it."""
     error: MakeError | None = None
     cancelled = shown = spurned = delivered = False
     """`spurned` says that a reader has failed or been cancelled, and `delivered` that the function has had an item."""
@@ -64,6 +64,11 @@ class Piece(Sender):
     @property
     def finished(self) -> bool:
         return self.state is DONE or self.state is FAILED
+
+    @property
+    def has_calls(self) -> bool:
+        """Whether it does more than bring held values to the function."""
+        return len(self.uses) > len(self.sources)
 
     def advance(self) -> None:
         if not self._settled:
@@ -92,7 +97,9 @@ class Piece(Sender):
             self.blocker = source
             if source.state is not DONE:
                 return False
-            assert source.link is not None and source.endpoint is not None
+            if source.link is None or source.endpoint is None:
+                self._originate(functools.partial(used_too_late, source.uses[-1].name))
+                return False
             if (failure := self.agenda.why_lost(source.link, source.endpoint, self)) is None:
                 return False
             source._retry(failure, _ended_lives(failure, [(source.link, source.endpoint)]))
@@ -151,19 +158,25 @@ class Piece(Sender):
             else:
                 self._originate(failure.error)
         elif attempt is not None:
-            self.agenda.interrupt(functools.partial(self.result, attempt))
-            self.abort()
+            self.returns = bool(self.watchers) and self._has_unread_items()
+            if not self.returns:
+                self.give_result()
+            self._fail(asyncio.CancelledError)
+
+    def give_result(self) -> None:
+        assert self.attempt is not None
+        self.agenda.interrupt(functools.partial(self.result, self.attempt))
 
     def _retry(self, failure: Failure, lives: set[str]) -> None:
         pieces = self._entangled()
-        may_repeat = not any(piece._has_given_items() for piece in pieces)
+        may_repeat = not any(piece.delivered or piece._has_unread_items() for piece in pieces)
         if may_repeat and self.agenda.budget.allows(failure, self.spent_when_sent, lives):
             self._run_again(pieces, failure)
         else:
             self._originate(failure.error)
 
-    def _has_given_items(self) -> bool:
-        return self.delivered or bool(self.attempt and self.attempt.inbox and self.attempt.inbox.items)
+    def _has_unread_items(self) -> bool:
+        return bool(self.attempt and self.attempt.inbox and self.attempt.inbox.items)
 
     def _entangled(self) -> list[Piece]:
         """Return what must start again with it: the readers that wait for it, and the streams that it has read."""
@@ -189,10 +202,12 @@ class Piece(Sender):
             self._draining, attempt.on_drained = attempt, functools.partial(self._drained, attempt.on_drained)
 
     def _may_have_begun(self) -> bool:
-        waits_for_a_value = len(self.uses) <= len(self.sources) + 1 and not any(
-            source.streams for source in self.sources
-        )
-        return self.state is DONE or bool(self.attempt and self.attempt.taken and not waits_for_a_value)
+        """Return whether a reader may have run a node, though one of the values that it takes has not come."""
+        if self.attempt is None or not self.attempt.taken:
+            return False
+        calls = [node for node in self.plan.nodes if not node.is_internal]
+        takes_all = len(calls) == 1 and all(edge.source == calls[0].id for edge in self.plan.outputs)
+        return self.state is DONE or any(source.streams for source in self.sources) or (bool(calls) and not takes_all)
 
     def _drained(self, also: Any) -> None:
         self._draining = None
@@ -273,7 +288,7 @@ class Piece(Sender):
             del source.readers[self]
             source.name_readers()
             if not succeeded:
-                source.spurned = True
+                source.spurned |= self.has_calls
             elif agenda.executor.keeps:
                 source.keepers += 1
             elif recall.last:
@@ -329,6 +344,10 @@ class Piece(Sender):
 def _ended_lives(failure: Failure, ends: Sequence[tuple[Link | None, Endpoint | None]]) -> set[str]:
     addresses = [(link.address, endpoint) for link, endpoint in ends if link and failure.cause is Cause.DIED]
     return {address.life for address, endpoint in addresses if address and endpoint and endpoint.has_outlived(address)}
+
+
+def used_too_late(name: str) -> Error:
+    return Error(f"The node {name} was dropped before the wait for it began. Keep it until it has been awaited.")
 
 
 def _was_cancelled(name: str, streams: bool) -> Error:

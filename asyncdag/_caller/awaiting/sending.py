@@ -76,6 +76,10 @@ class Sender(Attempter):
     signal: Signal | None = None
     runs = spent_when_sent = 0
     after_fault = False
+    sent_once = False
+    """Whether its attempt is sure to be its last, so that what it is sent need not be kept."""
+    fetched: Attempt | None = None
+    """The first attempt that succeeded."""
     blocker: Self | None = None
     """The source that it is waiting for, in order to be sent."""
 
@@ -150,12 +154,14 @@ class Sender(Attempter):
         """It is called at the moment of sending."""
         agenda, shaped, feeds = self.agenda, self.shaped, self.constants
         assert shaped is not None
+        self.sent_once = shaped.sent_once
         if self.sources:
             if not all(source.is_held() for source in self.sources):
                 raise Stale
-            feeds = [*[self._order(*entry, shaped.sent_once) for entry in self.sources.items()], *feeds]
+            self.sent_once &= all(source.sent_once or source.fetched for source in self.sources)
+            feeds = [*[self._order(*entry) for entry in self.sources.items()], *feeds]
         payloads = [*map(feeds.__getitem__, shaped.fed)]
-        if shaped.sent_once:
+        if self.sent_once:
             for payload in payloads:
                 if type(payload) is BufferPayload:
                     payload.sends_left = 1
@@ -171,10 +177,11 @@ class Sender(Attempter):
         self.runs += 1
         return (attempt.id, self.replicas, context, self.variables), payloads
 
-    def _order(self, source: Self, recall: Recall, sent_once: bool) -> Payload:
+    def _order(self, source: Self, recall: Recall) -> Payload:
         if source.streams:
             return encode((source.key, self.number))
-        recall.last = sent_once and not source.usable and len(source.readers) == 1
+        # A node that has just been dropped may have a reader in the stretch that has yet to be cut.
+        recall.last = self.sent_once and not source.usable and len(source.readers) == 1 and not self.agenda.is_binding()
         return encode((source.key, recall.paths, recall.last, recall.early))
 
     # Its held value

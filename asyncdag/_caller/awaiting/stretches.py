@@ -129,6 +129,9 @@ class Stretches(Agenda):
         self.fetches.append(cone)
         return cone.piece
 
+    def is_binding(self) -> bool:
+        return bool(self.steps or self.fetches)
+
     def cut(self) -> None:
         steps, cones, apart = self.steps, self.fetches[::-1], self.executor.keeps
         self.steps, self.fetches = [], []

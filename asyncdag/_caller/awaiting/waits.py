@@ -12,7 +12,7 @@ from ..._errors import CompileError
 from ..._graph.shapes import BINDER
 from ..._transport import service
 from .agendas import MakeError
-from .pieces import DONE, FAILED, Piece
+from .pieces import DONE, FAILED, Piece, used_too_late
 from .stretches import Ref, Step, Stretches
 
 _binder = BINDER.get  # or each wait would make a bound method
@@ -88,21 +88,25 @@ async def fetch(refs: Sequence[Ref]) -> Any:
 
 def _pieces_for(owner: Stretches, refs: Sequence[Ref]) -> list[Piece]:
     """End the stretch, and return the pieces that bring what the function has not had yet."""
-    pieces, dropped, whole = [], [], []
+    pieces, whole = [], []
+    dropped: dict[Step | None, list[Ref]] = {}
     for ref in refs:
         step, path, cell = ref
         if cell:
             continue
         if step.piece is None and not step.usable:
-            dropped.append(ref)
+            # While the function runs, it may catch one node's exception, and the others have to go on.
+            dropped.setdefault(None if owner.returned else step, []).append(ref)
+        elif step.piece is not None and step.index:
+            raise used_too_late(step.use.name)
         elif path or (step.piece is not None and not step.piece.cells):
             pieces.append(owner.fetch((ref,)))
         else:  # its own piece brings it
             whole.append(step)
             if step.piece is None:
                 step.awaited, step.reader = (ref,), True
-    if dropped:
-        pieces.append(owner.fetch(dropped))
+    for together in dropped.values():
+        pieces.append(owner.fetch(together))
     owner.cut()
     if whole:
         pieces += [step.piece for step in whole if step.piece]
@@ -113,19 +117,20 @@ def _give_up(owner: Stretches, wait: Wait, cancelled: Sequence[Ref]) -> None:
     """End a wait that has not got its values. If it was `cancelled`, so are its nodes, unless others need them."""
     if owner.over or asyncio._get_running_loop() is not owner.loop:
         return
-    if owner.steps or owner.fetches:  # new readers may need them
-        owner.cut()
+    owner.cut()  # new readers may need them
     for piece in wait.pieces:
         piece.watchers.remove(wait)
         owner.touch(piece)
         piece.show()
-        piece.spurned = True
-        if not piece.holds:
+        if not piece.holds and (cancelled or not piece.has_calls):
             piece.cancel()
-    nodes = [step.piece for step, _, _ in cancelled if step.piece is not None]
-    while stopped := [piece for piece in nodes if not (piece.finished or piece.readers or piece.watchers)]:
-        for piece in stopped:  # each may have been all that needed another
+    nodes = {step.piece for step, _, _ in cancelled if step.piece is not None}
+    candidates = list(nodes)
+    while candidates:
+        if not (piece := candidates.pop()).finished:
             piece.cancel()
+            if piece.finished:  # it may have been all that needed another
+                candidates += [source for source in piece.sources if source in nodes]
     owner.flush()
 
 
@@ -164,6 +169,8 @@ class Items:
                     piece.delivered = True
                     return inbox.take()
                 if piece.finished:
+                    if piece.returns:
+                        piece.give_result()
                     raise StopAsyncIteration if piece.error is None else piece.error()
                 if step.owner.due or step.owner.fetches:
                     step.owner.flush()
@@ -210,7 +217,9 @@ class _ItemWatcher:
             return
         piece.watchers.remove(self)
         piece.show()
-        sources = [] if len(piece.uses) > len(piece.sources) else list(piece.sources)
+        if piece.returns:
+            piece.give_result()
+        sources = [] if piece.has_calls else list(piece.sources)
         for ended in (piece, *sources):
             ended.cancel()
         piece.agenda.touch(piece)
@@ -218,8 +227,13 @@ class _ItemWatcher:
 
 
 def close_streams(owner: Stretches, but: object) -> None:
-    """Leave the streams that the function was reading."""
+    """Leave the streams that the function was reading. One that it returned gives its items before any failure."""
+    if isinstance(but, Items):
+        owner.cut()
     pieces: list[Any] = list(owner.pieces)
-    for watcher in [watcher for piece in pieces for watcher in piece.watchers if type(watcher) is _ItemWatcher]:
-        if not (isinstance(but, Items) and but._watcher is watcher):
-            owner.touch(watcher)
+    for piece in pieces:
+        for watcher in piece.watchers:
+            if isinstance(but, Items) and but._watcher is watcher:
+                piece.show()
+            elif type(watcher) is _ItemWatcher:
+                owner.touch(watcher)
