@@ -5,9 +5,11 @@ from ._actor.propagation import propagate
 from ._caller.awaiting.nodes import resolve
 from ._caller.graphs.compiling import compile
 from ._caller.graphs.graphs import Graph
+from ._caller.graphs.metering import enable_prometheus
 from ._caller.handles.actors import Actor
 from ._caller.handles.handles import get_actor, kill, pool, stop
 from ._caller.handles.methods import batch, method
+from ._caller.handles.replicas import replicas
 from ._errors import (
     ActorDiedError,
     BrokenStateError,
@@ -15,6 +17,7 @@ from ._errors import (
     Error,
     GraphClosedError,
     LinkLostError,
+    OverloadedError,
     RecoveryFailed,
     Return,
 )
@@ -35,6 +38,7 @@ __all__ = [
     "GraphClosedError",
     "IncrementalIndex",
     "LinkLostError",
+    "OverloadedError",
     "RecoveryFailed",
     "Return",
     "batch",
@@ -43,6 +47,7 @@ __all__ = [
     "current_state",
     "empty",
     "enable_opentelemetry",
+    "enable_prometheus",
     "get_actor",
     "init",
     "kill",
@@ -51,6 +56,7 @@ __all__ = [
     "persist",
     "pool",
     "propagate",
+    "replicas",
     "resolve",
     "run",
     "shutdown",

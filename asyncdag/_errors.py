@@ -23,6 +23,10 @@ class GraphClosedError(Error):
     """The graph was closed before the execution ended."""
 
 
+class OverloadedError(Error):
+    """The execution was refused, as `max_in_flight` were in flight and `max_waiting` waiting. Nothing of it ran."""
+
+
 class BrokenStateError(Error):
     """A barrier can never open, because an execution of its scope failed or was cancelled."""
 

@@ -85,6 +85,7 @@ class Backend(ForeignGraphs, abc.ABC):
     ip: str
     pickler: type[ValuePickler]
     polls: bool
+    is_one_process = False
     transient = False
     """Whether this process runs a passing task, and so is kept on with nobody to call `shutdown`."""
 

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 from ._caller.deployments.endpoints import Endpoints
 from ._caller.executions.scopes import SharedState
 from ._caller.handles.stopping import Inventory
+from ._caller.pools.directory import Directories
+from ._caller.pools.pools import Pools
 from ._codec.failures import Failure
 from ._codec.values import Picklers
 from ._graph.foreign import ForeignGraphs
@@ -38,6 +40,7 @@ class Session:
         self.inventory = Inventory(backend)
         self._endpoints = Endpoints()
         self._state = StateService(backend)
+        self._directories = Directories(backend)
         self._hubs = Hubs(backend.polls, {OWNER_PORT: OwnerPort(self._state)})
         self._parts: dict[type, object] = {
             Backend: backend,
@@ -45,6 +48,8 @@ class Session:
             Picklers: Picklers(backend.pickler),
             Hubs: self._hubs,
             Endpoints: self._endpoints,
+            Pools: Pools(),
+            Directories: self._directories,
             Inventory: self.inventory,
             SharedState: self._state,
             StateService: self._state,
@@ -58,6 +63,7 @@ class Session:
         finally:
             inventory.actors.clear()
             self._state.close()
+            self._directories.close()
             for endpoint in self._endpoints.all():
                 endpoint.mark_dead(Failure.died(endpoint.spec.name, "asyncdag was shut down"))
             self._hubs.close()

@@ -7,6 +7,7 @@ import logging
 import os
 import time
 from asyncio import Task
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import AsyncGenerator, Coroutine, Hashable, Iterable
 from contextvars import ContextVar
@@ -28,6 +29,7 @@ from .caching import CacheEntry, ResultCache
 from .context import CURRENT, Activity, Around, CallInfo, ExecutionContext, ScopeName, is_destruction
 from .edges import Heading, Inlet, Outlet
 from .forks import exit_child
+from .histograms import BOUNDS
 from .nodes import BoundNode, arguments
 from .producers import Producer
 from .propagation import Propagation
@@ -142,7 +144,7 @@ class Call(Activity):
                     result: Any = self._invoke() if around is None else self._observe(around)
                     if type(result) is CoroutineType or node.awaits(result):
                         result = await result
-                    outputs = node.pack(result) if node.batcher is None else list(result)
+                    outputs = node.pack(result) if node.batcher is None or node.streams else list(result)
                     del result  # so that memory which only the result refers to can be passed on
                     if node.cache is not None and self._entry is not None and not (self.cancelled or node.streams):
                         self._entry.keep(outputs)
@@ -229,9 +231,11 @@ class Call(Activity):
             elif inlet.edge.has_gaps:
                 values.append(payload)
         if node.batcher is not None:
-            args, kwargs = arguments(node.plan, values)
-            (item,) = args or kwargs.values()
-            return node.batcher.submit(self, item, node.pack, self._queued)
+            if node.streams:
+                return self._produce(
+                    node.batcher.stream(self, arguments(node.plan, values), node.pack_item, self._queued)
+                )
+            return node.batcher.submit(self, arguments(node.plan, values), node.pack, self._queued)
         if node.has_templates:
             args, kwargs = arguments(node.plan, values)
             result = getattr(node.actor.instance, node.method)(*args, **kwargs)
@@ -247,7 +251,7 @@ class Call(Activity):
             if outlet.edge.carries is Carries.STREAM:
                 outlet.put(self.heading, None)
                 self.producer.add_reader(outlet)
-        return self.producer.run(self.node.pack_item)
+        return self.producer.run(self.node.pack_item if self.node.batcher is None else list)
 
     async def _observe(self, around: Around) -> Any:
         with around(self.info()):
@@ -355,6 +359,7 @@ class Call(Activity):
         tally.calls += 1
         tally.queued += began - self._queued
         tally.running += running
+        tally.buckets[bisect_left(BOUNDS, running)] += 1
         if context is not None and context[-1] and not node.is_internal:
             number, attempt, _, _, piece, trace = self.execution()
             start = time.time() - (perf_counter() - began)

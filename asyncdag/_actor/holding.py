@@ -112,7 +112,13 @@ class Holdings:
 
     async def _recall_later(self, name: str, one_use: bool, order: Order) -> Any:
         """If the value never comes, the caller cancels this."""
-        attempt_id, waiter = order[0], asyncio.get_running_loop().create_future()
+        while order[0] not in self._values:
+            await self._arrival(order[0])
+            await _running_call().wait_for_room()
+        return self._recall(name, one_use, order)
+
+    async def _arrival(self, attempt_id: int) -> None:
+        waiter = asyncio.get_running_loop().create_future()
         waiters = self._waiting.setdefault(attempt_id, {})
         waiters[waiter] = None
         try:
@@ -121,8 +127,6 @@ class Holdings:
             del waiters[waiter]
             if not waiters:
                 del self._waiting[attempt_id]
-        await _running_call().wait_for_room()
-        return self._recall(name, one_use, order)
 
 
 def _running_call() -> _RunningCall:

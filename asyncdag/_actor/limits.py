@@ -50,8 +50,23 @@ class Limiter:
 
     def lift(self) -> None:
         """Let in all who wait, and all who come later."""
-        self.free += UNLIMITED
+        self.free = max(self.free, 0) + UNLIMITED
         self._grant()
+
+    def when_idle(self, limit: int, callback: Callable[[], object]) -> None:
+        """Take all `limit` slots, after those who wait now, and call when the last has been given back."""
+
+        def take_the_last() -> bool:
+            callback()
+            return True
+
+        def take_the_rest() -> bool:
+            self.free -= limit - 2  # which gives back the one that it was granted, to wait for it
+            self._waiters[take_the_last] = None
+            self._waiters.move_to_end(take_the_last, last=False)
+            return True
+
+        self.enqueue(take_the_rest)
 
     def _grant(self) -> None:
         with self._lock:

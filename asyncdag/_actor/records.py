@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import secrets
 from collections import Counter, OrderedDict, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from .._graph.plans import SitePlan
@@ -21,6 +22,18 @@ class Tally:
     errors: int = 0
     queued: float = 0.0
     running: float = 0.0
+    buckets: dict[int, int] = field(default_factory=lambda: defaultdict(int))
+    """Of the times spent running."""
+
+    def add(self, other: Tally, sign: int = 1) -> Tally:
+        """`other` may be changing, on another thread."""
+        self.calls += sign * other.calls
+        self.errors += sign * other.errors
+        self.queued += sign * other.queued
+        self.running += sign * other.running
+        for index, count in other.buckets.copy().items():
+            self.buckets[index] += sign * count
+        return self
 
 
 class Span(NamedTuple):
@@ -40,6 +53,8 @@ class Record:
     """One graph, however many sites it has on the loop and however many of its caller's loops use it."""
 
     def __init__(self) -> None:
+        self.token = secrets.token_hex(8)
+        """It tells these figures from those of an earlier record of the same graph."""
         self.plans: dict[SiteKey, SitePlan] = {}
         self.users: Counter[SiteKey] = Counter()
         self.tallies: dict[str, Tally] = defaultdict(Tally)

@@ -86,6 +86,6 @@ class Tee:
 
 def too_late(name: str) -> Error:
     return Error(
-        f"The stream of {name} has given its first item, so it can have no new reader. "
+        f"The stream of {name} has given its first item, or has ended, so it can have no new reader. "
         "Bind all of its readers before any of them reads, or keep its items in a list."
     )

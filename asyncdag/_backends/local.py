@@ -219,6 +219,7 @@ class LocalBackend(Backend):
     name = node = "local"
     ip = "127.0.0.1"
     pickler = _Pickler
+    is_one_process = True
     polls = False  # the threads would only take the GIL from each other
 
     def __init__(self, namespace: str) -> None:

@@ -77,6 +77,8 @@ class Binding:
     copy: bool = True
     readonly: bool = False
     spread: bool = False
+    key: int | Placeholder[Any] | None = None
+    """A key's digest, or what will give the key."""
     trace: Trace | None = field(default_factory=TRACE.get)
     order: int = field(default_factory=itertools.count().__next__)
     written: tuple[tuple[Template, ...], dict[str, Template], tuple[Template, ...]] | None = None

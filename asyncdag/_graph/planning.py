@@ -7,16 +7,23 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
+from .._codec.payloads import Payload
+from .._codec.values import capture
 from .._errors import CompileError
-from .placeholders import Binding, Foreign, Path, Target, origin
-from .plans import CALLER, Carries, Edge, Node, Plan, Site
+from .placeholders import Binding, Foreign, Path, Placeholder, Target, origin
+from .plans import CALLER, Carries, Edge, Key, Node, Plan, Site
 from .templates import Hole, Slot, Template, holes, substitute
 from .tracing import Traced
 
 LANES = 32
 """The most choices of a replica that a plan makes for one pool's spread nodes, unless the pool is larger. Further
 nodes take turns with them, as every message of an attempt carries all of its choices."""
+
+Lane: TypeAlias = tuple[str, int] | None
+"""The nodes on a pool that share a choice of a replica. `None` is for all that ask for nothing else."""
+SPREAD, KEYED, RECALLED = "spread", "keyed", "recalled"
 
 
 @dataclass
@@ -40,9 +47,11 @@ class Planner:
         self._names = _numbered([binding.name for binding in self._bindings])
         self.targets: list[Target] = []
         """A pool is there once for each choice of a replica."""
-        self._target_ids: dict[tuple[Hashable, int | None], int] = {}
-        """By key and lane. The nodes that are not spread share the lane `None`."""
+        self._target_ids: dict[tuple[Hashable, Lane], int] = {}
+        """By key and lane."""
         self._spread: Counter[Hashable] = Counter()
+        self._keys: list[Key] = []
+        self._key_lanes: dict[Payload, int] = {}
         self._sites: dict[tuple[int | None, str | None], int] = {}
         # For each node, and the caller: what it takes from each source.
         self._inlets: dict[int, dict[tuple[int, bool], _Inlet]] = defaultdict(dict)
@@ -78,11 +87,14 @@ class Planner:
                 nodes.append(Node(node, self._names[node], sites[site].actor, site, method.name, *ends, *traits))
         feeds, outputs = tuple(outlets[CALLER]), tuple(inlets[CALLER])
         spreads: dict[Hashable, tuple[int, ...]] = defaultdict(tuple)
-        for (key, lane), target in self._target_ids.items():
-            if lane is not None and lane >= 0:
-                spreads[key] += (pools[target],)
-        title = self._traced.name, self._traced.signature
-        return Plan(*title, sites, tuple(nodes), feeds, outputs, result, sequential, tuple(spreads.values()))
+        keys = {}
+        for (pool, lane), target in self._target_ids.items():
+            if lane is not None and lane[0] == SPREAD:
+                spreads[pool] += (pools[target],)
+            elif lane is not None and lane[0] == KEYED:
+                keys[pools[target]] = self._keys[lane[1]]
+        title, choices = (self._traced.name, self._traced.signature), (tuple(spreads.values()), keys)
+        return Plan(*title, sites, tuple(nodes), feeds, outputs, result, sequential, *choices)
 
     def _place(self, binding: Binding, default: str | None) -> int:
         if isinstance(binding.callee, Foreign):
@@ -101,11 +113,20 @@ class Planner:
             self.targets.append(target)
         return self._sites.setdefault((self._target_ids[key], group), len(self._sites))
 
-    def _lane(self, binding: Binding, target: Target) -> int | None:
-        if not (binding.spread and target.pooled):
+    def _lane(self, binding: Binding, target: Target) -> Lane:
+        if not target.pooled or (binding.key is None and not binding.spread):
             return None
-        self._spread[target.key] += 1
-        return (self._spread[target.key] - 1) % max(LANES, len(target.replicas))
+        if binding.key is None:
+            self._spread[target.key] += 1
+            return SPREAD, (self._spread[target.key] - 1) % max(LANES, len(target.replicas))
+        if isinstance(binding.key, Placeholder):
+            source, path = origin(binding.key)
+            key = Key(self._ids[source] if isinstance(source, Binding) else CALLER, path)
+        else:
+            key = Key(None, digest=binding.key)
+        if (lane := self._key_lanes.setdefault(capture(key), len(self._keys))) == len(self._keys):
+            self._keys.append(key)
+        return KEYED, lane
 
     def _inlet(self, source: int, target: int, carries: Carries) -> _Inlet:
         """Find or add an edge. One that brings a value is a signal too; a stream or a turn is not."""

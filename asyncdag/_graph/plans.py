@@ -7,6 +7,7 @@ is still running or on its way.
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
 import inspect
@@ -92,6 +93,13 @@ class Node(NamedTuple):
         return self.method in (RECALL, TEE)
 
 
+class Key(NamedTuple):
+    source: int | None
+    """The node whose value has it, or `CALLER` for the inputs. If `None`, it is a constant."""
+    path: Path = ()
+    digest: int | None = None
+
+
 class SitePlan(NamedTuple):
     """One site's part of a plan."""
 
@@ -118,6 +126,8 @@ class Plan:
     sequential: bool = False
     spreads: tuple[tuple[int, ...], ...] = ()
     """For each pool that has spread nodes: their choices of a replica, any of which will do for any of them."""
+    keys: Mapping[int, Key] = dataclasses.field(default_factory=dict)
+    """For each choice of a replica that goes by a key."""
     awaits: bool = False
     """Whether it is a piece of a graph whose function awaits, or the outline of one, which may have cycles."""
 

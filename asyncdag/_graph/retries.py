@@ -1,4 +1,4 @@
-"""Whether an execution is tried again, and in which scope."""
+"""Whether an execution may wait, and whether it is tried again: when, and in which scope."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from .._codec.failures import Failure
 from .._errors import RecoveryFailed
+
+_MAX_DOUBLINGS = 20
 
 
 class Verdict(enum.Enum):
@@ -20,6 +22,12 @@ class Verdict(enum.Enum):
 class Policy(NamedTuple):
     retries: int = 0
     retry_on: tuple[type[BaseException], ...] = ()
+    backoff: float = 0.0
+    max_waiting: int | None = None
+
+    def delay(self, spent: int, chance: float) -> float:
+        """Return the wait before the retry that has just been `spent`, given a random number from 0 to 1."""
+        return self.backoff * 2.0 ** min(spent - 1, _MAX_DOUBLINGS) * (0.5 + chance)
 
     def decide(self, failure: Failure, spent: int, *, own_scope: bool, delivered: bool) -> Verdict:
         """`spent` counts the retries so far, and `delivered` says that the caller has had an item of the stream."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._codec.values import capture, restore
 from .placeholders import Binding, Foreign, Inputs, Path, Placeholder, Target
-from .planning import Planner
+from .planning import RECALLED, Lane, Planner
 from .plans import CALLER, RECALL, TEE, Carries, Edge, Node, Plan
 from .specs import MethodSpec
 from .templates import Hole, Nest, Template
@@ -33,7 +33,7 @@ Words: TypeAlias = tuple[Any, ...]
 """The `Source`s that the function takes, after their number. Then for each call, last first: the key of its `Use`,
 its `Form`, and the `Source`s of the nodes that it takes. It is flat, as it is made and hashed for every piece."""
 RecallShape: TypeAlias = tuple[str, int | None, bool]
-"""The key of the held node's `Use`, a negative lane if that was spread, and whether it is a shared stream."""
+"""The key of the held node's `Use`, a lane if it is off the execution's replica, and if it is a shared stream."""
 Shape: TypeAlias = tuple[Words, bool, tuple[RecallShape, ...]]
 """The second says whether the last call's value is held."""
 
@@ -53,12 +53,18 @@ class Use:
     copy: bool = True
     readonly: bool = False
     spread: bool = False
+    keyed: bool = False
+    eager: bool = False
+    """For a stream: whether it runs to its end even if nothing reads it, as in a fixed graph."""
 
 
 class Binder(Protocol):
     """An awaiting execution, as the code of its function finds it."""
 
     def bind(self, use: Use, args: tuple[Any, ...], kwargs: dict[str, Any], after: tuple[object, ...]) -> Any: ...
+
+    def set_key(self, node: Any, key: object) -> None:
+        """Give a node that has just been bound its key's digest, or the node that will give its key."""
 
     def adopt(self, foreign: object) -> Any:
         """Return a node, or a list of values, for a node of the backend's own kind of graph."""
@@ -88,7 +94,9 @@ class PiecePlan(NamedTuple):
     pinned: list[tuple[int, int]]
     """The choices of a replica that are the execution's, each with the index of its target."""
     recalled: list[tuple[int, int]]
-    """Those that follow a spread node's, each with the index of its recall."""
+    """Those that follow a held node's, each with the index of its recall."""
+    keyed: list[tuple[int, int]]
+    """Those that go by a key, each with the index of its call, last first."""
 
 
 def plan_piece(
@@ -104,13 +112,16 @@ class _PiecePlanner(Planner):
         outputs, calls = _parse(words)
         self._inputs: Placeholder[Any] = Placeholder(Inputs(None))
         self._recalls = [_binding(use, (Hole(self._inputs[0]),), {}, method=RECALL) for use in uses[: len(recalls)]]
-        self._lanes = {binding: lane for binding, (_, lane, _) in zip(self._recalls, recalls, strict=True)}
+        lanes = [None if lane is None else (RECALLED, lane) for _, lane, _ in recalls]
+        self._lanes: dict[Binding, Lane] = dict(zip(self._recalls, lanes, strict=True))
         self._may_be_held_up = any(shared for _, _, shared in recalls)
         self._gaps: dict[Binding, tuple[Template, ...]] = {}
         self._gap_slots: dict[int, tuple[Template, ...]] = {}
         self._calls: dict[int, Binding] = {}
         for index in reversed(range(len(calls))):
             self._calls[index] = self._call(uses[-1 - index], *calls[index])
+            if uses[-1 - index].keyed:
+                self._calls[index].key = index  # in place of its digest, which each execution has its own of
         bindings, names = [*self._recalls, *self._calls.values()], [name(use) for use in uses]
         self._tee = None
         if self._holds and uses[-1].streams:
@@ -135,7 +146,7 @@ class _PiecePlanner(Planner):
         binding.after = tuple(holes)
         return binding
 
-    def _lane(self, binding: Binding, target: Target) -> int | None:
+    def _lane(self, binding: Binding, target: Target) -> Lane:
         if binding not in self._lanes:
             self._lanes[binding] = (
                 self._lanes[self._calls[0]] if binding is self._tee else super()._lane(binding, target)
@@ -166,10 +177,15 @@ class _PiecePlanner(Planner):
         firsts = {plan.sites[node.site].target: node.id for node in reversed(nodes)}
         pooled = [(lane, target) for (_, lane), target in self._target_ids.items() if self.targets[target].pooled]
         return PiecePlan(
-            dataclasses.replace(plan, nodes=tuple(nodes), awaits=True),
+            dataclasses.replace(plan, nodes=tuple(nodes), keys={}, awaits=True),
             [firsts[target] for target in range(len(self.targets))],
             [(position, target) for position, (lane, target) in enumerate(pooled) if lane is None],
-            [(position, firsts[target]) for position, (lane, target) in enumerate(pooled) if lane and lane < 0],
+            [
+                (position, firsts[target])
+                for position, (lane, target) in enumerate(pooled)
+                if lane and lane[0] == RECALLED
+            ],
+            [(position, key.digest or 0) for position, key in plan.keys.items()],
         )
 
     def _with_gaps(self, node: Node) -> Node:
@@ -199,7 +215,7 @@ def _binding(use: Use, args: tuple[Template, ...], kwargs: dict[str, Template], 
     """With a `method`, it is a node of the library's, on the loop that the use's own would be on."""
     callee = use.callee
     if method is None:
-        return Binding(callee, args, kwargs, (), use.group, use.copy, use.readonly, use.spread, None)
+        return Binding(callee, args, kwargs, (), use.group, use.copy, use.readonly, use.spread, trace=None)
     if isinstance(callee, Foreign):
         return Binding(dataclasses.replace(callee, call=method), args, kwargs, trace=None)
     target, spec = callee

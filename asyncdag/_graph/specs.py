@@ -20,7 +20,7 @@ BATCH_MARK = "__asyncdag_batch__"
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _ANYTHING = tuple(inspect.signature(lambda *args, **kwargs: None).parameters.values())
-_ONE_ITEM = (inspect.Parameter("item", inspect.Parameter.POSITIONAL_ONLY),)
+_SOME_ITEMS = (inspect.Parameter("item", inspect.Parameter.POSITIONAL_ONLY), *_ANYTHING)
 
 
 class Batching(NamedTuple):
@@ -95,16 +95,29 @@ def _describe_method(cls: type, name: str, chain: list[object]) -> MethodSpec:
     # Only the outermost layer says what a call may pass: a decorator can add parameters, or supply them.
     parameters = _parameters(chain[0], follow_wrapped=False)
     if batching:
-        decorated = any(type(layer) not in (classmethod, staticmethod) for layer in chain[:-1])
         parameters = _parameters(chain[0], follow_wrapped=True)
-        takes_one = len(parameters) == 1 and parameters[0].kind in _POSITIONAL
-        if streams or not (takes_one or decorated):
-            raise TypeError(f"{cls.__name__}.{name} is a batch method, so it must take one list and return a list.")
-        parameters = parameters if takes_one else _ONE_ITEM
+        if _is_decorated(chain) and not (len(parameters) == 1 and parameters[0].kind in _POSITIONAL):
+            parameters = _SOME_ITEMS
+        elif not parameters or any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
+            raise TypeError(
+                f"{cls.__name__}.{name} is a batch method, so it must take one list for each of its named parameters."
+            )
     # Defaults stay behind: they could name what another process cannot import.
     signature = inspect.Signature([p if p.default is p.empty else p.replace(default=None) for p in parameters])
     group, readonly = _mark(chain, GROUP_MARK), _mark(chain, READONLY_MARK) is True
     return MethodSpec(name, signature, group, streams, batching, readonly, positional_counts(signature))
+
+
+def _is_decorated(chain: list[object]) -> bool:
+    return any(type(layer) not in (classmethod, staticmethod) for layer in chain[:-1])
+
+
+def batch_signature(cls: type, name: str) -> inspect.Signature | None:
+    """Return what a batch method's items are bound to, defaults and all. `None` says to pass them on as they come."""
+    chain = layers(inspect.getattr_static(cls, name))
+    parameters = _parameters(chain[0], follow_wrapped=True)
+    takes_one = len(parameters) == 1 and parameters[0].kind in _POSITIONAL
+    return inspect.Signature(parameters) if takes_one or not _is_decorated(chain) else None
 
 
 def _mark(chain: list[object], name: str) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from .._actor.context import Around
 from .._parts import ProcessPart
@@ -23,9 +23,20 @@ class Observer(Protocol):
     def end(self, error: BaseException | None) -> None: ...
 
 
+class Meter(Protocol):
+    """Counts the executions of one graph or method."""
+
+    started: int
+    retries: int
+
+    def end(self, seconds: float, error: BaseException | None) -> None: ...
+
+
 class Observers(ProcessPart):
     def __init__(self) -> None:
         self.start: Callable[[str, str], Observer] | None = None
         """Is given the name of the graph or method, and the execution's id."""
+        self.meter_for: Callable[[Any, Any], Meter] | None = None
+        """Is given an executor and its targets."""
         self.relay: Callable[[], Callable[[], AbstractContextManager[object]]] | None = None
         """Returns what the actor is to start a `.remote()` call's execution in."""

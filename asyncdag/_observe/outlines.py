@@ -30,7 +30,7 @@ class Outline:
         self._sites: dict[tuple[str, str | None, bool], int] = {}
         self._arrows: dict[tuple[str | None, str | None, Carries], None] = {}
         self.pools: dict[str, int] = {}
-        """The size of each, by its name."""
+        """The size that each had when it was last seen, by its name."""
         self._targets: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
     def _numbered(self, name: str) -> str:

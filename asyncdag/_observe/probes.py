@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import anyio
@@ -60,7 +60,31 @@ def _records(loop: ActorLoop, graph: int) -> list[Record]:
 def read_tallies(loop: ActorLoop, graph: int) -> Iterator[tuple[str, Tally]]:
     for record in _records(loop, graph):
         for node, tally in record.tallies.copy().items():
-            yield node, dataclasses.replace(tally)
+            yield node, Tally().add(tally)
+
+
+class Reading(NamedTuple):
+    """One node's figures on one loop."""
+
+    graph: int
+    node: str
+    record: str
+    tally: Tally
+    in_flight: int
+
+
+async def read_graphs(process: ActorProcess, graphs: Collection[int]) -> list[Reading]:
+    readings = []
+    for loop in list(process.loops.values()):
+        in_flight: Counter[tuple[int, str]] = Counter()
+        for site in list(loop.sites.values()):
+            for runner in site.runners.values() if site.graph in graphs else ():
+                in_flight[site.graph, runner.node.name] += 0 if runner.node.is_internal else len(runner.calls)
+        for graph in graphs:
+            for record in _records(loop, graph):
+                for node, tally in record.tallies.copy().items():
+                    readings.append(Reading(graph, node, record.token, Tally().add(tally), in_flight[graph, node]))
+    return readings
 
 
 def take_spans(trace: int, loop: ActorLoop, graph: int) -> Iterator[Span]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from types import MappingProxyType
 
+from .._actor.histograms import percentile
 from .._actor.records import Tally
 from .._graph.plans import Plan
 from .diagrams import loop_name, one_line, table
@@ -26,6 +28,12 @@ class NodeStatistics:
     """Seconds, over all calls, from having their inputs to having a slot."""
     running: float
     """Seconds, over all calls, from start to end."""
+    p50: float
+    p90: float
+    p99: float
+    """Seconds from start to end that this percentage of the calls took at most, to within a third."""
+    replicas: Mapping[str, NodeStatistics] = field(hash=False)
+    """If it runs on a pool, the same for each replica."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,31 +43,37 @@ class Statistics:
     """For each actor whose figures are missing, why."""
 
     def __repr__(self) -> str:
-        rows = [("node", "calls", "errors", "mean queued", "mean running")]
+        rows = [("node", "calls", "errors", "mean queued", "mean running", "p99 running")]
         for name, node in self.nodes.items():
             means = [
                 f"{1000 * total / node.calls:.3f} ms" if node.calls else "" for total in (node.queued, node.running)
             ]
-            rows.append((one_line(name), str(node.calls), str(node.errors), means[0], means[1]))
+            tail = f"{1000 * node.p99:.3f} ms" if node.calls else ""
+            rows.append((one_line(name), str(node.calls), str(node.errors), means[0], means[1], tail))
         return "\n".join([table(rows), *self.unanswered])
 
 
-def sum_tallies(plan: Plan, tallies: Iterable[tuple[str, Tally]], unanswered: tuple[str, ...]) -> Statistics:
-    by_node: dict[str, list[Tally]] = defaultdict(list)
-    for name, tally in tallies:
-        by_node[name].append(tally)
-    nodes = {
-        node.name: NodeStatistics(
-            node.actor,
-            plan.sites[node.site].group,
-            sum(tally.calls for tally in by_node[node.name]),
-            sum(tally.errors for tally in by_node[node.name]),
-            sum(tally.queued for tally in by_node[node.name]),
-            sum(tally.running for tally in by_node[node.name]),
-        )
-        for node in plan.nodes
-    }
+def sum_tallies(
+    plan: Plan, tallies: Mapping[str, Iterable[tuple[str, Tally]]], pools: Container[str], unanswered: tuple[str, ...]
+) -> Statistics:
+    """`tallies` has those of each actor, by its name."""
+    by_node: dict[str, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
+    for actor, some in tallies.items():
+        for name, tally in some:
+            by_node[name][actor].add(tally)
+    nodes = {}
+    for node in plan.nodes:
+        place, by_actor = (node.actor, plan.sites[node.site].group), by_node[node.name]
+        replicas = {actor: _figures(actor, place[1], tally, {}) for actor, tally in by_actor.items()}
+        total = functools.reduce(Tally.add, by_actor.values(), Tally())
+        nodes[node.name] = _figures(*place, total, replicas if node.actor in pools else {})
     return Statistics(MappingProxyType(nodes), unanswered)
+
+
+def _figures(actor: str, group: str | None, tally: Tally, replicas: dict[str, NodeStatistics]) -> NodeStatistics:
+    p50, p90, p99 = (percentile(tally.buckets, share) for share in (0.5, 0.9, 0.99))
+    totals = tally.calls, tally.errors, tally.queued, tally.running
+    return NodeStatistics(actor, group, *totals, p50, p90, p99, replicas)
 
 
 @dataclass(frozen=True)

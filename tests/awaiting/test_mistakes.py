@@ -214,3 +214,11 @@ async def test_a_sequential_graph_cannot_await():
 
     with pytest.raises(asyncdag.CompileError, match="sequential"):
         await asyncdag.compile(pipeline, sequential=True)
+
+
+async def test_a_node_given_to_asyncio_wait(a):
+    async def pipeline():
+        await asyncio.wait([a.echo.bind()])
+
+    with pytest.raises(asyncdag.CompileError, match="ensure_future"):
+        await run(pipeline)

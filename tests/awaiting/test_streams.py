@@ -287,3 +287,27 @@ async def test_a_slow_caller_gets_every_item_before_a_streams_ending(a, key, for
         except Boom:
             seen.append("raised")
     assert seen == [0, 1, 2, 3, 4, "raised" if type(ending) is Boom else "last"]
+
+
+async def test_a_streams_exception_is_shown_once_for_all_of_its_readers(a, b, key):
+    async def pipeline():
+        stream = a.count.bind(key, 2, Boom("midway"))
+        b.collect.bind(stream)
+        try:
+            return await collect(stream)
+        except Boom:
+            return "fallback"
+
+    assert await run(pipeline) == "fallback"
+
+
+async def test_a_stream_whose_wait_was_cancelled_says_so(a, key):
+    async def pipeline():
+        stream = aiter(a.generate.bind(gated, key, 1))
+        wait = start(anext(stream))
+        await a.until(key, "start")
+        await cancel(wait)
+        await anext(stream)
+
+    with pytest.raises(asyncdag.Error, match="wait for an item failed or was cancelled"):
+        await run(pipeline)

@@ -4,8 +4,8 @@ import asyncdag
 
 NAMES = """
     Actor ActorDiedError BrokenStateError CompileError Error Graph GraphClosedError IncrementalIndex LinkLostError
-    RecoveryFailed Return batch compile current current_state empty enable_opentelemetry get_actor init kill method
-    open_state persist pool propagate resolve run shutdown stop when
+    OverloadedError RecoveryFailed Return batch compile current current_state empty enable_opentelemetry get_actor
+    init kill method enable_prometheus open_state persist pool propagate replicas resolve run shutdown stop when
 """
 
 

@@ -12,7 +12,7 @@ import concurrent.futures
 import contextvars
 import functools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from threading import get_ident
 from typing import Protocol, TypeAlias
 
@@ -20,8 +20,10 @@ from ..._codec.failures import SHUT_DOWN, Failure
 from ..._transport import service
 from ..._transport.links import Link
 from ..._transport.writing import WriteScheduler
-from ..deployments.endpoints import Callee, Endpoint
+from ..deployments.endpoints import Endpoint
 from ..executions.executions import Execution
+from ..pools.members import Member
+from ..pools.pools import Pool
 from .budgets import Budget
 from .executors import AwaitingExecutor
 
@@ -57,7 +59,7 @@ class Agenda(abc.ABC):
         """Those that have not been retired."""
         self.unshown: dict[Due, MakeError] = {}
         """The failures that no wait has met, by the piece that each began in."""
-        self.pins: dict[object, tuple[int, Endpoint]] = {}
+        self.pins: dict[Pool, Member] = {}
         """For each pool, the replica that its nodes share unless they are spread."""
 
     @abc.abstractmethod
@@ -96,21 +98,19 @@ class Agenda(abc.ABC):
 
     # Pools
 
-    def pin(self, pool: Callee, after_fault: bool) -> int:
-        previous = None
-        if pool.key in self.pins:
-            previous, replica = self.pins[pool.key]
-            if replica.death is None and not (replica.suspect or after_fault):  # it may still be starting
-                return previous
-            replica.busy -= 1
-        choice = pool.pick(previous)
-        self.pins[pool.key] = choice, pool.replicas[choice]
-        pool.replicas[choice].busy += 1
-        return choice
+    def pin(self, pool: Pool, avoid: Collection[Member] | None = None) -> Member:
+        """Return the replica that the pool's nodes share. After a failure, think again, with some to `avoid`."""
+        previous = self.pins.get(pool)
+        if previous is not None and avoid is None and previous.endpoint.death is None and not previous.endpoint.suspect:
+            return previous  # even if it is still starting
+        member = self.pins[pool] = pool.claim(previous, avoid or ())
+        if previous is not None:
+            previous.unclaim()
+        return member
 
     def unpin(self) -> None:
         while self.pins:
-            self.pins.popitem()[1][1].busy -= 1
+            self.pins.popitem()[1].unclaim()
 
     # Lost links
 

@@ -18,10 +18,11 @@ from ..._graph.placeholders import MAX_NODES, Binding, Placeholder, origin
 from ..._graph.shapes import CONSTANT, GAP, NODE, Use
 from ..._graph.templates import Hole, Slot, Template, fill, substitute
 from ..._parts import parts
+from ..._routing.keys import digest
 from ..._transport.ownership import hand_over
 from ..executions.executions import Execution
 from .nodes import NODES, Node, StreamNode, WholeNode
-from .pieces import DONE
+from .states import DONE
 from .stretches import AFTER, Ref, Step, Stretches
 from .waits import check_owner
 
@@ -84,6 +85,20 @@ class Binder(Execution):
             node = WholeNode()
         node._ref = step, (), []
         return node
+
+    def set_key(self, node: Node, key: object) -> None:
+        step = node._ref[0]
+        try:
+            if isinstance(key, Symbolic):
+                source, _, cell = ref = self._ref_of(key, step.use)
+                if source.use.streams:
+                    raise TypeError(f"{source.use.name} is a stream, so it cannot be the key of {step.use.name}.")
+                key = digest(cell[0]) if cell else self.stretches.fetch((ref,))
+        except BaseException:
+            self.stretches.steps.pop()
+            self.stretches.live -= 1
+            raise
+        step.key = key
 
     def _check_room(self, use: Use) -> None:
         stretches = self.stretches

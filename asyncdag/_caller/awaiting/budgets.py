@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 from ..._codec.failures import Failure
 from ..._graph.retries import Policy, Verdict
+from ..._transport.links import Link
+from ..deployments.endpoints import Endpoint
 
 
 class Budget:
@@ -31,3 +33,8 @@ class Budget:
             if failure.is_fault:
                 self._lives, self._spent_at_last_fault = self._lives | lives, self.spent
         return True
+
+
+def ended_lives(ends: Sequence[tuple[Link | None, Endpoint | None]]) -> set[str]:
+    addresses = [(link.address, endpoint) for link, endpoint in ends if link]
+    return {address.life for address, endpoint in addresses if address and endpoint and endpoint.has_outlived(address)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import threading
 import weakref
 from collections.abc import Sequence
@@ -12,7 +11,6 @@ from typing import Protocol
 from ..._graph.plans import Plan
 from ..._graph.retries import Policy
 from ..._graph.shapes import PiecePlan, Shape, Use, plan_piece
-from ..._graph.templates import Constant
 from ..._observe import timelines
 from ..._observe.outlines import Outline
 from ..deployments.endpoints import Callee, Targets
@@ -35,7 +33,7 @@ class Shaped:
     """A shape's executor. It is closed when neither the cache nor a piece has it."""
 
     def __init__(self, planned: PiecePlan, graph: Executor) -> None:
-        self.plan, self.target_nodes, self.pinned, self.recalled = planned
+        self.plan, self.target_nodes, self.pinned, self.recalled, self.keyed = planned
         self.executor = executor = Executor(self.plan, graph.policy, within=graph.program)
         self.fed = [edge.target for edge in self.plan.feeds]
         self.last_site = self.plan.nodes[-1].site
@@ -47,16 +45,14 @@ class Shaped:
 
 
 class AwaitingExecutor(Executor):
-    def __init__(
-        self, name: str, signature: inspect.Signature, group: str | None, policy: Policy, max_in_flight: int
-    ) -> None:
-        empty = Plan(name, signature, (), (), (), (), Constant(None), awaits=True)
-        super().__init__(empty, policy, max_in_flight=max_in_flight)
+    def __init__(self, plan: Plan, group: str | None, policy: Policy, max_in_flight: int) -> None:
+        """Of the plan, only the name and the signature count."""
+        super().__init__(plan, policy, max_in_flight=max_in_flight)
         self.group = group
         self.shapes: dict[Shape, Shaped] = {}
         self.running: dict[int, Running] = {}
         self.traced: dict[int, timelines.Piece] = {}
-        self._outline = Outline(empty, group)
+        self._outline = Outline(plan, group)
         self._members: weakref.WeakSet[Executor] = weakref.WeakSet()
         self._cached_nodes = 0
         self._lock = threading.RLock()
@@ -66,13 +62,17 @@ class AwaitingExecutor(Executor):
             self.check_open()
             if shape in self.shapes:
                 return self.shapes[shape]
-            shaped = Shaped(plan_piece(self.plan.name, shape, uses, self._outline.name, self.group), self)
-            self._outline.add_edges(shaped.plan)
+            shaped = Shaped(plan_piece(self.plan.name, shape, uses, self._name, self.group), self)
+            if self.plan.awaits:
+                self._outline.add_edges(shaped.plan)
             self._members.add(shaped.executor)
             self._cached_nodes += len(shaped.plan.nodes)
             self._make_room()
             self.shapes[shape] = shaped
         return shaped
+
+    def _name(self, use: Use) -> str:
+        return self._outline.name(use)
 
     def _make_room(self) -> None:
         """Drop the oldest shapes. One that has been used again gets a second chance."""
@@ -96,12 +96,12 @@ class AwaitingExecutor(Executor):
         with self._lock:
             return self._outline.plan()
 
-    def pools(self) -> dict[str, int]:
-        return self._outline.pools.copy()
-
     def named(self, targets: Targets) -> list[tuple[str, Callee]]:
         with self._lock:
             return self._outline.targets()
+
+    def pool_sizes(self) -> dict[str, int]:
+        return self._outline.pools.copy()
 
     def members(self) -> list[Executor]:
         with self._lock:

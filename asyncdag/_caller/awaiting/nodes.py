@@ -50,6 +50,10 @@ class Node(Symbolic):
     def __getattr__(self, name: str) -> Node:
         if name.startswith("_"):
             raise AttributeError(f"A node cannot select the private attribute {name!r}.")
+        if name == "add_done_callback":
+            raise CompileError(
+                f"{self!r} is no future. Give asyncio.wait the task that asyncio.ensure_future(node) makes."
+            )
         return _Selection(self, (True, name))
 
     __hash__ = object.__hash__

@@ -6,31 +6,18 @@ So one attempt, with its one outcome, serves them all. What the function awaits 
 from __future__ import annotations
 
 import asyncio
-import enum
+import contextvars
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
-from ..._codec.failures import Cause, Failure
-from ..._errors import Error
-from ..._transport.links import Link
-from ..deployments.attempts import Attempt
-from ..deployments.endpoints import Endpoint
+from ..._codec.failures import Failure
+from ..._routing.keys import digest
+from ..deployments.deployments import RETIRED
 from .agendas import Agenda, MakeError
+from .budgets import ended_lives
 from .sending import Sender, Stale
-
-
-class State(enum.Enum):
-    WAITING = enum.auto()
-    """For its sources to be sent."""
-    RUNNING = enum.auto()
-    STUMBLED = enum.auto()
-    """Its attempt has not succeeded, and what follows has yet to be decided."""
-    DONE = enum.auto()
-    FAILED = enum.auto()
-
-
-WAITING, RUNNING, STUMBLED, DONE, FAILED = State
+from .states import DONE, FAILED, RUNNING, STUMBLED, WAITING, used_too_late, was_cancelled
 
 
 class Watcher(Protocol):
@@ -49,11 +36,14 @@ class Piece(Sender):
     error: MakeError | None = None
     cancelled = shown = spurned = delivered = False
     """`spurned` says that a reader has failed or been cancelled, and `delivered` that the function has had an item."""
+    summary: str | None = None
+    """Of the exception that its attempt ended in."""
+    shown_endings: frozenset[str | None] = frozenset()
+    """For a stream: the summaries of the exceptions that its readers have shown, which may be its own."""
     keepers = 0
     """How many finished readers may need it again, to be rebuilt."""
     _settled = False
     _raised: BaseException | None = None
-    _draining: Attempt | None = None
 
     def __init__(self, agenda: Agenda) -> None:
         super().__init__(agenda)
@@ -80,7 +70,7 @@ class Piece(Sender):
                 self._recover()
         if not (self.watchers or self.readers):
             self._review()
-        if self.state is WAITING and (not self.sources or self._can_be_sent()) and self._draining is None:
+        if self.state is WAITING and not self.pauses and (not (self.sources or self.digests) or self._can_be_sent()):
             self.state = RUNNING
             try:
                 self.send(self._hear)
@@ -102,8 +92,38 @@ class Piece(Sender):
                 return False
             if (failure := self.agenda.why_lost(source.link, source.endpoint, self)) is None:
                 return False
-            source._retry(failure, _ended_lives(failure, [(source.link, source.endpoint)]))
-        return self.blocker is None
+            lives, source.link = ended_lives([(source.link, source.endpoint)]), None  # there is nothing to release
+            source._retry(failure, lives)
+        return self.blocker is None and (not self.digests or self._has_keys())
+
+    def key_pieces(self) -> list[Piece]:
+        """Return those that bring the keys which it has yet to take."""
+        return [piece for piece in self.digests.values() if type(piece) is Piece]
+
+    def notify(self, piece: Piece) -> bool:
+        """As a watcher of one of those."""
+        self.agenda.touch(self)
+        return False
+
+    def _has_keys(self) -> bool:
+        pieces = self.key_pieces()
+        if failed := [piece.error for piece in pieces if piece.error is not None]:
+            self._fail(failed[0])
+        if failed or any(piece.fetched is None for piece in pieces):
+            return False
+        try:
+            self.digests = {call: p.as_key() if type(p) is Piece else p for call, p in self.digests.items()}
+        except Exception as error:
+            self._hear(error)
+            return False
+        for piece in pieces:
+            piece.watchers.remove(self)
+            self.agenda.touch(piece)
+        return True
+
+    def as_key(self) -> int | None:
+        assert self.fetched is not None
+        return digest(self.result(self.fetched))
 
     def _hear(self, error: BaseException | None) -> None:
         """Its attempt has concluded, or begun its stream, or could not be sent."""
@@ -145,6 +165,7 @@ class Piece(Sender):
 
     def _recover(self) -> None:
         attempt, raised, self._raised = self.attempt, self._raised, None
+        self.unload()
         if type(raised) is Stale:
             self._reset()
         elif raised is not None:
@@ -152,7 +173,7 @@ class Piece(Sender):
         elif attempt is not None and attempt.failure is not None:
             failure = attempt.failure
             if attempt.taken:
-                self._retry(failure, _ended_lives(failure, [(p.link, p.endpoint) for p in attempt.route.placements]))
+                self._retry(failure, ended_lives([(p.link, p.endpoint) for p in attempt.route.placements]))
             elif self.may_go_elsewhere(attempt):
                 self._run_again(self._entangled(), failure)
             else:
@@ -172,7 +193,10 @@ class Piece(Sender):
         may_repeat = not any(piece.delivered or piece._has_unread_items() for piece in pieces)
         if may_repeat and self.agenda.budget.allows(failure, self.spent_when_sent, lives):
             self._run_again(pieces, failure)
+            if delay := self.agenda.execution.note_retry(self.agenda.budget.spent):
+                self.agenda.loop.call_later(delay, self.pause(), context=contextvars.Context())
         else:
+            self.summary = failure.exception and failure.exception.summary
             self._originate(failure.error)
 
     def _has_unread_items(self) -> bool:
@@ -182,7 +206,9 @@ class Piece(Sender):
         """Return what must start again with it: the readers that wait for it, and the streams that it has read."""
         found, pieces = {self}, [self]
         for piece in pieces:
-            readers = piece.readers if piece.state is not DONE or piece.streams else ()
+            # Those that read a value which had come need nothing more of it, and nor do those that are done.
+            waiting = piece.readers if piece.state is not DONE or piece.streams else ()
+            readers = [reader for reader in waiting if reader.state is not DONE]
             streams = [source for source in piece.sources if source.streams and piece.attempt and piece.attempt.taken]
             for other in (*readers, *streams):
                 if other not in found and other.state is not WAITING and other.state is not FAILED:
@@ -195,11 +221,12 @@ class Piece(Sender):
         if not self.agenda.executor.keeps and any(piece._may_have_begun() for piece in pieces[1:]):
             self._originate(failure.error)
             return
-        self.after_fault = failure.is_fault
+        if failure is not RETIRED:
+            self.choose_again()
         for piece in reversed(pieces):
             piece._reset()
         if (attempt := self.attempt) is not None and self.must_drain(attempt):
-            self._draining, attempt.on_drained = attempt, functools.partial(self._drained, attempt.on_drained)
+            attempt.on_drained = functools.partial(_call_all, self.pause(), attempt.on_drained)
 
     def _may_have_begun(self) -> bool:
         """Return whether a reader may have run a node, though one of the values that it takes has not come."""
@@ -208,12 +235,6 @@ class Piece(Sender):
         calls = [node for node in self.plan.nodes if not node.is_internal]
         takes_all = len(calls) == 1 and all(edge.source == calls[0].id for edge in self.plan.outputs)
         return self.state is DONE or any(source.streams for source in self.sources) or (bool(calls) and not takes_all)
-
-    def _drained(self, also: Any) -> None:
-        self._draining = None
-        self.agenda.touch_from_anywhere(self)
-        if also is not None:
-            also()
 
     def _reset(self: Self) -> None:
         self._stop()
@@ -234,7 +255,9 @@ class Piece(Sender):
         self.release()
 
     def _originate(self, error: MakeError) -> None:
-        if not self.shown:
+        if self.shown:
+            self.show()
+        else:
             self.agenda.unshown[self] = error
         self._fail(error)
 
@@ -262,13 +285,20 @@ class Piece(Sender):
             if not (piece := pieces.pop()).shown and piece.state is not DONE:
                 piece.shown = True
                 self.agenda.unshown.pop(piece, None)
-                pieces += piece.sources
+                pieces += (*piece.sources, *piece.key_pieces())
+            if piece.summary and piece.shown:
+                for source in piece.sources:
+                    source.shown_endings |= {piece.summary}
+
+    def repeats_what_was_shown(self) -> bool:
+        """Return whether it failed as another reader of its stream did, by that stream's exception."""
+        return any(source.streams and self.summary in source.shown_endings for source in self.sources)
 
     def cancel(self) -> None:
         """Cancel it, unless it has finished or something needs it."""
         if not (self.finished or self.readers or self.watchers):
             self.cancelled = True
-            self._fail(functools.partial(_was_cancelled, self.uses[-1].name, self.streams))
+            self._fail(functools.partial(was_cancelled, self.uses[-1].name, self.streams))
 
     def abort(self) -> None:
         if not self.finished:
@@ -280,8 +310,12 @@ class Piece(Sender):
         agenda, succeeded = self.agenda, self.state is DONE
         self._settled, self.blocker = True, None
         agenda.running -= 1
-        if self.busy:
+        if self.members:
             self.release_replicas()
+        for piece in self.key_pieces() if self.digests else ():
+            piece.watchers.remove(self)
+            piece.cancel()
+            agenda.touch(piece)
         if self.readers:
             self.unblock_readers()
         for source, recall in self.sources.items():
@@ -312,12 +346,12 @@ class Piece(Sender):
                 self._stop()
                 self.state = DONE
                 self.advance()
-            elif self.spurned or self.streams:
+            elif self.spurned or (self.streams and not self.uses[-1].eager):
                 self.cancel()
 
     def _retire(self) -> None:
         if self.agenda.pieces.pop(self, self) is None:
-            if self.link is not None:
+            if self.holds:
                 self.release()
             if self.cached_on:
                 self.forget_outputs()
@@ -341,19 +375,6 @@ class Piece(Sender):
         self.sources, self.readers, self.shaped, self.constants, self.blocker = {}, {}, None, (), None
 
 
-def _ended_lives(failure: Failure, ends: Sequence[tuple[Link | None, Endpoint | None]]) -> set[str]:
-    addresses = [(link.address, endpoint) for link, endpoint in ends if link and failure.cause is Cause.DIED]
-    return {address.life for address, endpoint in addresses if address and endpoint and endpoint.has_outlived(address)}
-
-
-def used_too_late(name: str) -> Error:
-    return Error(f"The node {name} was dropped before the wait for it began. Keep it until it has been awaited.")
-
-
-def _was_cancelled(name: str, streams: bool) -> Error:
-    if streams:
-        return Error(f"The stream of {name} was closed when its last reader left. Bind the method again.")
-    return Error(
-        f"The node {name} was cancelled, as nothing needed it any more. "
-        "Bind the method again, or put asyncio.shield around a wait that may be cancelled."
-    )
+def _call_all(*callbacks: Callable[[], object] | None) -> None:
+    for callback in filter(None, callbacks):
+        callback()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from types import MappingProxyType
+from typing import Self, cast
 
 from ..._actor.edges import Heading
 from ..._actor.records import MAX_SPANS
@@ -21,12 +22,14 @@ from ..._transport.links import Link
 from ..deployments.attempts import Attempt
 from ..deployments.endpoints import Endpoint, Targets
 from ..executions.attempting import Attempter
+from ..pools.members import Member
+from ..pools.pools import Pool
 from .agendas import Agenda
 from .executors import Shaped
 
 
 class Stale(Exception):
-    """A value that a piece takes was lost while the piece waited to be sent."""
+    """A piece cannot be sent after all: a value that it takes has been lost, or a pool has yet to catch up."""
 
 
 @dataclass(slots=True)
@@ -67,6 +70,8 @@ class Sender(Attempter):
     constants: Sequence[Payload] = ()
     """Both as in `PiecePlan`, but only calls have constants."""
     variables: Payload = None
+    digests: Mapping[int, object] = MappingProxyType({})
+    """For each call that has a key: its digest, or until that is known, the piece that brings the key."""
     usable = holds = False
     """Whether the function can still use its last node, and whether that node's loop is to hold the value."""
 
@@ -74,8 +79,7 @@ class Sender(Attempter):
     attempt = None
     shaped: Shaped | None = None
     signal: Signal | None = None
-    runs = spent_when_sent = 0
-    after_fault = False
+    runs = spent_when_sent = pauses = 0
     sent_once = False
     """Whether its attempt is sure to be its last, so that what it is sent need not be kept."""
     fetched: Attempt | None = None
@@ -86,7 +90,9 @@ class Sender(Attempter):
     # Where its value is held, from when it has been sent
     link: Link | None = None
     endpoint: Endpoint | None = None
-    key = replica = 0
+    member: Member | None = None
+    """If that is on a pool, it has a claim on the replica."""
+    key = 0
 
     def __init__(self, agenda: Agenda) -> None:
         self.agenda = agenda
@@ -117,27 +123,51 @@ class Sender(Attempter):
             shaped = graph.add_shape(shape, uses)
         else:
             shaped.used = True
-        if self.shaped is not None and shaped is not self.shaped:
-            self.replicas = ()
+        if self.members and shaped is not self.shaped:
+            self.release_replicas()
         self.shaped, self.executor, self.plan = shaped, shaped.executor, shaped.plan
         if shaped.executor.pool_targets:
-            sources, targets = list(self.sources), self.targets
-            self.given = {position: sources[index].replica for position, index in shaped.recalled}
-            for position, target in shaped.pinned:
-                self.given[position] = self.agenda.pin(targets[target], self.after_fault)
+            self._prepare_choices(shaped)
         self.signal = signal = Signal()
         signal.callback = callback
         self.start_attempt(self, signal).execution = self.agenda.execution.number  # type: ignore[arg-type]
 
+    def _prepare_choices(self, shaped: Shaped) -> None:
+        sources, targets = list(self.sources), self.targets
+        for target in targets:
+            if (catching_up := target.catching_up) is not None:
+                resume = self.pause()
+                catching_up.add_done_callback(lambda _: service.post(self.agenda.loop, resume))  # noqa: B023
+                raise Stale
+        given = {position: cast(Member, sources[index].member) for position, index in shaped.recalled}
+        self.given = given | {position: self.agenda.pin(cast(Pool, targets[at])) for position, at in shaped.pinned}
+        if shaped.keyed:
+            self.keys = {position: cast(int | None, self.digests[call]) for position, call in shaped.keyed}
+
+    def choose_again(self) -> None:
+        """Move the execution off the replicas that its attempt has failed on."""
+        for _, target in self.shaped.pinned if self.shaped else ():
+            self.agenda.pin(cast(Pool, self.targets[target]), self.avoided)
+
+    def pause(self) -> Callable[[], None]:
+        """Keep it from being sent, until what this returns is called."""
+        self.pauses += 1
+
+        def resume() -> None:
+            self.pauses -= 1
+            self.agenda.touch_from_anywhere(self)
+
+        return resume
+
     def _recall_shapes(self) -> tuple[RecallShape, ...]:
         shapes: list[RecallShape] = []
-        spread = 0
+        apart = 0
         for source in self.sources:
-            use, lane = source.uses[-1], None
-            if use.spread and use.target.pooled:
+            use, member, lane = source.uses[-1], source.member, None
+            if member is not None and (use.spread or use.keyed or member is not self.agenda.pin(use.target)):
                 # A lane each, as far as they go, so that the shape does not depend on which replicas were picked.
-                spread += 1
-                lane = -spread if spread <= LANES else -LANES - 1 - source.replica
+                apart += 1
+                lane = apart if apart <= LANES else LANES + 1 + member.slot
             shapes.append((use.key, lane, use.streams and source._is_shared()))
         return tuple(shapes)
 
@@ -190,7 +220,8 @@ class Sender(Attempter):
         placement = attempt.route.placements[shaped.last_site]
         self.link, self.endpoint, self.key = placement.link, placement.endpoint, attempt.id
         if (position := self.plan.sites[shaped.last_site].pool) is not None:
-            self.replica = self.replicas[position]
+            self.member = self.members[position]
+            self.member.claims += 1
         if self.readers:
             self.name_readers()
             self.unblock_readers()
@@ -202,14 +233,9 @@ class Sender(Attempter):
 
     def is_held(self) -> bool:
         """Return whether its value is, or will be, where a reader that was sent now would look."""
-        link, use = self.link, self.uses[-1]
-        if link is None or not link.open:
+        if (link := self.link) is None or not link.open:
             return False
-        if self.endpoint is None or link.address is None:
-            return True
-        if self.endpoint.has_outlived(link.address):
-            return False
-        return use.spread or not use.target.pooled or self.agenda.pins[use.target.key][0] == self.replica
+        return self.endpoint is None or link.address is None or not self.endpoint.has_outlived(link.address)
 
     def name_readers(self) -> None:
         if self.link is not None and self.streams:
@@ -218,6 +244,9 @@ class Sender(Attempter):
     def release(self) -> None:
         """Have its loop let go of its value, as soon as that can no longer be on its way there."""
         link, self.link = self.link, None
+        if self.member is not None:
+            member, self.member = self.member, None
+            member.unclaim()
         if link is None or not link.open:
             return
         message = Release(_port(link), [self.key])

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from ..._codec.failures import Failure
 from ..._codec.payloads import Payload
+from ..._graph.planning import LANES
 from ..._graph.shapes import Form, FrozenPath, Source, Use
 from ..._transport import service
 from ..executions.executions import Execution
@@ -27,6 +28,7 @@ class Step:
         "form",
         "index",
         "inputs",
+        "key",
         "owner",
         "piece",
         "reader",
@@ -37,6 +39,8 @@ class Step:
 
     index: int
     """Among its piece's steps, last first."""
+    key: object
+    """If its use is keyed, as in `Sender.digests`."""
 
     def __init__(
         self, owner: Stretches, use: Use, form: Form, inputs: Sequence[Ref], constants: Payload, variables: Payload
@@ -70,6 +74,11 @@ class Cone:
         self.steps: list[Step] = []
         """Last first."""
 
+    def takes(self, step: Step) -> bool:
+        """A piece has one set of propagated variables, and its messages carry a choice for each key."""
+        full = step.use.keyed and len(self.steps) >= LANES
+        return not full and (not self.steps or step.variables is self.piece.variables)
+
     def read(self, refs: Sequence[Ref], apart: bool) -> None:
         """With retries, nodes that run side by side are kept `apart`, so that one's failure leaves the rest alone."""
         apart = apart and any(ref[0] is not refs[0][0] for ref in refs)
@@ -87,6 +96,10 @@ class Cone:
             words += call.use.key, call.form
             for step, path, cell in call.inputs:
                 words += (step.index, path) if step.piece is piece else self._recall(step, path, cell)
+            if call.use.keyed:
+                piece.digests = {**piece.digests, call.index: call.key}
+                if type(call.key) is Piece:
+                    call.key.watchers.append(piece)
             uses.append(call.use)
             constants.append(call.constants)
             call.inputs, call.constants = (), None
@@ -137,10 +150,13 @@ class Stretches(Agenda):
         self.steps, self.fetches = [], []
         for step in reversed(steps):
             cone, step.reader = step.reader, False
-            # A piece has one set of propagated variables.
-            if type(cone) is not Cone or step.usable or (cone.steps and step.variables is not cone.piece.variables):
-                if cone is False and step.use.streams and not step.usable:  # like a generator that is never read
-                    self.live -= 1
+            if (
+                type(cone) is not Cone
+                or step.usable
+                or ((step.variables or step.use.keyed or cone.piece.variables) and not cone.takes(step))
+            ):
+                if cone is False and step.use.streams and not (step.usable or step.use.eager):
+                    self.live -= 1  # like a generator that is never read
                     continue
                 step.piece = piece = Piece(self)
                 piece.usable = step.usable
@@ -187,10 +203,14 @@ class Stretches(Agenda):
             if not isinstance(error, Exception):
                 raise
         if self.returned:
-            if self.unshown:
-                self.fail(next(iter(self.unshown.values())))
+            if self.unshown and (unshown := self._first_unshown()) is not None:
+                self.fail(unshown)
             elif not self.running and self.idle is not None:
                 service.wake(self.idle)
+
+    def _first_unshown(self) -> MakeError | None:
+        unshown: dict[Any, MakeError] = self.unshown
+        return next((error for piece, error in unshown.items() if not piece.repeats_what_was_shown()), None)
 
     def fail(self, error: MakeError) -> None:
         if not self.over:

@@ -8,11 +8,12 @@ from typing import Any, Self
 
 from ..._actor.context import aside
 from ..._actor.streams import read_twice
-from ..._errors import CompileError
+from ..._errors import CompileError, Error
 from ..._graph.shapes import BINDER
 from ..._transport import service
 from .agendas import MakeError
-from .pieces import DONE, FAILED, Piece, used_too_late
+from .pieces import Piece
+from .states import DONE, FAILED, used_too_late
 from .stretches import Ref, Step, Stretches
 
 _binder = BINDER.get  # or each wait would make a bound method
@@ -138,6 +139,7 @@ class Items:
     """The function's iterator over a streaming node. Dropping it closes it, as leaving a loop does."""
 
     _piece: Piece | None = None
+    _failed = False
 
     def __init__(self, ref: Ref) -> None:
         self._step = step = ref[0]
@@ -149,6 +151,8 @@ class Items:
             step.owner.schedule()
 
     def __aiter__(self) -> Self:
+        if self._failed:
+            raise self._no_more()
         if self._piece is None:
             raise read_twice(self._step.use.name)
         return self
@@ -157,7 +161,7 @@ class Items:
         step, piece, watcher = self._step, self._piece, self._watcher
         check_owner(step, BINDER.get())
         if piece is None:
-            raise StopAsyncIteration
+            raise self._no_more() if self._failed else StopAsyncIteration
         if self._reading:
             raise RuntimeError(f"The stream of {step.use.name} is being read by another task.")
         self._reading = True
@@ -179,11 +183,15 @@ class Items:
                 else:
                     watcher.waiter = step.owner.loop.create_future()
                     await aside(watcher.waiter, "a stream to begin")
-        except BaseException:
+        except BaseException as error:
+            self._failed = not isinstance(error, StopAsyncIteration)
             self._close()
             raise
         finally:
             self._reading = False
+
+    def _no_more(self) -> Error:
+        return Error(f"The stream of {self._step.use.name} was closed, as a wait for an item failed or was cancelled.")
 
     async def aclose(self) -> None:
         """Read no more. The stream is closed, unless it has other readers."""

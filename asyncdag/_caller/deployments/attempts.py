@@ -15,6 +15,7 @@ from ..._codec.failures import Failure
 from ..._codec.payloads import Payload
 from ..._protocol.messages import SKIP
 from ..._transport import service
+from ..._transport.links import Link
 from .installing import Route
 
 PENDING = NotImplemented
@@ -25,6 +26,8 @@ class Attempt:
     taken = False
     """Whether anything of it may have run. If not, it can go elsewhere without spending a retry."""
     in_flight = False
+    blamed: Link | None = None
+    """The link to the loop where it failed."""
     dequeued: asyncio.Event | None = None
     """If it has had to wait to be sent, this is set when that wait is over."""
 
@@ -86,8 +89,10 @@ class AttemptTable:
         if not attempt.missing and (attempt.concluded or not attempt.skipped):
             self._drain(attempt)
 
-    def abandon(self, attempt: Attempt, failure: Failure | None = None) -> None:
+    def abandon(self, attempt: Attempt, failure: Failure | None = None, blamed: Link | None = None) -> None:
         """Conclude an attempt early, and cancel what is left of it."""
+        if blamed is not None and not attempt.concluded:
+            attempt.blamed = blamed
         attempt.conclude(failure)
         if not attempt.in_flight:
             return

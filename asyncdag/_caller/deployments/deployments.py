@@ -6,20 +6,16 @@ A deployment is never mended. After a fault it finishes the attempts that it can
 from __future__ import annotations
 
 import concurrent.futures
-import contextvars
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from ..._actor.edges import Edges, Heading
-from ..._actor.limits import UNLIMITED
-from ..._actor.loops import ActorLoop
-from ..._actor.resources import ActorIdentity, LoopResources
 from ..._actor.streams import Inbox
 from ..._codec.failures import SHUT_DOWN, Cause, Failure
 from ..._codec.payloads import Payload
 from ..._graph.plans import CALLER
-from ..._protocol.addresses import CALLER_LOOP_PORT, LOOP_PORT, Replicas, SitePorts, new_port
+from ..._protocol.addresses import Replicas, SitePorts, new_port
 from ..._protocol.credit import MESSAGE_COST
 from ..._protocol.messages import (
     SKIP,
@@ -29,7 +25,6 @@ from ..._protocol.messages import (
     Drop,
     End,
     Failed,
-    Forget,
     Item,
     Message,
     PeerLost,
@@ -46,7 +41,7 @@ from .attempts import Attempt, AttemptTable
 from .diagnosis import Receipts, examine, still_needs
 from .endpoints import Endpoint
 from .installing import Installer, Placement, Program, Route
-from .queues import LaunchQueue
+from .loops import CallerLoop
 
 RETIRED = Failure(Cause.LINK_LOST, "The plan is being installed anew.")
 """Concludes an attempt that was waiting on a deployment which ended through no fault of that attempt's actors."""
@@ -55,36 +50,6 @@ RETIRED = Failure(Cause.LINK_LOST, "The plan is being installed anew.")
 class InputSource(Protocol):
     def inputs(self, attempt: Attempt) -> tuple[Heading, Sequence[Payload]]:
         """Return what all of an attempt's messages say, and a payload for each of the plan's feeds."""
-
-
-class CallerLoop:
-    """What all the deployments of one loop share."""
-
-    def __init__(self, hub: Hub) -> None:
-        self.queue = LaunchQueue(hub.loop)
-        self.retrying: set[int] = set()
-        """The executions whose outputs the actors are keeping."""
-        self._hub = hub
-        self._ended: dict[Route, list[int]] = {}
-        hub.ports[CALLER_LOOP_PORT] = ActorLoop(LoopResources(hub, ActorIdentity("the caller", {}), None, UNLIMITED))
-
-    def forget(self, route: Route, execution: int) -> None:
-        """Have a route's loops drop an execution's outputs. They are told once for all that end in this turn."""
-        self.retrying.discard(execution)
-        if route in self._ended:
-            self._ended[route].append(execution)
-        elif not self._hub.loop.is_closed():
-            self._hub.loop.call_soon(self._send_forget, route, context=contextvars.Context())
-            self._ended[route] = [execution]
-
-    def _send_forget(self, route: Route) -> None:
-        hub, executions = self._hub, self._ended.pop(route, [])
-        for placement in route.placements:
-            if (address := placement.address) is None:
-                hub.itself.send(Forget(CALLER_LOOP_PORT, executions))
-            elif link := hub.dialled.get((address.life, placement.group)):  # perhaps not the link that it had
-                link.send(Forget(LOOP_PORT, executions))
-        hub.writer.settle()
 
 
 class Deployment(Receiver):
@@ -173,8 +138,8 @@ class Deployment(Receiver):
         for route in self.routes.values():
             route.clear = False
 
-    def abandon(self, attempt: Attempt, failure: Failure | None = None) -> None:
-        self.attempts.abandon(attempt, failure)
+    def abandon(self, attempt: Attempt, failure: Failure | None = None, blamed: Link | None = None) -> None:
+        self.attempts.abandon(attempt, failure, blamed)
         self.caller.queue.discard(attempt)
         if self.retired:
             self._wind_down()
@@ -223,7 +188,7 @@ class Deployment(Receiver):
         inlet = self._edges.inlets[link, end.edge]
         if attempt := self.attempts.by_id.get(end.attempt_id):
             if end.ending is not None and end.ending is not SKIP:
-                self.attempts.abandon(attempt, Failure.unpack(end.ending))
+                self.attempts.abandon(attempt, Failure.unpack(end.ending), link)
             self.attempts.record(attempt, inlet.position, SKIP if end.ending is SKIP else None)
             if self.retired:
                 self._wind_down()
@@ -238,7 +203,7 @@ class Deployment(Receiver):
 
     def _on_failed(self, link: Link, message: Failed) -> None:
         if attempt := self._unconcluded(message.attempt_id):
-            self.abandon(attempt, Failure.unpack(message.failure))
+            self.abandon(attempt, Failure.unpack(message.failure), link)
 
     def _on_returned(self, link: Link, message: Returned) -> None:
         if attempt := self._unconcluded(message.attempt_id):
@@ -253,7 +218,7 @@ class Deployment(Receiver):
             # Another replica can take over if no other node can have run, or if those that have may run again.
             repeatable = self._program.keeps or plan.starts_only_at(placement.site)
             attempt.taken = message.taken or not (repeatable and placement.site in plan.pools)
-            self.abandon(attempt, Failure.died(plan.sites[placement.site].actor, message.reason))
+            self.abandon(attempt, Failure.died(plan.sites[placement.site].actor, message.reason), link)
 
     def _on_ready(self, link: Link, message: Ready) -> None:
         self.installer.confirm(message.site_port, message.peer_port)
@@ -295,8 +260,11 @@ class Deployment(Receiver):
         if self.closed or ends in self._losses or frozenset([placement]) in self._losses:
             return
         plan, endpoint, address = self._program.plan, placement.endpoint, placement.address
-        if endpoint is None or address is None:
+        if address is None:
             self.close(Failure.link_lost(plan.sites[placement.site].actor))
+            return
+        if endpoint is None:  # nothing can choose it any more, as when it has left its pool
+            self._fail_routes(ends, Failure.link_lost(plan.sites[placement.site].actor))
             return
         self._losses[ends] = self.damaged = endpoint.suspect = True
         self.retire()
@@ -334,7 +302,7 @@ class Deployment(Receiver):
         self.retire()
         for attempt in list(self.attempts.by_id.values()):
             if through.issubset(attempt.route.placements) and chosen(attempt):
-                self.attempts.abandon(attempt, failure)
+                self.attempts.abandon(attempt, failure, next(iter(through)).link if len(through) == 1 else None)
         self._wind_down()
 
     # Ending
@@ -343,6 +311,11 @@ class Deployment(Receiver):
         """One life of an actor is over, or with `None` all of them. Any thread may call this."""
         addresses = [placement.address for placement in list(self.installer.placements.values())]
         if life is None or any(address and address.life == life for address in addresses):
+            self.retire()
+
+    def pool_changed(self) -> None:
+        """Free the sites of a replica that has left. Any thread may call this."""
+        if self._program.plan.pools:
             self.retire()
 
     def retire(self) -> None:
@@ -388,5 +361,5 @@ class Deployment(Receiver):
                 placement.link.on_lost.pop((self, placement), None)
             if endpoint := placement.endpoint:
                 endpoint.dependants.pop(self.port, None)
-        for_good = self._program.graph.closed or self._program.direct
+        for_good = self._program.graph.closed
         self._tell(placements, lambda port: Drop(port, for_good))

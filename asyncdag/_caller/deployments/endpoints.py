@@ -34,11 +34,15 @@ class Closable(Protocol):
 class Dependant(Protocol):
     def life_ended(self, life: str | None) -> None: ...
 
+    def pool_changed(self) -> None: ...
+
 
 class Callee(abc.ABC):
     """An actor or a pool."""
 
     pooled: ClassVar[bool]
+    catching_up: concurrent.futures.Future[None] | None = None
+    """A new copy of a pool may be out of date, and must choose no replica until this is done."""
 
     def __init__(self, key: Hashable, spec: ActorSpec, serial: str) -> None:
         self.key = key
@@ -53,9 +57,17 @@ class Callee(abc.ABC):
     @abc.abstractmethod
     def replicas(self) -> Sequence[Endpoint]: ...
 
-    @abc.abstractmethod
-    def pick(self, previous: int | None) -> int:
-        """Return which replica an attempt is to use, given that of the attempt before."""
+    def numbered(self) -> list[tuple[int | None, Endpoint]]:
+        """Return the replicas, each with its number if this is a pool."""
+        return [(None, replica) for replica in self.replicas]
+
+    @property
+    def likeness(self) -> Hashable:
+        """What handles to it are hashed by."""
+        return self.key
+
+    def is_like(self, other: Callee) -> bool:
+        return self.key == other.key
 
 
 Targets: TypeAlias = Sequence[Callee]
@@ -107,9 +119,6 @@ class Endpoint(Callee):
     @property
     def replicas(self) -> Sequence[Endpoint]:
         return [self]
-
-    def pick(self, previous: int | None) -> int:
-        return 0
 
     def has_outlived(self, address: Address) -> bool:
         """Return whether the life that had this address is known to be over."""
@@ -164,6 +173,10 @@ class Endpoint(Callee):
                 self.address = None
         for dependant in self.dependants.snapshot():
             dependant.life_ended(life)
+
+    def left_a_pool(self) -> None:
+        for dependant in self.dependants.snapshot():
+            dependant.pool_changed()
 
     def reach(self, hub: Hub, group: str | None, reached: Reached) -> None:
         """Get a loop's link to one of the actor's loops, waiting for the actor to start or restart."""

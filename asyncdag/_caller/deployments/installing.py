@@ -36,7 +36,6 @@ class Program:
         """The program of an awaiting graph's shape is `within` that of the graph."""
         self.id = secrets.randbits(62)
         self.plan = plan
-        self.direct = direct
         self.awaited = not direct and (within is None or len(plan.sites) > 1)
         """Whether attempts wait for its sites to have it. If not, they follow it down the one link."""
         self._within = within

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from asyncio import Future, get_running_loop
-from collections.abc import Mapping, Sequence
+import concurrent.futures
+import operator
+from asyncio import Event, Future, get_running_loop
+from collections.abc import Collection, Mapping, Sequence
+from time import perf_counter
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
-from ..._codec.failures import unreadable
+from ..._codec.failures import Cause, unreadable
 from ..._codec.values import decode
 from ..._graph.plans import Plan
 from ..._graph.templates import fill
 from ..._protocol.addresses import Replicas
+from ..._transport import service
 from ..deployments.attempts import Attempt
 from ..deployments.deployments import RETIRED, InputSource
-from ..deployments.endpoints import Endpoint, Targets
+from ..deployments.endpoints import Targets
 from ..deployments.installing import Route
+from ..pools.members import Member
 from .executors import Executor
 
 _NO_POOLS: Replicas = ()
+_slot = operator.attrgetter("slot")
 _MAX_NOT_TAKEN = 10
 """An attempt that was not taken costs no retry, but that cannot go on for ever."""
 
@@ -33,11 +39,17 @@ class Attempter:
 
     # It pays for setting and testing these only if it is `detailed`.
     replicas: Replicas = ()
-    given: Mapping[int, int] = MappingProxyType({})
+    members: Sequence[Member] = ()
+    """The replicas of its latest attempt, on each of which it has a claim."""
+    given: Mapping[int, Member] = MappingProxyType({})
     """The choices of a replica that are not its own to make."""
+    keys: Mapping[int, int | None] = MappingProxyType({})
+    """The digests of those that go by a key."""
+    avoided: Collection[Member] = ()
+    """The replicas on which its nodes have failed."""
+    loaded_at = 0.0
+    """When its latest attempt began to count against its replicas, if it still does."""
     times_not_taken = 0
-    busy: Sequence[Endpoint] = ()
-    """The replicas that it is counted on."""
     cached_on: tuple[Route, ...] = ()
     """The route of each attempt so far, if their loops keep its outputs."""
 
@@ -45,13 +57,17 @@ class Attempter:
         executor, attempt_id, replicas = self.executor, self.number, _NO_POOLS
         if self.detailed:
             if executor.pool_targets:
-                replicas = self._choose_replicas()
+                targets = self.targets
+                for index in executor.pool_targets:
+                    if (catching_up := targets[index].catching_up) is not None:
+                        return _stalled(catching_up, waiter)
+                replicas = self._choose_replicas(targets)
             if self.attempt is not None:
                 attempt_id = executor.scopes.new_number()
         deployment, loop = executor.latest(), get_running_loop()
         route = None if deployment is None or deployment.loop is not loop else deployment.routes.get(replicas)
         if deployment is None or route is None or not route.clear:
-            deployment, route = executor.route(self.targets, replicas)
+            deployment, route = executor.route(self.targets, replicas, self.members)
         self.deployment = deployment
         waiter = waiter or loop.create_future()
         self.attempt = attempt = Attempt(attempt_id, self.number, route, executor.output_count, waiter)
@@ -61,31 +77,72 @@ class Attempter:
             deployment.submit(attempt, source)
         return attempt
 
-    def _choose_replicas(self) -> Replicas:
-        if self.busy:
-            self.release_replicas()
-        previous, given, targets = self.replicas, self.given, self.targets
-        choices: list[int] = []
-        self.busy = busy = []
-        for position, index in enumerate(self.executor.pool_targets):
-            if position in given:
-                choices.append(given[position])
-                continue
-            pool = targets[index]
-            choices.append(choice := pool.pick(previous[position] if previous else None))
-            busy.append(replica := pool.replicas[choice])
-            replica.busy += 1
+    def _choose_replicas(self, pools: Sequence[Any]) -> Replicas:
+        if self.loaded_at:
+            self.unload()
+        previous, given, keys, executor = self.members, self.given, self.keys, self.executor
+        self.members = members = []
+        self.loaded_at = perf_counter()
+        try:
+            for position, index in enumerate(executor.pool_targets):
+                if position in given:
+                    member = given[position]
+                    member.claims += 1
+                else:
+                    before = previous[position] if previous else None
+                    member = pools[index].claim(before, self.avoided, keys.get(position) if keys else None)
+                members.append(member)
+                member.endpoint.busy += 1
+        finally:
+            for member in previous:
+                member.unclaim()
         if not previous:
-            for positions in self.executor.spreads:  # in one order, so that there are few routes
-                for position, choice in zip(positions, sorted([choices[at] for at in positions]), strict=True):
-                    choices[position] = choice
-        self.replicas = tuple(choices)
+            for positions in executor.spreads:  # in one order, so that there are few routes
+                for position, member in zip(
+                    positions, sorted([members[at] for at in positions], key=_slot), strict=True
+                ):
+                    members[position] = member
+        self.replicas = tuple(map(_slot, members))
         return self.replicas
 
+    def unload(self) -> None:
+        """Stop counting the latest attempt against its replicas, and tell their pools how it went."""
+        began, self.loaded_at = self.loaded_at, 0.0
+        if not began:
+            return
+        for member in self.members:
+            member.endpoint.busy -= 1
+        attempt, executor = self.attempt, self.executor
+        if attempt is None or not attempt.taken or attempt.route.replicas != self.replicas:
+            return
+        if attempt.failure is not None:
+            self._blame(attempt)
+            return
+        finished = not attempt.cancelled or attempt.returned is not None
+        # A wait for an actor to start, or for the caller to read, is not the replica's.
+        timed = attempt.dequeued is None and attempt.inbox is None
+        slowness = executor.pace.compare(perf_counter() - began) if timed else 0.0
+        for position in executor.working:
+            member = self.members[position]
+            if finished:
+                member.router.succeeded(member)
+            if timed and (finished or slowness > member.pace.mean):  # one that hangs has only cancellations to show
+                member.router.took(member, slowness)
+
+    def _blame(self, attempt: Attempt) -> None:
+        assert attempt.failure is not None
+        there = {p.endpoint for p in attempt.route.placements if p.link is attempt.blamed and p.link is not None}
+        members = {member for position in self.executor.working if (member := self.members[position]).endpoint in there}
+        self.avoided = {*self.avoided, *members}
+        if attempt.failure.cause is Cause.RAISED:  # a death or a lost link is dealt with as such
+            for member in members:
+                member.router.failed(member)
+
     def release_replicas(self) -> None:
-        busy, self.busy = self.busy, ()
-        for replica in busy:
-            replica.busy -= 1
+        self.unload()
+        members, self.members = self.members, ()
+        for member in members:
+            member.unclaim()
 
     def result(self, attempt: Attempt) -> Any:
         """Decode what a successful attempt brought."""
@@ -133,3 +190,17 @@ class Attempter:
                 attempt.inbox.left = True
                 attempt.inbox.items.clear()
             self.deployment.abandon(attempt)
+
+
+def _stalled(catching_up: concurrent.futures.Future[None], waiter: Future[None] | None) -> Attempt:
+    """Return an attempt that has no route, and that turns out not to have been taken once a pool has caught up."""
+    loop = get_running_loop()
+    attempt = Attempt(0, 0, cast(Route, None), 0, waiter or loop.create_future())
+    attempt.dequeued = dequeued = Event()
+
+    def conclude() -> None:
+        attempt.conclude(RETIRED)
+        dequeued.set()
+
+    catching_up.add_done_callback(lambda _: service.post(loop, conclude))
+    return attempt

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
+import random
 from collections.abc import AsyncGenerator, Sequence
+from time import perf_counter
 from typing import Any
 
 from ..._actor.context import CURRENT, OPEN_SCOPE, ScopeName, aside
@@ -12,10 +15,12 @@ from ..._actor.propagation import Propagated
 from ..._codec.failures import unsendable
 from ..._codec.payloads import Payload, own_all
 from ..._codec.values import encode
+from ..._graph.placeholders import select
 from ..._graph.retries import Verdict
 from ..._graph.shapes import BINDER
-from ..._observe.observers import Observer
+from ..._observe.observers import Meter, Observer
 from ..._protocol.messages import PackedContext
+from ..._routing.keys import digest
 from ..._transport import service
 from ..deployments.attempts import Attempt
 from ..deployments.deployments import InputSource
@@ -24,6 +29,7 @@ from .attempting import Attempter
 from .executors import Executor
 
 _activity, _open_scope = CURRENT.get, OPEN_SCOPE.get  # or each call would make a bound method
+_JITTER = random.SystemRandom()  # the usual generator is the user's, who may have seeded it
 
 
 class Execution(Attempter):
@@ -38,6 +44,7 @@ class Execution(Attempter):
     """Whether its failure breaks its scope's barriers, and its calls to remote objects are remembered."""
     propagated: Propagated = ()
     observer: Observer | None = None
+    meter: Meter | None = None
     variables: Payload = None
     feeds: Sequence[Payload] | None = None
     """Its inputs, once they have been captured for attempts that start later."""
@@ -123,7 +130,12 @@ class Execution(Attempter):
         scopes = executor.scopes
         self.number = self.scope = number = scopes.new_number()
         scopes.broken[number] = False
-        if _activity() or _open_scope() or executor.propagation.variables or executor.observers.start:
+        observers = executor.observers
+        if observers.meter_for is not None:
+            self.meter = meter = executor.meter or observers.meter_for(executor, self.targets)
+            meter.started += 1
+            self.began = perf_counter()
+        if _activity() or _open_scope() or executor.propagation.variables or observers.start:
             self._inherit()
         self.admitted = admitted = admit and executor.admission.try_acquire()
         return admitted
@@ -141,6 +153,14 @@ class Execution(Attempter):
             self.observer = executor.observers.start(self.plan.name, f"{service.PROCESS}-{self.number}")
 
     async def wait_for_admission(self) -> None:
+        self.executor.check_room()
+        self.executor.waiting += 1
+        try:
+            await self.take_place()
+        finally:
+            self.executor.waiting -= 1
+
+    async def take_place(self) -> None:
         executor = self.executor
         executor.unadmitted[self.number] = "admission, as max_in_flight are in flight"
         try:
@@ -206,6 +226,8 @@ class Execution(Attempter):
         """Return whether a failed attempt is to be followed by another, and prepare for that."""
         failure, executor = attempt.failure, self.executor
         assert failure is not None
+        self.unload()
+        delay = 0.0
         if not attempt.taken and not self.delivered:
             if not self.may_go_elsewhere(attempt):
                 return False
@@ -215,6 +237,7 @@ class Execution(Attempter):
             if verdict is Verdict.GIVE_UP:
                 return False
             self.retries_spent += 1
+            delay = self.note_retry(self.retries_spent)
             if verdict is Verdict.RECOMPUTE:
                 executor.scopes.close(self.scope)
                 self.scope = executor.scopes.open()
@@ -224,7 +247,26 @@ class Execution(Attempter):
             drained = self.deployment.loop.create_future()
             attempt.on_drained = functools.partial(service.wake, drained)
             await drained
+        if delay:
+            await self._back_off(delay)
         return True
+
+    def note_retry(self, spent: int) -> float:
+        """Return how long it is to wait."""
+        if self.meter is not None:
+            self.meter.retries += 1
+        return self.executor.policy.delay(spent, _JITTER.random())
+
+    async def _back_off(self, seconds: float) -> None:
+        executor, closing = self.executor, asyncio.get_running_loop().create_future()
+        executor.backing_off.add(closing)
+        executor.unadmitted[self.number] = "its next attempt"
+        try:
+            executor.check_open()
+            await asyncio.wait([closing], timeout=seconds)
+        finally:
+            executor.backing_off.discard(closing)
+            del executor.unadmitted[self.number]
 
     # Ending. Each of these may be repeated, as an interrupt can come in the middle of one.
 
@@ -241,6 +283,9 @@ class Execution(Attempter):
             self.executor.scopes.break_barriers(self.inherited.number)
 
     def report(self, error: BaseException | None) -> None:
+        if self.meter is not None:
+            meter, self.meter = self.meter, None
+            meter.end(perf_counter() - self.began, error)
         observer, self.observer = self.observer, None
         if observer is not None:
             observer.end(error)
@@ -251,12 +296,27 @@ class Execution(Attempter):
         if self.admitted:
             executor.admission.release()
             self.admitted = False
+        if self.meter is not None:
+            meter, self.meter = self.meter, None
+            meter.end(perf_counter() - self.began, None)
         if not self.detailed:
             return
-        if self.busy:
+        if self.members:
             self.release_replicas()
         if self.cached_on:
             executor.scopes.close(-self.number)
             self.forget_outputs()
         if self.observer is not None:
             self.report(None)
+
+
+class KeyedExecution(Execution):
+    """One of a fixed graph, some of whose nodes go by keys that are constants or inputs."""
+
+    def begin(self, admit: bool = True) -> bool:
+        admitted = super().begin(admit)
+        self.keys = {
+            position: key.digest if key.source is None else digest(select(key.path, self.args))
+            for position, key in self.plan.keys.items()
+        }
+        return admitted

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
+import functools
 import weakref
 from asyncio import get_running_loop
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from ..._actor.limits import UNLIMITED, Limiter
 from ..._actor.packing import packer
 from ..._actor.propagation import Propagation
 from ..._codec.failures import Failure
+from ..._errors import OverloadedError
 from ..._graph.plans import Plan
 from ..._graph.retries import Policy
 from ..._graph.templates import Slot
-from ..._observe.observers import Observers
+from ..._observe.observers import Meter, Observers
 from ..._observe.timelines import Piece, Pieces
 from ..._parts import parts
 from ..._protocol.addresses import Replicas
+from ..._routing.outliers import Pace
 from ..._transport import service
 from ..._transport.hubs import current_hub
 from ..._weak import WeakTable
 from ..deployments.deployments import Deployment
 from ..deployments.endpoints import Callee, Endpoint, Targets
 from ..deployments.installing import Program, Route
+from ..pools.members import Member
 from .scopes import Scopes
 
 
@@ -53,6 +58,12 @@ class Executor:
         self.admission = Limiter(max_in_flight)
         self.unadmitted: dict[int, str] = {}
         """What each execution is waiting for, if it has yet to make an attempt."""
+        self.waiting = 0
+        """How many wait for admission."""
+        self.backing_off: set[asyncio.Future[None]] = set()
+        self.draining = False
+        self.drained: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.meter: Meter | None = None
         self.trace = 0
         self.pack = packer(plan.feeds, f"An argument of {plan.name}")
         self.output_count = len(plan.outputs)
@@ -61,6 +72,10 @@ class Executor:
         pools = {site.pool: site.target for site in plan.sites if site.pool is not None and site.target is not None}
         self.pool_targets = [pools[pool] for pool in sorted(pools)]
         """Which of the targets are pools."""
+        working = {plan.sites[node.site].pool for node in plan.nodes if not node.is_internal}
+        self.working = [position for position in range(len(pools)) if position in working]
+        """The choices of a replica that run users' methods."""
+        self.pace = Pace()
         self.spreads = [positions for positions in plan.spreads if len(positions) > 1]
         self.detailed = self.keeps or bool(pools) or plan.sequential
         """Whether its executions need more than their arguments, wherever they are begun."""
@@ -79,6 +94,22 @@ class Executor:
     def check_open(self) -> None:
         if self.closed:
             raise Failure.closed(self.plan.name).error()
+
+    def check_room(self) -> None:
+        """Raise if a new execution, which has no place yet, is not to wait for one."""
+        if self.draining:
+            raise Failure.closed(self.plan.name).error()
+        limit = self.policy.max_waiting
+        if limit is not None and self.waiting >= limit + max(self.admission.free, 0):
+            self.check_open()
+            raise OverloadedError(
+                f"The graph {self.plan.name} has {self.max_in_flight:,} executions in flight and {limit:,} waiting, "
+                "which are its limits. Try again later."
+            )
+
+    def drain(self) -> None:
+        """Resolve `drained` when the executions that have a place, or wait for one, have ended."""
+        self.admission.when_idle(self.max_in_flight, functools.partial(service.resolve, self.drained, None))
 
     def deployments(self) -> list[Deployment]:
         return self._deployments.snapshot()
@@ -107,7 +138,7 @@ class Executor:
 
     # Deployments
 
-    def route(self, targets: Targets, replicas: Replicas) -> tuple[Deployment, Route]:
+    def route(self, targets: Targets, replicas: Replicas, members: Sequence[Member]) -> tuple[Deployment, Route]:
         """Return the running loop's deployment, and its route to these replicas, which may not be ready yet."""
         reference = self._current.get(id(get_running_loop()))
         deployment = reference() if reference else None
@@ -117,8 +148,8 @@ class Executor:
             self.latest = weakref.ref(deployment)
             return deployment, deployment.routes[replicas]
         self.check_open()
-        choices = dict(zip(self.pool_targets, replicas, strict=True))
-        endpoints = [target.replicas[choices.get(index, 0)] for index, target in enumerate(targets)]
+        chosen = {index: member.endpoint for index, member in zip(self.pool_targets, members, strict=True)}
+        endpoints = [chosen.get(index) or target.replicas[0] for index, target in enumerate(targets)]
         if not self.plan.sequential:  # whose attempts are made on a thread that must not unpickle the cause
             check_alive(endpoints)
         deployment = deployment or self._deploy()
@@ -146,6 +177,9 @@ class Executor:
                 deployment.close(failure)
             else:
                 service.post(deployment.loop, deployment.close, failure)
+        for sleeper in list(self.backing_off):
+            service.post(sleeper.get_loop(), service.wake, sleeper)
+        service.resolve(self.drained, None)
         # A paused stream keeps its place, so those that wait for one are let in, to find the graph closed.
         if self.admission.free <= 0:
             service.post(service.loop(), self.admission.lift)

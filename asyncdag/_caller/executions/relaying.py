@@ -21,6 +21,7 @@ from ..._parts import parts
 from ..._transport import service
 from ..deployments.attempts import Attempt
 from ..deployments.endpoints import Callee, Endpoint, Endpoints
+from ..pools.pools import Pool
 from .executions import Execution
 from .executors import Executor
 from .scopes import Scopes, SharedState
@@ -35,7 +36,7 @@ def call_executor(target: Callee, method: MethodSpec, group: str | None, packed:
     return cast(Executor, target.executors[key])
 
 
-def submit(target: Callee, method: MethodSpec, group: str | None, arguments: object) -> Awaitable[Any]:
+def submit(target: Callee, method: MethodSpec, group: str | None, key: int | None, arguments: object) -> Awaitable[Any]:
     name = f"{target.spec.name}.{method.name}"
     scope, activity, relay = parts[Scopes].inheritable(), CURRENT.get(), parts[Observers].relay
     if scope is not None and not scope.via:
@@ -46,13 +47,17 @@ def submit(target: Callee, method: MethodSpec, group: str | None, arguments: obj
         context = capture((scope, None if scope else parts[Scopes].outer(), propagated, relay and relay()))
     except Exception as error:
         raise unsendable(f"An argument of {name}, or a propagated variable,", error) from error
-    replica = target.replicas[target.pick(None)]
-    if target.pooled:  # there may be no link to it, whose loss would tell of its death
+    member = target.claim(key=key) if isinstance(target, Pool) else None
+    replica = member.endpoint if member else target.replicas[0]
+    if member:  # there may be no link to it, whose loss would tell of its death
         service.start(replica.check_alive())
     try:
         return replica.ref.submit(_serve, method.name, group, payload, context, name=name)
     except Gone as gone:
         raise Failure.died(target.spec.name, gone.reason).error() from None
+    finally:
+        if member:
+            member.unclaim()
 
 
 class _Relayed(Execution):

@@ -9,12 +9,13 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import threading
+from time import perf_counter
 from typing import Any
 
 from ..._actor.limits import Limiter
 from ..._codec.failures import Failure
 from ..._codec.payloads import size_of
-from ..._observe.observers import Observer
+from ..._observe.observers import Meter, Observer
 from ..._protocol.credit import EDGE_WINDOW, MESSAGE_COST, SendWindow
 from ..._transport import service
 from ..deployments.attempts import Attempt
@@ -42,7 +43,8 @@ class SequentialExecution(Execution):
         super().__init__(executor, targets, args)
         self._sequencer = sequencer
         self._watcher: Observer | None = None
-        """Its observer, which stays with the caller's loop."""
+        self._meter: Meter | None = None
+        """Its observer and its meter, which stay with the caller's loop."""
 
     async def prepare(self) -> None:
         if failure := await service.wait(service.spawn(self._prepare(), on=service.Background)):
@@ -71,14 +73,25 @@ class SequentialExecution(Execution):
         return result
 
     def _report_here(self, error: BaseException | None) -> None:
+        if self._meter is not None:
+            self._meter.end(perf_counter() - self.began, error)
         if self._watcher is not None:
             self._watcher.end(error)
 
     async def _enter(self) -> asyncio.Future[asyncio.Task[Attempt]]:
         sequencer, unadmitted = self._sequencer, self.executor.unadmitted
-        await sequencer.entering.acquire()
+        self.executor.check_room()
+        self.executor.waiting += 1
         try:
-            await self.wait_for_admission()
+            await sequencer.entering.acquire()
+            try:
+                await self.take_place()
+            except BaseException:
+                sequencer.entering.release()
+                raise
+        finally:
+            self.executor.waiting -= 1
+        try:
             unadmitted[self.number] = "its actors to start, or to take earlier inputs"
             while sequencer.unsent.full:
                 await service.wait(sequencer.room)
@@ -87,6 +100,7 @@ class SequentialExecution(Execution):
             self.capture()
             cost = MESSAGE_COST + sum(map(size_of, self.feeds or ()))
             self._watcher, self.observer = self.observer, None
+            self._meter, self.meter = self.meter, None
             with sequencer.lock:
                 sequencer.unsent.charge(cost)
                 if sequencer.unsent.full:

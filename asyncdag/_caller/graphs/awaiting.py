@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from ..._codec.failures import unsendable
 from ..._codec.payloads import Payload
 from ..._codec.values import capture, restore
 from ..._graph.callables import signature_of
+from ..._graph.plans import Plan
 from ..._graph.retries import Policy
+from ..._graph.templates import Constant
 from ..awaiting.executions import AwaitingExecution
 from ..awaiting.executors import AwaitingExecutor
 from ..executions.iterators import Stream, not_a_value
@@ -23,7 +25,8 @@ class AwaitingGraph(Graph):
 
     def __init__(self, function: Callable[..., Any], group: str | None, max_in_flight: int, policy: Policy) -> None:
         name, signature = getattr(function, "__name__", "graph"), signature_of(function, follow_wrapped=True)
-        super().__init__(AwaitingExecutor(name, signature, group, policy, max_in_flight))
+        empty = Plan(name, signature, (), (), (), (), Constant(None), awaits=True)
+        super().__init__(AwaitingExecutor(empty, group, policy, max_in_flight))
         self._function = function  # not the executor's, or a function that refers to its graph would keep it open
         self._streams = inspect.isasyncgenfunction(function)
 
@@ -36,12 +39,12 @@ class AwaitingGraph(Graph):
         execution = AwaitingExecution(self._executor, self._function, args, kwargs)
         return Stream(execution.stream(self), self._executor.plan.name)
 
-    async def aclose(self) -> None:
-        await super().aclose()
+    def _let_go(self) -> None:
+        super()._let_go()
         self._function = self._executor.check_open
 
-    def _pools(self) -> Mapping[str, int]:
-        return self._executor.pools()
+    def _pool_sizes(self) -> dict[str, int]:
+        return self._executor.pool_sizes() | super()._pool_sizes()
 
     def __reduce__(self) -> tuple[object, ...]:
         executor = self._executor

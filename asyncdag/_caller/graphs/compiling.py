@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import Any, overload
 
@@ -62,6 +63,8 @@ def compile(  # type: ignore[overload-overlap]
     max_in_flight: int = 10_000,
     retries: int = 0,
     retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
+    backoff: float = 0.0,
+    max_waiting: int | None = None,
 ) -> Compiling[P, R_co]: ...
 @overload
 def compile(  # type: ignore[overload-overlap]
@@ -72,6 +75,8 @@ def compile(  # type: ignore[overload-overlap]
     max_in_flight: int = 10_000,
     retries: int = 0,
     retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
+    backoff: float = 0.0,
+    max_waiting: int | None = None,
 ) -> Compiling[P, R_co]: ...
 @overload
 def compile(
@@ -82,6 +87,8 @@ def compile(
     max_in_flight: int = 10_000,
     retries: int = 0,
     retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
+    backoff: float = 0.0,
+    max_waiting: int | None = None,
 ) -> Compiling[..., Any]: ...
 def compile(
     fn: Any,
@@ -91,6 +98,8 @@ def compile(
     max_in_flight: int = 10_000,
     retries: int = 0,
     retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
+    backoff: float = 0.0,
+    max_waiting: int | None = None,
 ) -> Compiling[..., Any]:
     """Make a graph of the nodes that `fn` binds.
 
@@ -101,7 +110,10 @@ def compile(
     kinds = tuple(retry_on) if isinstance(retry_on, Iterable) else (retry_on,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise TypeError(f"retry_on takes exception classes, not {retry_on!r}.")
-    policy = Policy(check_count("retries", retries, 0), kinds)
+    if not isinstance(backoff, int | float) or not 0 <= backoff < math.inf:
+        raise ValueError(f"backoff must be a number of seconds, 0 or more, not {backoff!r}.")
+    waiting = None if max_waiting is None else check_count("max_waiting", max_waiting, 0)
+    policy = Policy(check_count("retries", retries, 0), kinds, backoff, waiting)
     check_count("max_in_flight", max_in_flight)
     if sequential and retries:
         raise CompileError("A sequential graph cannot have retries, as they would break its order. Leave one out.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from ..._codec.payloads import Payload
@@ -12,8 +12,9 @@ from ..._graph.plans import Plan
 from ..._graph.retries import Policy
 from ..._graph.specs import positional_counts
 from ..._transport import service
+from ..awaiting.replaying import ReplayedExecution, ReplayExecutor, has_node_keys
 from ..deployments.endpoints import Targets
-from ..executions.executions import Execution
+from ..executions.executions import Execution, KeyedExecution
 from ..executions.executors import Executor
 from ..executions.iterators import Stream, not_a_stream, not_a_value
 from ..executions.sequential import Sequencer, SequentialExecution
@@ -35,11 +36,18 @@ class _Arguments:
 
 class FixedGraph(Graph):
     def __init__(self, plan: Plan, targets: Targets, max_in_flight: int, policy: Policy) -> None:
-        super().__init__(Executor(plan, policy, max_in_flight=max_in_flight))
-        self._execution: Callable[[Executor, Targets, tuple[Any, ...]], Execution]
-        self._execution = functools.partial(SequentialExecution, Sequencer()) if plan.sequential else Execution
+        self._execution: Callable[[Executor, Targets, tuple[Any, ...]], Execution] = Execution
+        self._sequencer = Sequencer() if plan.sequential else None
+        if has_node_keys(plan):
+            super().__init__(ReplayExecutor(plan, policy, max_in_flight))
+            self._execution = ReplayedExecution
+        else:
+            super().__init__(Executor(plan, policy, max_in_flight=max_in_flight))
+            if self._sequencer is not None:
+                self._execution = functools.partial(SequentialExecution, self._sequencer)
+            elif plan.keys:
+                self._execution = KeyedExecution
         self._targets = targets
-        self._sizes = {name: len(pool.replicas) for name, pool in self._executor.named(targets) if pool.pooled}
         self._streams = plan.streams
         # With exactly this many positional arguments, binding them changes nothing.
         count = 1 if plan.signature is None else len(plan.signature.parameters)
@@ -69,8 +77,10 @@ class FixedGraph(Graph):
         inputs = self._bind(args, kwargs) if kwargs or len(args) != self._count else args
         return Stream(self._execution(self._executor, self._targets, inputs).stream(self), name)
 
-    def _pools(self) -> Mapping[str, int]:
-        return self._sizes
+    async def _let_earlier_in(self) -> None:
+        if self._sequencer is not None:
+            await self._sequencer.entering.acquire()
+            self._sequencer.entering.release()
 
     def __reduce__(self) -> tuple[object, ...]:
         executor = self._executor

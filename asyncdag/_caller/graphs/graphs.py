@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, Protocol, Self, TypeVar, overload
 
 from ..._observe import diagrams, pictures, sketches
 from ..._observe.reports import Pending, Statistics
+from ..._transport import service
 from ..deployments.endpoints import Targets
 from ..executions.executors import Executor
 from ..executions.iterators import Stream, not_a_value
@@ -46,6 +47,8 @@ class Graph(Generic[P, R_co]):
 
     _targets: Targets = ()
     _streams = False
+    _last_sizes: dict[str, int] | None = None
+    """Those of its pools when it was closed."""
 
     def __init__(self, executor: Executor) -> None:
         self._inventory = current_inventory()
@@ -123,7 +126,7 @@ class Graph(Generic[P, R_co]):
         pictures.draw(self._diagram(), path)
 
     def _diagram(self) -> diagrams.Diagram:
-        return diagrams.make_diagram(self._executor.outline(), self._pools())
+        return diagrams.make_diagram(self._executor.outline(), self._pool_sizes())
 
     def _repr_svg_(self) -> str | None:
         diagram = self._diagram()
@@ -138,10 +141,28 @@ class Graph(Generic[P, R_co]):
         closed = "closed " if self._executor.closed else ""
         return f"<{closed}Graph {plan.name}, of {count}{' so far' if plan.awaits else ''}>"
 
-    async def aclose(self) -> None:
-        """Fail what is in flight with `GraphClosedError`, and free what the graph holds. It does not wait."""
-        self._inventory.close_graph(self._executor, asyncio.get_running_loop())
-        self._targets = ()
+    async def aclose(self, *, drain: bool = False) -> None:
+        """Fail what is in flight with `GraphClosedError`, and free what the graph holds. It does not wait.
+
+        With `drain`, it first refuses new executions and waits for the earlier ones. Cancelling that closes it at once.
+        """
+        executor = self._executor
+        try:
+            if drain and not executor.closed:
+                if not executor.draining:
+                    executor.draining = True
+                    await self._let_earlier_in()
+                    executor.drain()
+                await service.wait(executor.drained)
+        finally:
+            self._inventory.close_graph(executor, asyncio._get_running_loop())
+            self._let_go()
+
+    async def _let_earlier_in(self) -> None:
+        """Wait until each execution that has begun has a place, or is in line for one."""
+
+    def _let_go(self) -> None:
+        self._last_sizes, self._targets = self._pool_sizes(), ()
 
     async def __aenter__(self) -> Self:
         return self
@@ -149,9 +170,10 @@ class Graph(Generic[P, R_co]):
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
-    def _pools(self) -> Mapping[str, int]:
-        """Return the size of each pool, by its name."""
-        raise NotImplementedError
+    def _pool_sizes(self) -> dict[str, int]:
+        if self._last_sizes is not None:
+            return self._last_sizes
+        return {name: len(pool.replicas) for name, pool in self._executor.named(self._targets) if pool.pooled}
 
     async def _start(self) -> None:
         """Do what `compile` waits for."""

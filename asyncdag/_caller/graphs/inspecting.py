@@ -47,8 +47,8 @@ class _Survey(Generic[T]):
 
     async def take(self) -> list[T]:
         for label, target in self._executor.named(self._targets):
-            for index, replica in enumerate(target.replicas):
-                self._actors.setdefault(replica.ref.id, (f"{label}[{index}]" if target.pooled else label, replica))
+            for number, replica in target.numbered():
+                self._actors.setdefault(replica.ref.id, (label if number is None else f"{label}[{number}]", replica))
         self.found = {name: [] for name, _ in self._actors.values()}
         await service.wait(service.spawn(self._ask_all()))
         self._executor.check_open()
@@ -81,8 +81,9 @@ class _Survey(Generic[T]):
 
 async def statistics(executor: Executor, targets: Targets) -> Statistics:
     survey = _Survey(executor, targets, probes.read_tallies)
-    tallies = await survey.take()
-    return reports.sum_tallies(executor.outline(), tallies, survey.unanswered)
+    await survey.take()
+    pools = {name for name, target in executor.named(targets) if target.pooled}
+    return reports.sum_tallies(executor.outline(), survey.found, pools, survey.unanswered)
 
 
 async def pending(executor: Executor, targets: Targets) -> Pending:

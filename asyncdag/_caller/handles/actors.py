@@ -80,7 +80,7 @@ class Launcher(Generic[P, A]):
         endpoint = parts[Endpoints].of(ref)
         if not ref.is_weak and options.get("lifetime") != "detached":
             inventory.adopt(endpoint)
-        handle: Any = Handle(endpoint, made=() if ref.is_weak else (endpoint,))
+        handle: Any = Handle(endpoint, made=not ref.is_weak)
         return handle  # type: ignore[no-any-return]
 
 

@@ -21,18 +21,21 @@ from ..._graph.specs import MethodSpec
 from ..._graph.templates import Hole
 from ..._interfaces import ActorRef
 from ..._parts import parts
+from ..._routing.keys import digest
 from ..._transport import service
 from ..deployments.endpoints import Callee, Endpoint, Endpoints
 from ..executions.executions import Execution
 from ..executions.executors import Executor
 from ..executions.iterators import Stream
 from ..executions.relaying import call_executor, submit
-from .pools import Pool
+from ..pools.broadcasts import call_all
+from ..pools.directory import Roster
+from ..pools.pools import Origin, Pool, Pools
 from .stopping import current_inventory, mark_dead, send_earlier_calls, stop_actor, stop_or_kill
 
 A = TypeVar("A")
 
-_OPTIONS = ("concurrency_group", "after", "copy", "readonly", "spread")
+_OPTIONS = ("concurrency_group", "after", "copy", "readonly", "spread", "key")
 _binder, _trace = BINDER.get, TRACE.get  # or each call would make a bound method
 
 
@@ -45,6 +48,8 @@ class BoundMethod:
     _copy: bool = True
     _readonly: bool | None = None
     _spread: bool = False
+    _key: object = None
+    """A key's digest, or a placeholder or node."""
     _executors: dict[bool, Executor] = field(default_factory=dict)
     _use: Use | None = None
 
@@ -52,7 +57,7 @@ class BoundMethod:
         return f"<method {self._name}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _bound_method, (Handle(self._target), self._spec.name, self._group)
+        return _bound_method, (Handle(self._target), self._spec.name, self._group, self._key)
 
     @property
     def _name(self) -> str:
@@ -68,9 +73,30 @@ class BoundMethod:
         packed = bool(kwargs) or len(args) != 1
         executor = self._executors.get(packed) or self._executor(packed)
         inputs = ((args, kwargs),) if packed else args
-        if spec.streams:
-            return Stream(Execution(executor, (self._target,), inputs).stream(self), self._name)
-        return Execution(executor, (self._target,), inputs).run()
+        execution = Execution(executor, (self._target,), inputs)
+        if self._key is not None:
+            execution.keys = {0: self._digest()}
+        return Stream(execution.stream(self), self._name) if spec.streams else execution.run()
+
+    def _digest(self) -> int | None:
+        if self._key is not None and not isinstance(self._key, int):
+            raise TypeError(f"The key is {self._key!r}, so {self._name} must be used with .bind(...).")
+        return self._key
+
+    async def broadcast(self, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call every replica that is not dead, and return their results.
+
+        The first exception is raised when all have ended. Cancelling it cancels the calls.
+        """
+        if self._spec.streams:
+            raise TypeError(
+                f"{self._name} is a stream, which cannot be broadcast. Call each of asyncdag.replicas(pool)."
+            )
+        self._spec.check(self._target.spec.name, args, kwargs)
+        group, name = self._call_group(), self._spec.name
+        return await call_all(
+            self._target, lambda one: BoundMethod(one, one.spec.methods[name], group)(*args, **kwargs)
+        )
 
     def _executor(self, packed: bool) -> Executor:
         executor = self._executors[packed] = call_executor(self._target, self._spec, self._call_group(), packed)
@@ -86,7 +112,7 @@ class BoundMethod:
         self._spec.check(self._target.spec.name, args, kwargs)
         if self._spec.streams:
             raise TypeError(f"{self._name} is a stream, which has no ObjectRef. Iterate over a direct call instead.")
-        return submit(self._target, self._spec, self._call_group(), (args, kwargs))
+        return submit(self._target, self._spec, self._call_group(), self._digest(), (args, kwargs))
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Any:
         """Make a node of a graph. Arguments that are not placeholders are captured now."""
@@ -96,24 +122,32 @@ class BoundMethod:
             except TypeError as error:
                 raise BindError(str(error)) from None
         if (binder := _binder()) is not None and _trace() is None:
-            return binder.bind(self._use or self._describe(), args, kwargs, self._after)
+            node = binder.bind(self._use or self._describe(), args, kwargs, self._after)
+            if self._key is not None and self._target.pooled:
+                binder.set_key(node, self._key)
+            return node
         where = f"the arguments of {self._name}"
         templates = tuple([make_template(value, where) for value in args])
         named = {name: make_template(value, where) for name, value in kwargs.items()}
-        after = tuple(map(Hole, self._after))
-        return record(Binding((self._target, self._spec), templates, named, after, *self._options()))
+        key: Any = self._key
+        after = tuple(map(Hole, (*self._after, key) if isinstance(key, Symbolic) else self._after))
+        return record(Binding((self._target, self._spec), templates, named, after, *self._options(), key))
 
     def _options(self) -> tuple[str | None, bool, bool, bool]:
         return self._group, self._copy, self._spec.readonly if self._readonly is None else self._readonly, self._spread
 
     def _describe(self) -> Use:
-        target, spec, options = self._target, self._spec, self._options()
+        target, spec, options = (
+            self._target,
+            self._spec,
+            (*self._options(), self._key is not None and self._target.pooled),
+        )
         key = f"{target.serial} {spec.name} {options}"
         self._use = Use(key, (target, spec), self._name, target, spec.streams, *options)
         return self._use
 
     def options(self, **options: Any) -> BoundMethod:
-        """Return this method with `concurrency_group`, `after`, `copy`, `readonly` or `spread` set."""
+        """Return this method with `concurrency_group`, `after`, `copy`, `readonly`, `spread` or `key` set."""
         if unknown := [name for name in options if name not in _OPTIONS]:
             raise TypeError(f"{unknown[0]!r} is not an option of {self._name}. They are: {', '.join(_OPTIONS)}.")
         group = options.get("concurrency_group", self._group)
@@ -126,20 +160,24 @@ class BoundMethod:
         copy = bool(options.get("copy", self._copy))
         readonly = bool(options["readonly"]) if "readonly" in options else self._readonly
         spread = bool(options.get("spread", self._spread))
-        return BoundMethod(self._target, self._spec, group, (*self._after, *nodes), copy, readonly, spread)
+        key = options.get("key", self._key)
+        if "key" in options and not isinstance(key, Symbolic):
+            key = digest(key)
+        return BoundMethod(self._target, self._spec, group, (*self._after, *nodes), copy, readonly, spread, key)
 
 
-def _bound_method(handle: Handle, name: str, group: str | None) -> BoundMethod:
-    method: BoundMethod = getattr(handle, name)
-    return method.options(concurrency_group=group)
+def _bound_method(handle: Handle, name: str, group: str | None, key: int | None) -> BoundMethod:
+    return BoundMethod(handle._target, handle._target.spec.methods[name], group, _key=key)
 
 
 class Handle:
     """Stands for an actor or a pool. Its public attributes are the actor's methods, and no others."""
 
-    def __init__(self, target: Callee, made: tuple[Endpoint, ...] = ()) -> None:
+    def __init__(self, target: Callee, made: bool = False, copied: bool = False) -> None:
         self._target = target
         self._made = made
+        """Whether it is from the call that started its actor, or that made its pool."""
+        self._copied = copied
 
     def __getattr__(self, name: str) -> BoundMethod:
         if name.startswith("_"):
@@ -160,13 +198,14 @@ class Handle:
         return f"<{target.spec.name} actor {target.replicas[0].ref.id[:8]}>"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Handle) and self._target.key == other._target.key
+        return isinstance(other, Handle) and self._target.is_like(other._target)
 
     def __hash__(self) -> int:
-        return hash(self._target.key)
+        return hash(self._target.likeness)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _revive, ([replica.ref for replica in self._target.replicas], self._target.pooled)
+        target = self._target
+        return (_revive_pool, target.share()) if isinstance(target, Pool) else (_revive, (target.replicas[0].ref,))
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -175,16 +214,33 @@ class Handle:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        starting = [endpoint.ref for endpoint in self._made if endpoint.address is None and endpoint.death is None]
+        made = made_by(self)
+        starting = [endpoint.ref for endpoint in made if endpoint.address is None and endpoint.death is None]
         if exc_info[0] is not None and starting:  # perhaps a timeout, on an actor that will never start
             await service.wait(service.spawn(stop_or_kill(starting)))
-        await _stop(self._made)
+        await _stop(made)
 
 
-def _revive(refs: list[ActorRef], pooled: bool) -> Handle:
+def made_by(handle: Handle) -> list[Endpoint]:
+    """Return the actors that leaving its `async with` stops."""
+    target = handle._target
+    if not handle._made:
+        return []
+    return (
+        [member.endpoint for member in target.members if member.made]
+        if isinstance(target, Pool)
+        else [*target.replicas]
+    )
+
+
+def _revive(ref: ActorRef) -> Handle:
     current_inventory()
-    replicas = [parts[Endpoints].of(ref) for ref in refs]
-    return Handle(Pool(replicas) if pooled else replicas[0])
+    return handle_for(ref)
+
+
+def _revive_pool(origin: Origin, roster: Roster, directory: ActorRef | None) -> Handle:
+    current_inventory()
+    return Handle(parts[Pools].revive(origin, roster, directory), copied=True)
 
 
 def handle_for(ref: ActorRef) -> Handle:
@@ -203,13 +259,17 @@ def get_actor(name: str, namespace: str | None = None) -> Any:
 
 
 def pool(handles: Iterable[A]) -> A:
-    """Return a handle over replicas. Each attempt uses the least busy live one for all of its nodes on the pool."""
+    """Return a handle over replicas. Each attempt uses the least busy live one for all of its nodes on the pool.
+
+    `asyncdag.replicas` changes its members.
+    """
     given = list(handles)
     replicas = {replica.key: replica for handle in given for replica in target_of(handle, "pool").replicas}
     if not replicas:
         raise ValueError("The pool is empty. Give it at least one actor.")
-    made = tuple(endpoint for handle in given for endpoint in cast(Handle, handle)._made)
-    return cast(A, Handle(Pool(list(replicas.values())), made))
+    made = {endpoint for handle in given for endpoint in made_by(cast(Handle, handle))}
+    current_inventory()
+    return cast(A, Handle(parts[Pools].make(list(replicas.values()), made), made=True))
 
 
 async def stop(handle: object) -> None:

@@ -46,7 +46,9 @@ def method(function: Any = None, /, *, concurrency_group: str | None = None, rea
 
 
 def batch(*, max_size: int, max_wait: float) -> BatchDecorator:
-    """Mark a method from a list to a list. Callers and nodes pass one item, and it gets those that are waiting.
+    """Mark a method from lists to a list. Callers and nodes pass one item for each, and it gets those that are waiting.
+
+    An async generator yields a list at each step, and `StopAsyncIteration` in that ends one caller's stream.
 
     A batch starts when it has `max_size` items, or `max_wait` seconds after its first, once a slot is free.
     """

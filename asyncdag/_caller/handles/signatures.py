@@ -16,11 +16,13 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
+U = TypeVar("U")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 F_co = TypeVar("F_co", covariant=True)
 M = TypeVar("M", bound="Member[Any]")
 
+Ending: TypeAlias = Exception | type[StopAsyncIteration]
 Async: TypeAlias = Coroutine[Any, Any, T]
 
 
@@ -43,6 +45,7 @@ class Member(Generic[F_co]):
             copy: bool = ...,
             readonly: bool = ...,
             spread: bool = ...,
+            key: object = ...,
         ) -> Self: ...
 
 
@@ -54,6 +57,8 @@ class Method(Member[F_co], Generic[P, R_co, F_co]):
         def remote(self, /, *args: P.args, **kwargs: P.kwargs) -> ObjectRef[R_co]: ...
 
         def bind(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+        def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> Async[list[R_co]]: ...
 
 
 class StreamMethod(Member[F_co], Generic[P, R_co, F_co]):
@@ -96,3 +101,23 @@ class BatchDecorator(Protocol):
     def __call__(
         self, function: BatchFunction[T, Sequence[R | Exception]], /
     ) -> Method[[T], R, BatchFunction[T, list[R]]]: ...
+    @overload
+    def __call__(
+        self, function: BatchFunction[T, AsyncIterator[Sequence[R | Ending]]], /
+    ) -> StreamMethod[[T], R, BatchFunction[T, AsyncIterator[list[R]]]]: ...
+    @overload
+    def __call__(
+        self, function: Callable[[Any, list[T], list[U]], Async[Sequence[R | Exception]]], /
+    ) -> Method[[T, U], R, Callable[[Any, list[T], list[U]], Async[list[R]]]]: ...
+    @overload
+    def __call__(
+        self, function: Callable[[Any, list[T], list[U]], AsyncIterator[Sequence[R | Ending]]], /
+    ) -> StreamMethod[[T, U], R, Callable[[Any, list[T], list[U]], AsyncIterator[list[R]]]]: ...
+    @overload
+    def __call__(self, function: Callable[..., Async[Sequence[R | Exception]]], /) -> Method[..., R, Any]: ...
+    @overload
+    def __call__(
+        self, function: Callable[..., AsyncIterator[Sequence[R | Ending]]], /
+    ) -> StreamMethod[..., R, Any]: ...
+    @overload
+    def __call__(self, function: Callable[..., Sequence[R | Exception]], /) -> Method[..., R, Any]: ...

@@ -17,9 +17,9 @@ from ..._protocol.addresses import LOOP_PORT
 from ..._protocol.messages import Fence
 from ..._transport import service
 from ..._transport.hubs import Hubs, current_hub
-from ..deployments.deployments import CallerLoop
 from ..deployments.endpoints import Endpoint, Endpoints
 from ..deployments.installing import Route
+from ..deployments.loops import CallerLoop
 from ..executions.executors import Executor
 
 _STOP_SECONDS = 5.0

@@ -1,0 +1,70 @@
+"""Acting on a `Scaler`'s decisions. It runs on the loop that entered `autoscale`, as the factory is the user's code."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+
+from ..._routing.scaling import Scaler
+from ..._transport import service
+from ..pools.loads import measure
+from ..pools.members import Member
+from ..pools.pools import Pool
+from .rolling import Factory, grow, retire
+
+_SAMPLE_SECONDS = 0.25
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0
+"""After a replica has failed to start."""
+
+logger = logging.getLogger("asyncdag")
+
+
+class Autoscaler:
+    def __init__(self, pool: Pool, factory: Factory, scaler: Scaler) -> None:
+        self._pool = pool
+        self._factory = factory
+        self._scaler = scaler
+        self._starting: list[asyncio.Task[None]] = []
+        self._pause, self._paused_until = _FIRST_PAUSE_SECONDS, 0.0
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                try:
+                    loads = await service.wait(service.spawn(measure(self._pool)))
+                    if self._pool.reshaping.try_acquire():  # or else a roll is under way
+                        try:
+                            self._step(loads, tasks)
+                        finally:
+                            self._pool.reshaping.release()
+                except Exception:
+                    logger.exception("The autoscaler of a pool of %s failed, and will try again.", self._pool.spec.name)
+                await asyncio.sleep(_SAMPLE_SECONDS)
+
+    def _step(self, loads: dict[Member, int], tasks: asyncio.TaskGroup) -> None:
+        serving = self._pool.router.members
+        alive = [member for member in serving if member.endpoint.death is None]
+        self._starting = starting = [task for task in self._starting if not task.done()]
+        size, now = len(alive) + len(starting), time.monotonic()
+        wanted = self._scaler.decide(now, sum(loads.values()), size)
+        leaving = [member for member in serving if member not in alive] if alive else []
+        if wanted > size and now >= self._paused_until:
+            starting += [tasks.create_task(self._grow()) for _ in range(wanted - size)]
+        elif wanted < size and starting:
+            starting.pop().cancel()
+        elif wanted < size:
+            leaving.append(min(alive, key=lambda member: (member.state == "ready", loads.get(member, 0), -member.slot)))
+        for member in leaving:
+            retire(self._pool, member)
+
+    async def _grow(self) -> None:
+        began = time.monotonic()
+        try:
+            await grow(self._pool, self._factory)
+        except Exception:
+            logger.exception("A new replica for a pool of %s could not start.", self._pool.spec.name)
+            self._paused_until = time.monotonic() + self._pause
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        else:
+            self._scaler.start_seconds, self._pause = time.monotonic() - began, _FIRST_PAUSE_SECONDS

@@ -1,0 +1,54 @@
+"""Pools that change, and graphs under load. Each test runs on both backends, unless it names one."""
+
+import uuid
+
+import pytest
+from support import Worker
+
+import asyncdag
+
+from .actors import Model
+
+
+@pytest.fixture(scope="package", autouse=True, params=["local", "ray"])
+def backend(request):
+    if request.param == "local":
+        asyncdag.init(local=True)
+    else:
+        asyncdag.init(num_cpus=2)
+    yield request.param
+    asyncdag.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def _stop_what_the_test_made(backend, asyncdag_runtime):
+    pass
+
+
+@pytest.fixture
+def on_ray(backend):
+    if backend != "ray":
+        pytest.skip("is about processes")
+
+
+@pytest.fixture
+def key():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture(scope="package")
+def witness(backend):
+    return Worker.remote("witness")
+
+
+@pytest.fixture(scope="package")
+def _models(backend):
+    return [Model.remote(name) for name in "abcd"]
+
+
+@pytest.fixture
+async def models(_models):
+    """Four that have started, and are in good order."""
+    for model in _models:
+        await model.configure()
+    return _models

@@ -1,0 +1,133 @@
+"""Batch methods with several parameters, and those that stream."""
+
+import asyncio
+import itertools
+
+import numpy as np
+import pytest
+from support import Boom, Worker, collect, settle, start
+
+import asyncdag
+
+
+class Batcher(Worker):
+    @asyncdag.batch(max_size=3, max_wait=60)
+    async def scale(self, numbers, factors=2, *, offsets=0):
+        return [(n * f + o, len(numbers)) for n, f, o in zip(numbers, factors, offsets, strict=True)]
+
+    @asyncdag.batch(max_size=2, max_wait=60)
+    async def spell(self, words, keys):
+        try:
+            for at in itertools.count():
+                self.kept[keys[0]] = at
+                yield [letter(word, at) for word in words]
+        finally:
+            self.board.note(keys[0], "closed")
+
+    @asyncdag.batch(max_size=2, max_wait=60)
+    async def by(self, functions):
+        async for step in functions[0](self):
+            yield step
+
+
+def letter(word, at):
+    if word is None:
+        return at
+    return StopAsyncIteration if at >= len(word) else Boom(word) if word[at] == "!" else word[at]
+
+
+@pytest.fixture(scope="module")
+def batcher(backend):
+    return Batcher.remote()
+
+
+async def test_each_parameter_is_a_list_with_defaults_filled_in(batcher):
+    async def awaiting(number):
+        return batcher.scale.bind(offsets=1, numbers=batcher.echo.bind(number))
+
+    async with asyncdag.compile(lambda x: batcher.scale.bind(x, x)) as fixed, asyncdag.compile(awaiting) as graph:
+        assert await asyncio.gather(batcher.scale(5), fixed.execute(3), graph.execute(7)) == [(10, 3), (9, 3), (15, 3)]
+    with pytest.raises(TypeError, match="numbers"):
+        batcher.scale(factors=2)
+
+
+def test_a_batch_method_must_name_its_parameters():
+    class Vague(asyncdag.Actor):
+        @asyncdag.batch(max_size=2, max_wait=0)
+        async def method(self, *lists): ...
+
+    with pytest.raises(TypeError, match="one list for each"):
+        Vague.remote()
+
+
+async def test_each_caller_gets_its_own_stream_and_the_generator_is_closed_after_the_last(batcher, key):
+    async def awaiting(word):
+        return batcher.doubled.bind(batcher.spell.bind(word, key))
+
+    async with asyncdag.compile(awaiting) as graph:
+        streams = collect(batcher.spell("hi", key)), collect(graph.stream("there"))
+        assert await asyncio.gather(*streams) == [["h", "i"], ["tt", "hh", "ee", "rr", "ee"]]
+    await batcher.until(key, "closed")
+    assert await batcher.produced(key) == 5
+
+
+async def test_an_exception_in_the_list_ends_that_stream_alone(batcher, key):
+    good, seen = start(collect(batcher.spell("good", key))), []
+    with pytest.raises(Boom, match="no!"):
+        async for item in batcher.spell("no!", key):
+            seen.append(item)
+    assert (seen, await good) == (["n", "o"], list("good"))
+
+
+async def test_a_batch_goes_on_while_one_caller_reads_and_keeps_to_the_slowest(batcher, key):
+    async with batcher.spell(None, key) as slow, batcher.spell(None, key) as quick:
+        assert await asyncio.gather(anext(slow), anext(quick)) == [0, 0]
+        for expected in range(1, 1000):
+            assert await anext(quick) == expected
+        await settle(batcher)
+        assert await batcher.produced(key) < 1100
+        await slow.aclose()
+        for expected in range(1000, 3000):
+            assert await anext(quick) == expected
+    await batcher.until(key, "closed")
+
+
+async def ends(self):
+    buffer = np.zeros(2**14)
+    for number in range(2):
+        buffer[:] = number
+        yield [buffer, buffer]
+
+
+async def test_the_generators_end_ends_every_stream_and_items_are_captured(batcher):
+    for items in await asyncio.gather(collect(batcher.by(ends)), collect(batcher.by(ends))):
+        assert [item.max() for item in items] == [0, 1]
+
+
+@pytest.mark.parametrize(("last", "message"), [(Boom("midway"), "midway"), ([1], "2 items, but returned 1")])
+async def test_a_generator_that_raises_or_miscounts_fails_every_stream_after_its_items(batcher, last, message):
+    async def steps(self):
+        yield [1, 1]
+        if isinstance(last, Exception):
+            raise last
+        yield last
+
+    async def read():
+        async with batcher.by(steps) as stream:
+            assert await anext(stream) == 1
+            with pytest.raises((Boom, asyncdag.Error), match=message):
+                await anext(stream)
+
+    await asyncio.gather(read(), read())
+
+
+async def test_a_generator_that_waits_is_cancelled_when_all_have_left(batcher, key):
+    async def steps(self):
+        yield [1, StopAsyncIteration()]
+        await self.hold(key)
+
+    async with batcher.by(steps) as first:
+        assert await collect(batcher.by(steps)) == []
+        assert await anext(first) == 1
+        await batcher.until(key, "start")
+    await batcher.until(key, "cancelled")
