@@ -177,6 +177,33 @@ AWAITING = Suite(
     ),
 )
 
+LOCAL = ("asyncdag-local",)
+METERED = {"echo": Shape(callers=64), "record": Shape(callers=64, **RECORDS)}
+SERVICE = Suite(
+    {
+        "uneven": Row("4 processes, one replica of 4 slow", "uneven", (), (US, "serve"), "p99", lead=1, limit=120),
+        **{f"routing-{n}": Row(f"a call to a pool of {n}, local backend", "routing", (n, 1), LOCAL) for n in (2, 64)},
+        "at-capacity": Row("offered just over its capacity", "offered", (1.1, 2), metric="rate"),
+        "overloaded": Row("offered ten times that; times are of refusals", "offered", (10, 6), metric="rate"),
+        **{f"plain-{name}": Row(f"{name}, 64 callers", "graph", (s,), metric="rate") for name, s in METERED.items()},
+        # Last, since metrics stay on.
+        **{
+            f"metered-{name}": Row(f"{name}, 64 callers, with metrics", "graph_with_metrics", (s,), metric="rate")
+            for name, s in METERED.items()
+        },
+    },
+    (
+        Bound("a call to a pool of 64 against one of 2", "routing-64", ("routing-2", *LOCAL), at_most=1.2),
+        Bound("rate when overloaded against at capacity", "overloaded", ("at-capacity", US), at_least=0.9),
+        Bound("p99 of a refusal", "overloaded", at_most=0.001, metric="p99"),
+        Bound("memory when overloaded", "overloaded", at_most=2 * MIB, metric="growth"),
+        *(
+            Bound(f"rate with metrics: {name}", f"metered-{name}", (f"plain-{name}", US), at_least=0.9)
+            for name in METERED
+        ),
+    ),
+)
+
 STATE_DICT = {"actors": 2, "method": "same", "array_bytes": 4 * MIB}
 TENSORS = Suite(
     {
@@ -202,7 +229,7 @@ SCALING = Suite(
         "idle": Row("idle actor, without and with a graph", "idle", metric="added"),
         # Last, since the loops stop polling for a while after it.
         "busy": Row("echo beside two busy processes", "beside_busy", contenders=(US, "asyncdag-nopoll")),
-        "local-test": Row("a test on the local backend", "small_test", contenders=("asyncdag-local",)),
+        "local-test": Row("a test on the local backend", "small_test", contenders=LOCAL),
     },
     (
         Bound("rate of overlapped stages against in turn", "overlap", ("in-turn", US), at_least=1.6),
@@ -292,6 +319,7 @@ SERVING = Suite(
 SUITES = {
     "graphs": GRAPHS,
     "awaiting": AWAITING,
+    "service": SERVICE,
     "tensors": TENSORS,
     "scaling": SCALING,
     "memory": MEMORY,

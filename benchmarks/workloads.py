@@ -1,6 +1,7 @@
 """What every contender has to do, and how its answers are checked."""
 
 import asyncio
+import contextlib
 import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.measure import WINDOW, Figures, Step, check, repeated, timed
+from benchmarks.measure import WINDOW, Figures, Step, check, drive, repeated, timed
 from benchmarks.values import PAGE, Record, add_in_place, make_record, make_state_dict, next_record, touch
 
 Call = Callable[[Any], Awaitable[Any]]
@@ -20,6 +21,8 @@ NAP = 0.01
 BURN = 0.005
 WIDTH = 16  # Of the fan-out that follows a branch.
 REPLICAS = 2
+UNEVEN = {"replicas": 4, "processes": 4, "callers": 2, "seconds": 0.005, "window": 4.0}
+"""Callers in each of several processes, on replicas that take one call at a time. One takes ten times as long."""
 PRIMERS = 4  # Executions before any timing, so that each contender has touched all of its buffers.
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -150,6 +153,42 @@ async def time_branching(call: Call, callers: int) -> Figures:
     for i in range(4 * PRIMERS):
         await step(i)
     return await timed(step, callers)
+
+
+class Uneven:
+    """Of the replicas that are given one folder, the first to start is the slow one."""
+
+    def __init__(self, folder: str) -> None:
+        self.turn, self.seconds = asyncio.Lock(), UNEVEN["seconds"]
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(os.path.join(folder, "slow"))
+            self.seconds *= 10
+
+    async def work(self, x: int) -> int:
+        async with self.turn:
+            await asyncio.sleep(self.seconds)
+        return x + 1
+
+
+async def sample_latencies(call: Call, seconds: float) -> list[float]:
+    """What one of the calling processes does."""
+    latencies: list[float] = []
+
+    async def step(i: int) -> None:
+        began = perf_counter()
+        check(await call(i), i + 1)
+        latencies.append(perf_counter() - began)
+
+    await drive(step, UNEVEN["callers"], seconds)
+    return latencies
+
+
+async def time_processes(samplers: list[Callable[[float], Awaitable[list[float]]]]) -> Figures:
+    for seconds in (0, 1, UNEVEN["window"]):  # to start, to warm up, and to measure
+        samples = await asyncio.gather(*[sample(seconds) for sample in samplers])
+    latencies = sorted(latency for some in samples for latency in some)
+    count = len(latencies)
+    return {"median": latencies[count // 2], "p99": latencies[int(count * 0.99)], "rate": count / seconds}
 
 
 async def time_stream(stream: Callable[[int], AsyncIterator[int]], items: int) -> Figures:

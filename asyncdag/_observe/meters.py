@@ -6,10 +6,11 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from .._actor.histograms import BOUNDS
 from .._actor.records import Tally
 from .._errors import OverloadedError
 
+SHOWN = [float(f"{step}e{power}") for power in range(-4, 2) for step in (1, 2.5, 5)]
+"""The bounds of a histogram's buckets, in seconds. Each is a bound of the nodes' finer buckets too."""
 MAX_GRAPHS, MAX_NODES = 256, 2048
 OTHER = "other"
 """The label of all that comes after those."""
@@ -23,7 +24,7 @@ class GraphMeter:
     def __init__(self) -> None:
         self.started = self.succeeded = self.retries = self.refused = 0
         self.seconds = 0.0
-        self.buckets = [0] * (len(BOUNDS) + 1)
+        self.buckets = [0] * (len(SHOWN) + 1)
         self.failures = {"error": 0, "cancelled": 0}
 
     def end(self, seconds: float, error: BaseException | None) -> None:
@@ -34,7 +35,7 @@ class GraphMeter:
             return
         else:
             self.failures["error" if isinstance(error, Exception) else "cancelled"] += 1
-        self.buckets[bisect_left(BOUNDS, seconds)] += 1
+        self.buckets[bisect_left(SHOWN, seconds)] += 1
         self.seconds += seconds
 
     @property

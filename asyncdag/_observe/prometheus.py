@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -11,10 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from .._actor.histograms import BOUNDS
-from .meters import Figures, Place
-
-_SHOWN = [BOUNDS.index(float(f"{step}e{power}")) for power in range(-4, 2) for step in (1, 2.5, 5)]
-"""Of the buckets' bounds, those from 100 µs to 50 s that a histogram has."""
+from .meters import SHOWN, Figures, Place
 
 
 class FiguresCollector(Collector):
@@ -43,7 +41,7 @@ class FiguresCollector(Collector):
         seconds = HistogramMetricFamily("asyncdag_execution_seconds", "From the call to its end.", labels=by)
         queues = self._waiting()
         for graph, meter in self._figures.graphs.copy().items():
-            failures, buckets = meter.failures.copy(), dict(enumerate(meter.buckets))
+            failures, buckets = meter.failures.copy(), meter.buckets.copy()
             outcomes = {"ok": meter.succeeded, **failures, "refused": meter.refused}
             for outcome, count in outcomes.items():
                 ended.add_metric([graph, outcome], count)
@@ -66,10 +64,16 @@ class FiguresCollector(Collector):
             errors.add_metric(place, tally.errors)
             queued.add_metric(place, tally.queued)
             in_flight.add_metric(place, flying[place])
-            seconds.add_metric(place, _cumulative(tally.buckets.copy()), tally.running)
+            seconds.add_metric(place, _cumulative(_coarse(tally.buckets.copy())), tally.running)
         return calls, errors, queued, in_flight, seconds
 
 
-def _cumulative(buckets: Mapping[int, int]) -> list[tuple[str, float]]:
-    totals = list(itertools.accumulate(buckets.get(index, 0) for index in range(len(BOUNDS) + 1)))
-    return [*[(repr(BOUNDS[index]), totals[index]) for index in _SHOWN], ("+Inf", totals[-1])]
+def _cumulative(counts: Sequence[int]) -> list[tuple[str, float]]:
+    return list(zip([*map(repr, SHOWN), "+Inf"], itertools.accumulate(counts), strict=True))
+
+
+def _coarse(buckets: Mapping[int, int]) -> list[int]:
+    counts = [0] * (len(SHOWN) + 1)
+    for index, count in buckets.items():
+        counts[bisect_left(SHOWN, BOUNDS[index]) if index < len(BOUNDS) else -1] += count
+    return counts

@@ -13,6 +13,7 @@ from benchmarks.contenders import Base
 from benchmarks.contenders.on_ray import OnRay, placed
 from benchmarks.contenders.our_actors import Model, Stage
 from benchmarks.contenders.our_awaiting import Awaiting
+from benchmarks.contenders.our_service import Service
 from benchmarks.measure import busy_processes, check, growth_since, metered, repeated, resident_sizes
 from benchmarks.values import PAGE
 from benchmarks.workloads import Shape, time_embedding, time_graph, time_restart, time_stream
@@ -49,7 +50,7 @@ async def growth_over(step, count, callers):
     return growth_since(before)
 
 
-class AsyncDag(Awaiting, OnRay):
+class AsyncDag(Awaiting, Service, OnRay):
     async def start(self):
         await super().start()
         asyncdag.init()
@@ -244,6 +245,12 @@ class Local(Base):
 
     async def stop(self):
         asyncdag.shutdown()
+
+    async def routing(self, size, callers):
+        async with asyncdag.pool(Stage.remote() for _ in range(size)) as pool:
+            for _ in range(2 * size):
+                await asyncio.gather(*[pool.add(0) for _ in range(size)])
+            return await time_graph(pool.add, Shape(callers=callers))
 
     async def small_test(self):
         """Starts two actors, compiles, executes, and ends it all."""

@@ -1,7 +1,9 @@
 """Ray Serve handles with `serve.batch`: no HTTP proxy, no access log, and room for every client."""
 
 import asyncio
+import tempfile
 
+import ray
 from ray import serve
 
 from benchmarks.contenders.on_ray import OnRay
@@ -10,11 +12,15 @@ from benchmarks.workloads import (
     BATCH_WAIT,
     CLIENTS,
     REPLICAS,
+    UNEVEN,
     WIDTH,
     AsyncNodes,
     Embedder,
+    Uneven,
+    sample_latencies,
     time_branching,
     time_embedding,
+    time_processes,
 )
 
 
@@ -35,7 +41,28 @@ class Stage(AsyncNodes):
     pass
 
 
+@ray.remote(num_cpus=0)
+class Client:
+    def __init__(self, handle):
+        self.work = handle.work
+
+    async def sample(self, seconds):
+        return await sample_latencies(self.work.remote, seconds)
+
+
 class Serve(OnRay):
+    async def uneven(self):
+        options = {"logging_config": {"enable_access_log": False}, "ray_actor_options": {"num_cpus": 0}}
+        deployment = serve.deployment(Uneven, num_replicas=UNEVEN["replicas"], **options)
+        serve.start(proxy_location="Disabled")
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                handle = await asyncio.to_thread(serve.run, deployment.bind(folder), route_prefix=None)
+                clients = [Client.remote(handle) for _ in range(UNEVEN["processes"])]
+                return await time_processes([client.sample.remote for client in clients])
+        finally:
+            await serve.shutdown_async()
+
     async def branching(self, callers):
         async def call(record):
             if not await head.is_known.remote(record):

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -12,12 +13,17 @@ import asyncdag
 
 from .app import make_app
 from .documents import DEFAULT_FOLDER, SUFFIXES, BadFolder, Passage, read_passages
-from .graphs import open_graphs
+from .graphs import DRAIN_SECONDS, Settings, open_graphs
+from .models import RERANKER
 
 
 async def serve(passages: list[Passage], options: argparse.Namespace) -> None:
-    async with open_graphs(passages, options.embedders, options.rerankers, options.threads, options.patience) as graphs:
-        await uvicorn.Server(uvicorn.Config(make_app(graphs), host=options.host, port=options.port)).serve()
+    asyncdag.enable_prometheus()
+    async with open_graphs(passages, Settings(*[getattr(options, name) for name in Settings._fields])) as graphs:
+        # On SIGTERM uvicorn lets its requests finish, and then raises it again. That must not end the process.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        where = {"host": options.host, "port": options.port}
+        await uvicorn.Server(uvicorn.Config(make_app(graphs), **where, timeout_graceful_shutdown=DRAIN_SECONDS)).serve()
 
 
 def main() -> None:
@@ -31,10 +37,15 @@ def main() -> None:
     add(
         "--patience", type=float, default=2, metavar="SECONDS", help="how long to wait for those (default: %(default)s)"
     )
+    add("--reranker", default=RERANKER, metavar="NAME", help="its name or folder, read again at each roll")
+    add(
+        "--max-in-flight", type=int, default=16, metavar="N", help="requests served at once on each route (default: 16)"
+    )
+    add("--max-waiting", type=int, default=64, metavar="N", help="those that may wait, before 429 (default: 64)")
     add("--threads", type=int, default=1, metavar="N", help="CPU threads for each model (default: %(default)s)")
     options = parser.parse_args()
-    if min(options.embedders, options.rerankers, options.threads) < 1:
-        parser.error("--embedders, --rerankers and --threads must be at least 1")
+    if min(options.embedders, options.rerankers, options.threads, options.max_in_flight, options.max_waiting + 1) < 1:
+        parser.error("--embedders, --rerankers, --threads and --max-in-flight must be at least 1, and --max-waiting 0")
     if not options.patience > 0:
         parser.error("--patience must be more than 0")
     try:

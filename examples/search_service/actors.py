@@ -57,6 +57,9 @@ class Cache(Stage):
         if len(self.hits) > self.size:
             self.hits.popitem(last=False)
 
+    async def clear(self) -> None:
+        self.hits.clear()
+
 
 class Embedder(ModelStage):
     def __init__(self, threads: int) -> None:
@@ -89,9 +92,9 @@ class Index(Stage):
 
 
 class Reranker(ModelStage):
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, name: str) -> None:
         super().__init__(threads)
-        self.model = models.load_reranker()
+        self.model = models.load_reranker(name)
         self.log.info("ready")
 
     @asyncdag.method(concurrency_group="compute")

@@ -5,8 +5,10 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
-from fastapi import Depends, FastAPI, HTTPException, Query
+from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
+from fastapi.responses import JSONResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -51,45 +53,68 @@ Limit = Annotated[int, Query(ge=1, le=CANDIDATES)]
 MaxTokens = Annotated[int, Query(ge=1, le=MAX_TOKENS)]
 
 
-def event(item: dict[str, Any] | str) -> ServerSentEvent:
-    return ServerSentEvent(event="token" if isinstance(item, str) else "sources", data=item)
+async def events(items: AsyncIterator[dict[str, Any] | str]) -> AsyncIterator[ServerSentEvent]:
+    """When the client disconnects, this is cancelled, and that stops whatever nodes are running."""
+    try:
+        async for item in items:
+            yield ServerSentEvent(event="token" if isinstance(item, str) else "sources", data=item)
+    except asyncdag.Error as error:
+        yield ServerSentEvent(event="error", data=str(error))
+    else:
+        yield ServerSentEvent(event="done", data="")
 
 
 def make_app(graphs: Graphs) -> FastAPI:
     app = FastAPI(title="asyncdag search")
     app.add_middleware(with_request_id)
 
+    @app.exception_handler(asyncdag.Error)
+    async def refuse(request: Request, error: asyncdag.Error) -> Response:
+        if isinstance(error, asyncdag.OverloadedError):
+            return JSONResponse({"detail": str(error)}, 429, {"retry-after": "1"})
+        return JSONResponse({"detail": str(error)}, 503)
+
+    # A stream is entered before the response begins, so that a refusal can still set the status.
+
+    async def answering(question: Text, limit: Limit = 3, max_tokens: MaxTokens = 40) -> AsyncIterator[Any]:
+        async with graphs.answer.stream(question, limit, max_tokens) as items:
+            yield items
+
+    async def generating(prompt: Text, max_tokens: MaxTokens = 40) -> AsyncIterator[Any]:
+        async with graphs.generate.stream(prompt, max_tokens) as tokens:
+            yield tokens
+
     @app.get("/answer", response_class=EventSourceResponse)
-    async def answer(question: Text, limit: Limit = 3, max_tokens: MaxTokens = 40) -> AsyncIterator[ServerSentEvent]:
+    async def answer(items: Annotated[Any, Depends(answering)]) -> AsyncIterator[ServerSentEvent]:
         """Give a `sources` event, a `token` event for each piece of the answer, and then `done` or `error`."""
-        try:
-            # When the client disconnects, this is cancelled, and leaving the block stops whatever nodes are running.
-            async with graphs.answer.stream(question, limit, max_tokens) as items:
-                async for item in items:
-                    yield event(item)
-        except asyncdag.Error as error:
-            yield ServerSentEvent(event="error", data=str(error))
-        else:
-            yield ServerSentEvent(event="done", data="")
+        async for event in events(items):
+            yield event
 
     @app.get("/search")
     async def search(query: Text, limit: Limit = 3) -> dict[str, Any]:
         """Give only the sources."""
-        try:
-            return await graphs.search.execute(query, limit)
-        except asyncdag.Error as error:
-            raise HTTPException(503, str(error)) from error
+        return await graphs.search.execute(query, limit)
 
     @app.get("/generate", response_class=EventSourceResponse)
-    async def generate(prompt: Text, max_tokens: MaxTokens = 40) -> AsyncIterator[ServerSentEvent]:
+    async def generate(tokens: Annotated[Any, Depends(generating)]) -> AsyncIterator[ServerSentEvent]:
         """Continue the text, with no sources."""
-        try:
-            async with graphs.generate.stream(prompt, max_tokens) as tokens:
-                async for token in tokens:
-                    yield event(token)
-        except asyncdag.Error as error:
-            yield ServerSentEvent(event="error", data=str(error))
-        else:
-            yield ServerSentEvent(event="done", data="")
+        async for event in events(tokens):
+            yield event
+
+    @app.get("/health")
+    async def health() -> Response:
+        """Give each replica's state. The status is 503 if some pool has none that is ready."""
+        pools = {name: await asyncdag.replicas(pool).statistics() for name, pool in graphs.pools.items()}
+        states = {name: [row.state for row in rows] for name, rows in pools.items()}
+        return JSONResponse(states, 200 if all("ready" in some for some in states.values()) else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.post("/roll", status_code=204)
+    async def roll() -> None:
+        """Load the reranking model again, one replica at a time, while the service answers."""
+        await graphs.roll()
 
     return app

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,26 +16,40 @@ from .logs import REQUEST_ID
 
 CANDIDATES = 20
 RETRIES = 2
+DRAIN_SECONDS = 30
+
+
+class Settings(NamedTuple):
+    embedders: int
+    rerankers: int
+    reranker: str
+    threads: int
+    patience: float
+    max_in_flight: int
+    max_waiting: int
 
 
 class Graphs(NamedTuple):
     answer: asyncdag.Graph
     search: asyncdag.Graph
     generate: asyncdag.Graph
+    pools: dict[str, Any]
+    roll: Callable[[], Awaitable[None]]
 
 
 @contextlib.asynccontextmanager
-async def open_graphs(
-    passages: list[Passage], embedding_replicas: int, reranking_replicas: int, threads: int, patience: float
-) -> AsyncIterator[Graphs]:
+async def open_graphs(passages: list[Passage], settings: Settings) -> AsyncIterator[Graphs]:
+    def new_reranker() -> Reranker:
+        return Reranker.remote(settings.threads, settings.reranker)
+
     asyncdag.propagate(REQUEST_ID)
-    embedders = asyncdag.pool(Embedder.remote(threads) for _ in range(embedding_replicas))
-    rerankers = asyncdag.pool(Reranker.remote(threads) for _ in range(reranking_replicas))
-    cache, generator = Cache.remote(), Generator.remote(threads)
+    embedders = asyncdag.pool(Embedder.remote(settings.threads) for _ in range(settings.embedders))
+    rerankers = asyncdag.pool(new_reranker() for _ in range(settings.rerankers))
+    cache, generator = Cache.remote(), Generator.remote(settings.threads)
 
     async with (
         asyncdag.compile(lambda text: embedders.embed.bind(text), retries=RETRIES) as embedding,
-        embedding.map((passage.text for passage in passages), concurrency=64 * embedding_replicas) as results,
+        embedding.map((passage.text for passage in passages), concurrency=64 * settings.embedders) as results,
     ):
         vectors = [vector async for vector in tqdm(results, desc="Indexing", total=len(passages), unit="passage")]
     index = Index.remote(passages, np.stack(vectors))
@@ -47,7 +61,7 @@ async def open_graphs(
             return {"cached": True, "reranked": True, "hits": hits}
         hits = await index.nearest.bind(embedders.embed.bind(query), CANDIDATES)
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(settings.patience):
                 hits = await index.best.bind(hits, [score.bind((query, hit["text"])) for hit in hits], limit)
         except TimeoutError:  # the order of the embeddings is the next best thing
             return {"cached": False, "reranked": False, "hits": hits[:limit]}
@@ -61,11 +75,19 @@ async def open_graphs(
         async for token in generator.generate.bind(f"{passages}\n\nQuestion: {question}\nAnswer:", max_tokens):
             yield token
 
-    async with (
-        asyncdag.compile(answer, retries=RETRIES) as answering,
-        asyncdag.compile(search, retries=RETRIES) as searching,
-        asyncdag.compile(lambda prompt, count: generator.generate.bind(prompt, count), retries=RETRIES) as generating,
-        # A graph that awaits waits for no actor, but the first request should find the rerankers ready.
-        asyncdag.compile(lambda pair: rerankers.score.bind(pair)),
-    ):
-        yield Graphs(answering, searching, generating)
+    def generate(prompt, max_tokens):
+        return generator.generate.bind(prompt, max_tokens)
+
+    async def roll() -> None:
+        await asyncdag.replicas(rerankers).replace(new_reranker)
+        await cache.clear()  # it has the old model's order
+
+    await rerankers.score.broadcast(("", ""))  # a graph that awaits waits for no actor, but the first request should
+    limits = {"retries": RETRIES, "max_in_flight": settings.max_in_flight, "max_waiting": settings.max_waiting}
+    graphs = [await asyncdag.compile(function, **limits) for function in (answer, search, generate)]
+    try:
+        yield Graphs(*graphs, {"embedders": embedders, "rerankers": rerankers}, roll)
+    finally:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_SECONDS):
+                await asyncio.gather(*[graph.aclose(drain=True) for graph in graphs])

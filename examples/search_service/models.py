@@ -14,10 +14,10 @@ def load_embedder():
     return SentenceTransformer(EMBEDDER, device="cpu")
 
 
-def load_reranker():
+def load_reranker(name=RERANKER):
     from sentence_transformers import CrossEncoder
 
-    return CrossEncoder(RERANKER, device="cpu")
+    return CrossEncoder(name, device="cpu")
 
 
 def load_generator():

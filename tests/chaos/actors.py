@@ -57,6 +57,9 @@ class Stage(asyncdag.Actor, concurrency_groups={"narrow": 2}, max_restarts=-1):
     async def delegate(self, other, token):
         return await other.write(token, "nested")
 
+    async def relay_to(self, pool, token):
+        return await pool.write(token, "through a copy")
+
     async def inflate(self, token, *after):
         return inflated(token, large=token % 16 == 0)
 

@@ -7,6 +7,8 @@ import itertools
 import pprint
 import random
 
+import asyncdag
+
 from . import interrupts, probes
 from .actors import Stage
 from .workloads import Workloads
@@ -22,7 +24,7 @@ class Hang(Exception):
 
 
 class Chaos:
-    def __init__(self, seed, executions, *, kills, cuts, interrupts, blocks):
+    def __init__(self, seed, executions, *, kills, cuts, interrupts, blocks, changes):
         self.seed = seed
         self.executions = executions
         self.workers = {name: Stage.remote() for name in ("a", "b", "c")}
@@ -30,6 +32,7 @@ class Chaos:
         self.faults = collections.Counter()
         self._random = random.Random(seed)
         faults = [self._kill] * kills + [self._cut] * cuts + [self._interrupt] * interrupts + [self._block] * blocks
+        faults += [self._change] * changes
         self._schedule = self._random.sample(faults, len(faults))
         victims = [*self.workers, "the state actor", "the state actor"]
         self._victims = itertools.cycle(self._random.sample(victims, len(victims)))  # so that five kills reach them all
@@ -76,13 +79,14 @@ class Chaos:
         raise Hang(f"{what}\n{pprint.pformat(waits, width=160)}")
 
     async def _havoc(self):
-        random = self._random
+        random, self._changing = self._random, asyncio.ensure_future(asyncio.sleep(0))
         for number, fault in enumerate(self._schedule):
             while self.work.started < self.executions * (number + 0.5) / len(self._schedule):
                 self._progress.clear()
                 await self._progress.wait()
             await asyncio.sleep(random.random() * 0.01)  # so as not to strike only between rounds
             await fault(random)
+        await self._changing
 
     async def _kill(self, random):
         name = next(self._victims)
@@ -107,6 +111,16 @@ class Chaos:
         place = random.choice([*self.places.values()])
         await probes.inside(place, probes.block_loop, random.randrange(2), random.choice(BLOCK_SECONDS))
         self.faults["blocked loops"] += 1
+
+    async def _change(self, random):
+        """Add a worker to the pool, or remove one. The other faults go on meanwhile."""
+        await self._changing
+        replicas, worker = asyncdag.replicas(self.work.pool), random.choice([*self.workers.values()])
+        if list(replicas) == [worker]:
+            worker = next(other for other in self.workers.values() if other != worker)
+        change = replicas.remove(worker) if worker in list(replicas) else replicas.add(worker)
+        self._changing = asyncio.ensure_future(asyncio.wait_for(change, HANG_SECONDS))
+        self.faults["changes of a pool's members"] += 1
 
     async def _baseline(self):
         """Count tasks and descriptors once every link has been cut, and each process has seen that."""

@@ -6,7 +6,7 @@ ROOT = pathlib.Path(__file__).parents[2]
 
 
 def test_a_short_chaos_run_finds_nothing_wrong():
-    faults = ["--kills", "5", "--cuts", "30", "--interrupts", "24", "--blocks", "10"]
+    faults = ["--kills", "5", "--cuts", "30", "--interrupts", "24", "--blocks", "10", "--changes", "10"]
     command = [sys.executable, "-m", "tests.chaos", "--executions", "3000", *faults]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=170, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
@@ -14,4 +14,5 @@ def test_a_short_chaos_run_finds_nothing_wrong():
     assert int(figures["succeeded"]) > 2000
     assert min(int(figures[name]) for name in ("cancelled", "interrupted", "cut links", "effects checked")) > 0
     assert (int(figures["interrupted sends"]), int(figures["blocked loops"])) == (24, 10)
+    assert int(figures["changes of a pool's members"]) == 10
     assert int(figures["kills of a worker"]) + int(figures["kills of the state actor"]) == 5

@@ -22,6 +22,7 @@ UNFINISHED = object()
 class Workloads:
     def __init__(self, workers):
         self.workers = workers
+        self.pool = asyncdag.pool(workers[1:])
         self.started = self.effects = 0
         self.outcomes = collections.Counter()
         self.violations = []
@@ -45,7 +46,7 @@ class Workloads:
     @contextlib.asynccontextmanager
     async def compiled(self):
         a, b, c = self.workers
-        pool = asyncdag.pool([b, c])
+        pool = self.pool
 
         def diamond(token):
             top = a.write.bind(token, "top")
@@ -54,11 +55,11 @@ class Workloads:
             return top, left, right, a.read.bind(3), c.deflate.bind(b.inflate.bind(token))
 
         def pooled(token):
-            left = pool.write.bind(token, "left")
+            left = pool.write.options(key=token).bind(token, "left")
             return left, a.write.bind(token, "right", left)
 
         def nested(token):
-            return b.write.bind(token, "left"), c.delegate.bind(a, token)
+            return b.write.bind(token, "left"), c.delegate.bind(a, token), c.relay_to.bind(pool, token)
 
         def locate(chunk):
             return pool.locate.options(concurrency_group="narrow").bind(chunk[0], chunk[1])
@@ -164,7 +165,7 @@ class Workloads:
         await self._share(random, "pooled", ("left", "right"), ())
 
     async def unretried(self, random):
-        await self._share(random, "nested", ("left", "nested"), FAULTS)
+        await self._share(random, "nested", ("left", "nested", "through a copy"), FAULTS)
 
     async def _share(self, random, graph, labels, excused):
         async with asyncdag.open_state() as state:

@@ -50,7 +50,7 @@ def service(tmp_path_factory):
     for name, text in DOCUMENTS.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
-    with start(*SERVICE, folder, "--port", 0, "--patience", 8) as program:
+    with start(*SERVICE, folder, "--port", 0, "--patience", 8, "--max-in-flight", 12, "--max-waiting", 1) as program:
         program.wait_for("Uvicorn running")
         yield program
         assert program.interrupt() == 0, program.output
@@ -202,6 +202,26 @@ async def test_a_client_that_disconnects_stops_the_generation(service, client, r
     assert int(count) < 512
 
 
+async def test_requests_past_the_limits_get_429_and_are_counted(service, client):
+    from prometheus_client.parser import text_string_to_metric_families
+
+    async def scrape(name, **labels):
+        families = text_string_to_metric_families((await client.get("/metrics")).text)
+        return [s.value for family in families for s in family.samples if s.name == name and s.labels == labels]
+
+    for route in ("search", "answer"):
+        with paused(await pids(service, "Embedder", 2)):
+            requests = [
+                asyncio.ensure_future(client.get(f"/{route}", params={"q": f"{route} {n}", "max_tokens": 1}))
+                for n in range(14)
+            ]
+            (refused,), _ = await asyncio.wait(requests, return_when=asyncio.FIRST_COMPLETED)
+            assert (refused.result().status_code, refused.result().headers["retry-after"]) == (429, "1")
+            assert await scrape("asyncdag_executions_waiting", graph=route) == [1]
+        assert sorted(response.status_code for response in await asyncio.gather(*requests)) == [200] * 13 + [429]
+        assert await scrape("asyncdag_executions_total", graph=route, outcome="refused") == [1]
+
+
 async def test_a_killed_model_is_restarted_and_its_share_goes_to_the_other(service, client):
     old, other = await pids(service, "Reranker", 2)
     os.kill(old, signal.SIGSTOP)  # so that the request is with it when it dies
@@ -222,6 +242,19 @@ async def test_a_killed_index_comes_back_with_its_passages(service, client):
     assert (await search(client, "how is bread made?"))["hits"][0]["file"] == "bread.txt"
 
 
+async def test_a_roll_replaces_the_rerankers_while_requests_are_served(service, client):
+    before, served = await pids(service, "Reranker", 3), 0
+    roll = asyncio.ensure_future(client.post("/roll"))
+    while not roll.done():
+        assert (await search(client, f"a loaf of bread {served}", limit=1))["hits"][0]["file"] == "bread.txt"
+        served += 1
+        await asyncio.wait([roll], timeout=0.5)
+    assert (roll.result().status_code, served > 1) == (204, True)
+    assert len(set(await pids(service, "Reranker", 5)) - set(before)) == 2
+    health = await client.get("/health")
+    assert (health.status_code, health.json()) == (200, {"embedders": ["ready"] * 2, "rerankers": ["ready"] * 2})
+
+
 async def test_a_generator_that_dies_in_mid_stream_ends_it_with_an_error(service, client):
     [generator] = await pids(service, "Generator")
     async with generate(client, "cut", 512) as events:
@@ -230,6 +263,24 @@ async def test_a_generator_that_dies_in_mid_stream_ends_it_with_an_error(service
         *_, (name, message) = [event async for event in events]
     assert name == "error"
     assert "Generator" in message
+
+
+async def test_sigterm_lets_a_stream_finish_and_ends_the_service(tmp_path):
+    import httpx
+
+    (tmp_path / "bread.txt").write_text(DOCUMENTS["bread.txt"])
+    with start(*SERVICE, tmp_path, "--port", 0, "--embedders", 1, "--rerankers", 1) as service:
+        [url] = await logged(service, r"Uvicorn running on (\S+)")
+        async with (
+            httpx.AsyncClient(base_url=url, timeout=PATIENCE, trust_env=False) as client,
+            generate(client, "last", 60) as events,
+        ):
+            await anext(events)
+            service.process.terminate()
+            *tokens, last = [event async for event in events]
+        assert (len(tokens) > 50, last) == (True, ("done", ""))
+        assert await asyncio.to_thread(service.wait) == 0, service.output
+        assert "Traceback" not in service.output
 
 
 def test_a_folder_that_cannot_be_searched_is_refused_by_name(tmp_path):

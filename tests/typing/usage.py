@@ -190,6 +190,31 @@ async def awaiting_graphs(model: Model) -> None:
         answering.stream(1)  # type: ignore
 
 
+class Writer(asyncdag.Actor):
+    @asyncdag.batch(max_size=8, max_wait=0.01)
+    async def score(self, questions: list[str], lengths: list[int]) -> list[float]:
+        return []
+
+    @asyncdag.batch(max_size=8, max_wait=0.01)
+    async def write(self, prompts: list[str]) -> AsyncIterator[list[str | type[StopAsyncIteration]]]:
+        yield [StopAsyncIteration for _ in prompts]
+
+
+async def pools(model: Model, writer: Writer) -> None:
+    models = asyncdag.pool([model])
+    assert_type(await models.split.options(key=("user", 1))("a"), list[str])
+    assert_type(await models.split.broadcast("a"), list[list[str]])
+    await models.split.broadcast(1)  # type: ignore
+    replicas = asyncdag.replicas(models)
+    assert_type(list(replicas), list[Model])
+    assert_type((await replicas.statistics())[0].handle, Model)
+    await replicas.replace(lambda: Model.remote("v2"))
+    await replicas.add(writer)  # type: ignore
+    assert_type(await writer.score("a", 1), float)
+    assert_type(await anext(writer.write("a")), str)
+    await writer.score("a", "b")  # type: ignore
+
+
 async def takes_any_graph(graph: asyncdag.Graph) -> None:
     assert_type(await graph.execute(1, two=2), Any)
     async for _ in graph.stream(1):

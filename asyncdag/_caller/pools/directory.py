@@ -122,7 +122,7 @@ async def confirm(process: object, pool: str, roster: Roster, removed: str | Non
         reports = [follower.report for follower in board.followers.values()]
         return all(report.roster.version >= roster.version and removed not in report.draining for report in reports)
 
-    await anyio.sleep(boards.born + _REJOIN_SECONDS - time.monotonic())  # this may be a restart
+    await anyio.sleep(max(boards.born + _REJOIN_SECONDS - time.monotonic(), 0))  # this may be a restart
     board = boards.of(pool, roster)
     while not is_confirmed():
         await board.wait(is_confirmed, _DRAINING_SECONDS)
