@@ -69,7 +69,9 @@ class _Janitor:
     ) -> Generator[None, object, object]:
         if _FIXTURE not in request.fixturenames:
             return (yield)
-        if request.scope == "function":
+        if (
+            fixturedef.scope == "function"
+        ):  # not the request's: pytest-asyncio narrows one that is set up before all others
             self._begin(request.node)
             return (yield)
         if _FIXTURE in fixturedef.argnames:

@@ -292,6 +292,7 @@ class Call(Activity):
             if node.reads_streams:
                 for inbox in self._inboxes:
                     inbox.leave(cut=True)
+                    inbox.raised = None
             if self._began:
                 self._record(ended, outputs)
         except BaseException as reason:
@@ -344,7 +345,9 @@ class Call(Activity):
             exit()
         else:
             where = f"node {node.name}, on actor {node.plan.actor}"
+            began = [inbox.raised[1] for inbox in self._inboxes if inbox.raised and inbox.raised[0] is error]
             failure = error.failure if type(error) is Forwarded else Failure.raised(error, where)
+            failure = failure._replace(site=failure.site or (began[0] if began else site.port))
             ordered = any(edge.carries is Carries.SIGNAL and edge.target != CALLER for edge in node.plan.outlets)
             if self.producer and self.producer.readers and not ordered:
                 return failure.pack()  # its readers raise it, after the items that it gave

@@ -79,8 +79,8 @@ class Holdings:
         one_use = len(node.outlets) == 1 and len(node.outlets[0].parts) == 1
         return functools.partial(self._recall, node.name, one_use)
 
-    async def _run_tee(self, stream: Reader) -> None:
-        await self.tee_of(_running_call().heading[0]).run(inbox_of(stream))
+    async def _run_tee(self, stream: Reader) -> int:
+        return await self.tee_of(_running_call().heading[0]).run(inbox_of(stream))
 
     def _read(self, name: str, order: tuple[int, int]) -> AsyncGenerator[Any, None]:
         attempt_id, piece = order

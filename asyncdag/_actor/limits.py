@@ -24,6 +24,10 @@ class Limiter:
         self._waiters: OrderedDict[Grant, None] = OrderedDict()
         self._lock = threading.RLock()
 
+    @property
+    def queued(self) -> int:
+        return len(self._waiters)
+
     def try_acquire(self) -> bool:
         # No lock: the GIL does not change hands between the test and the subtraction.
         if self.free > 0:

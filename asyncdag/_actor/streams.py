@@ -25,6 +25,8 @@ class Inbox:
         """Each with the cost that is still to be acknowledged."""
         self.ended = self.left = self.cut = False
         self.ending: Payload = None
+        self.raised: tuple[BaseException, int] | None = None
+        """The exception that its reader was given as its ending, and the site where that began."""
         self.source = inlet.edge.source_name
         self._stuck = inlet.edge.late
         """Whether the reader cannot start yet, and so must not hold up the stream."""
@@ -125,7 +127,9 @@ class Reader:
         if inbox.ending is None:
             return StopAsyncIteration()
         if inbox.ending is not SKIP:
-            return Failure.unpack(inbox.ending).error()
+            failure = Failure.unpack(inbox.ending)
+            inbox.raised = failure.error(), failure.site
+            return inbox.raised[0]
         # The execution is over, and its caller has been told why. The order to cancel this call is on its way.
         if (call := CURRENT.get()) is not None:
             call.cancelled = True

@@ -44,8 +44,8 @@ class Tee:
         if self._inbox is not None and not self._queues:
             self._inbox.leave()
 
-    async def run(self, inbox: Inbox) -> None:
-        """Give each item to every reader, as fast as the slowest allows."""
+    async def run(self, inbox: Inbox) -> int:
+        """Give each item to every reader, as fast as the slowest allows. If the stream failed, return at which site."""
         while not inbox.left:
             if not (inbox.items or inbox.ended):
                 await inbox.wait()
@@ -56,11 +56,12 @@ class Tee:
                 self._inbox = inbox
                 await self._give(inbox.take(lambda payload: payload))
             elif inbox.ending is SKIP:  # its caller has been told why, and cancels the readers
-                return
+                break
             else:
                 self._inbox = inbox
                 await self._give(_End(inbox.ending))
-                return
+                return 0 if inbox.ending is None else Failure.unpack(inbox.ending).site
+        return 0
 
     async def _give(self, item: Payload | _End) -> None:
         for piece in list(self._queues):

@@ -64,6 +64,8 @@ class Failure(NamedTuple):
     message: str = ""
     exception: _Raised | None = None
     """What was raised: the failure itself, or else the cause of a death."""
+    site: int = 0
+    """The port of the site where it began, if a node raised it. That may be the producer of a stream which it read."""
 
     @classmethod
     def raised(cls, error: BaseException, where: str) -> Failure:

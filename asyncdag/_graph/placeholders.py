@@ -12,6 +12,7 @@ from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar
 
 from .._codec.values import Symbolic
 from .._errors import CompileError
+from .._routing.keys import OpenKey
 from .misuses import refuse_uses
 from .specs import ActorSpec, MethodSpec
 from .templates import Template
@@ -38,6 +39,9 @@ class Target(Protocol):
 
     @property
     def replicas(self) -> Sized: ...
+
+    @property
+    def likeness(self) -> Hashable: ...
 
 
 @dataclass(eq=False)
@@ -77,8 +81,7 @@ class Binding:
     copy: bool = True
     readonly: bool = False
     spread: bool = False
-    key: int | Placeholder[Any] | None = None
-    """A key's digest, or what will give the key."""
+    key: int | OpenKey | None = None
     trace: Trace | None = field(default_factory=TRACE.get)
     order: int = field(default_factory=itertools.count().__next__)
     written: tuple[tuple[Template, ...], dict[str, Template], tuple[Template, ...]] | None = None

@@ -12,7 +12,8 @@ from typing import TypeAlias
 from .._codec.payloads import Payload
 from .._codec.values import capture
 from .._errors import CompileError
-from .placeholders import Binding, Foreign, Path, Placeholder, Target, origin
+from .._routing.keys import OpenKey
+from .placeholders import Binding, Foreign, Path, Target, origin
 from .plans import CALLER, Carries, Edge, Key, Node, Plan, Site
 from .templates import Hole, Slot, Template, holes, substitute
 from .tracing import Traced
@@ -86,15 +87,26 @@ class Planner:
                 traits = method.streams, method.batching, binding.copy
                 nodes.append(Node(node, self._names[node], sites[site].actor, site, method.name, *ends, *traits))
         feeds, outputs = tuple(outlets[CALLER]), tuple(inlets[CALLER])
+        name, signature = self._traced.name, self._traced.signature
+        return Plan(name, signature, sites, tuple(nodes), feeds, outputs, result, sequential, *self._choices(pools))
+
+    def _choices(
+        self, pools: dict[int | None, int]
+    ) -> tuple[tuple[tuple[int, ...], ...], dict[int, Key], dict[int, int]]:
+        """Return the plan's `spreads`, `keys` and `twins`."""
         spreads: dict[Hashable, tuple[int, ...]] = defaultdict(tuple)
-        keys = {}
+        keys, twins = {}, {}
+        firsts: dict[Hashable, int] = {}
         for (pool, lane), target in self._target_ids.items():
-            if lane is not None and lane[0] == SPREAD:
-                spreads[pool] += (pools[target],)
+            if (position := pools.get(target)) is None:
+                continue
+            if lane is None and (first := firsts.setdefault(self.targets[target].likeness, position)) != position:
+                twins[position] = first
+            elif lane is not None and lane[0] == SPREAD:
+                spreads[pool] += (position,)
             elif lane is not None and lane[0] == KEYED:
-                keys[pools[target]] = self._keys[lane[1]]
-        title, choices = (self._traced.name, self._traced.signature), (tuple(spreads.values()), keys)
-        return Plan(*title, sites, tuple(nodes), feeds, outputs, result, sequential, *choices)
+                keys[position] = self._keys[lane[1]]
+        return tuple(spreads.values()), keys, twins
 
     def _place(self, binding: Binding, default: str | None) -> int:
         if isinstance(binding.callee, Foreign):
@@ -119,11 +131,12 @@ class Planner:
         if binding.key is None:
             self._spread[target.key] += 1
             return SPREAD, (self._spread[target.key] - 1) % max(LANES, len(target.replicas))
-        if isinstance(binding.key, Placeholder):
-            source, path = origin(binding.key)
-            key = Key(self._ids[source] if isinstance(source, Binding) else CALLER, path)
-        else:
-            key = Key(None, digest=binding.key)
+        key = binding.key
+        if isinstance(key, OpenKey):
+            origins = map(origin, key.sources)
+            key = OpenKey(
+                key.skeleton, [(self._ids[s] if isinstance(s, Binding) else CALLER, path) for s, path in origins]
+            )
         if (lane := self._key_lanes.setdefault(capture(key), len(self._keys))) == len(self._keys):
             self._keys.append(key)
         return KEYED, lane

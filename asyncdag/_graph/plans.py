@@ -13,8 +13,9 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from .._routing.keys import OpenKey
 from .placeholders import Path
 from .specs import Batching, MethodSpec
 from .templates import Slot, Template
@@ -93,11 +94,8 @@ class Node(NamedTuple):
         return self.method in (RECALL, TEE)
 
 
-class Key(NamedTuple):
-    source: int | None
-    """The node whose value has it, or `CALLER` for the inputs. If `None`, it is a constant."""
-    path: Path = ()
-    digest: int | None = None
+Key: TypeAlias = int | OpenKey
+"""A digest, or a key whose sources are each the id of a node, or `CALLER`, with a path."""
 
 
 class SitePlan(NamedTuple):
@@ -128,6 +126,8 @@ class Plan:
     """For each pool that has spread nodes: their choices of a replica, any of which will do for any of them."""
     keys: Mapping[int, Key] = dataclasses.field(default_factory=dict)
     """For each choice of a replica that goes by a key."""
+    twins: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    """For each choice on a pool that was made of the same actors as another: the choice on that other."""
     awaits: bool = False
     """Whether it is a piece of a graph whose function awaits, or the outline of one, which may have cycles."""
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._codec.values import capture, restore
+from .._routing.keys import OpenKey
 from .placeholders import Binding, Foreign, Inputs, Path, Placeholder, Target
 from .planning import RECALLED, Lane, Planner
 from .plans import CALLER, RECALL, TEE, Carries, Edge, Node, Plan
@@ -63,8 +64,8 @@ class Binder(Protocol):
 
     def bind(self, use: Use, args: tuple[Any, ...], kwargs: dict[str, Any], after: tuple[object, ...]) -> Any: ...
 
-    def set_key(self, node: Any, key: object) -> None:
-        """Give a node that has just been bound its key's digest, or the node that will give its key."""
+    def set_key(self, node: Any, key: int | OpenKey | None) -> None:
+        """Give a node that has just been bound its key."""
 
     def adopt(self, foreign: object) -> Any:
         """Return a node, or a list of values, for a node of the backend's own kind of graph."""
@@ -128,7 +129,7 @@ class _PiecePlanner(Planner):
             self._tee = _binding(uses[-1], (self._hole((0, ())),), {}, method=TEE)
             bindings.append(self._tee)
             names.append(names[-1])
-        wanted = tuple(map(self._hole, outputs))
+        wanted = tuple(map(self._hole, outputs)) if self._tee is None else (Hole(Placeholder(self._tee)),)
         super().__init__(Traced(title, None, bindings, wanted[0] if len(wanted) == 1 else Nest(list, None, wanted)))
         self._names = names
 
@@ -185,7 +186,7 @@ class _PiecePlanner(Planner):
                 for position, (lane, target) in enumerate(pooled)
                 if lane and lane[0] == RECALLED
             ],
-            [(position, key.digest or 0) for position, key in plan.keys.items()],
+            [(position, key) for position, key in plan.keys.items() if isinstance(key, int)],
         )
 
     def _with_gaps(self, node: Node) -> Node:

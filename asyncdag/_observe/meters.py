@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from .._actor.records import Tally
-from .._errors import OverloadedError
+from .._errors import Error
 
 SHOWN = [float(f"{step}e{power}") for power in range(-4, 2) for step in (1, 2.5, 5)]
 """The bounds of a histogram's buckets, in seconds. Each is a bound of the nodes' finer buckets too."""
@@ -27,10 +27,10 @@ class GraphMeter:
         self.buckets = [0] * (len(SHOWN) + 1)
         self.failures = {"error": 0, "cancelled": 0}
 
-    def end(self, seconds: float, error: BaseException | None) -> None:
+    def end(self, seconds: float, error: BaseException | None, admitted: bool) -> None:
         if error is None:
             self.succeeded += 1
-        elif type(error) is OverloadedError and "__notes__" not in vars(error):  # with notes, it is from a node
+        elif not admitted and isinstance(error, Error):
             self.refused += 1
             return
         else:

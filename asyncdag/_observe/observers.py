@@ -29,7 +29,7 @@ class Meter(Protocol):
     started: int
     retries: int
 
-    def end(self, seconds: float, error: BaseException | None) -> None: ...
+    def end(self, seconds: float, error: BaseException | None, admitted: bool) -> None: ...
 
 
 class Observers(ProcessPart):

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from .._graph.placeholders import Foreign
-from .._graph.plans import CALLER, Carries, Edge, Node, Plan, Site
+from .._graph.plans import CALLER, TEE, Carries, Edge, Node, Plan, Site
 from .._graph.shapes import Use
 from .diagrams import is_drawn
 
@@ -59,7 +59,8 @@ class Outline:
     def add_edges(self, piece: Plan) -> None:
         """A recall has the name of the node whose value it gives, so its edges are that node's."""
         edges = [edge for node in piece.nodes if not node.is_internal for edge in node.inlets]
-        for edge in filter(is_drawn, [*edges, *piece.outputs]):
+        outputs = [edge for edge in piece.outputs if piece.nodes[edge.source].method != TEE]
+        for edge in filter(is_drawn, [*edges, *outputs]):
             source, target = (None if end == CALLER else piece.nodes[end].name for end in (edge.source, edge.target))
             self._arrows[source, target, edge.carries] = None
 

@@ -6,9 +6,47 @@ import enum
 import hashlib
 import numbers
 import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from .._codec.values import Symbolic
+
 _MASK = 2**64 - 1
+
+
+class _Gap(int):
+    """The index of a node among an `OpenKey`'s."""
+
+
+@dataclass(frozen=True)
+class OpenKey:
+    """A key that has nodes or inputs in it."""
+
+    skeleton: object
+    sources: Sequence[Any]
+
+    def filled(self, values: Sequence[object]) -> object:
+        return _replace(self.skeleton, _Gap, values.__getitem__)
+
+
+def parse(key: object) -> int | OpenKey | None:
+    """Return a key's digest, if that can be known yet."""
+    sources: list[object] = []
+
+    def gap(node: object) -> _Gap:
+        sources.append(node)
+        return _Gap(len(sources) - 1)
+
+    skeleton = _replace(key, Symbolic, gap)
+    known = digest(skeleton)  # which refuses a bad part now
+    return OpenKey(skeleton, sources) if sources else known
+
+
+def _replace(key: object, kind: type, new: Callable[[Any], object]) -> object:
+    if isinstance(key, kind):
+        return new(key)
+    return tuple([_replace(part, kind, new) for part in key]) if isinstance(key, tuple) else key
 
 
 def digest(key: object) -> int | None:
@@ -21,10 +59,10 @@ def _form(key: Any) -> bytes:
         return b"s" + key.encode(errors="surrogatepass")
     if isinstance(key, bytes):
         return b"b" + key
-    if isinstance(key, numbers.Integral) or (isinstance(key, float) and key.is_integer()):
+    if isinstance(key, numbers.Integral):
         return b"i%x" % int(key)
-    if isinstance(key, float):
-        return b"f" + key.hex().encode()
+    if isinstance(key, numbers.Real):
+        return _form(int(real)) if (real := float(key)).is_integer() else b"f" + real.hex().encode()
     if isinstance(key, uuid.UUID):
         return b"u" + key.bytes
     if isinstance(key, enum.Enum):
@@ -35,7 +73,7 @@ def _form(key: Any) -> bytes:
         return b"n"
     raise TypeError(
         f"A {type(key).__name__} cannot be a key, as it has no form that is the same in every process. "
-        "Use a str, bytes, a number, a UUID, an enum member or a tuple of those."
+        "Use a str, bytes, an int, a float, a UUID, an enum member or a tuple of those."
     )
 
 

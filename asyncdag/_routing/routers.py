@@ -17,6 +17,7 @@ _COMPARED = 8
 _FAILING_TRICKLE, _SLOW_TRICKLE = 40, 200
 """One attempt in so many goes to such a replica, to find out whether it still is. A slow one must stay out of p99."""
 _TRICKLE_SECONDS = 0.05
+_MAX_FAILED_KEYS = 256
 
 
 class Candidate(abc.ABC):
@@ -43,6 +44,8 @@ class Router(Generic[C]):
         self._clock = clock
         self._turn = self._until_review = -1
         self._outliers: Sequence[C] = ()
+        self._failed_keys: dict[int, int | None] = {}
+        """For each key whose last attempt failed: the seed of that replica, or `None` if it has failed on several."""
         self.set_members(members)
 
     def set_members(self, members: Sequence[C]) -> None:
@@ -82,17 +85,35 @@ class Router(Generic[C]):
         outlier.next_turn = self._turn + (_FAILING_TRICKLE if outlier.failing else _SLOW_TRICKLE)
         outlier.next_time = self._clock() + _TRICKLE_SECONDS
 
-    def succeeded(self, member: C) -> None:
+    def succeeded(self, member: C, key: int | None = None) -> None:
+        if key is not None:
+            self._failed_keys.pop(key, None)
         member.outcomes.add(False)
         if member.failing:
             member.next_turn, member.next_time = 0, 0.0
             if member.outcomes.has_recovered:
-                member.failing, member.outcomes = False, Outcomes()
-                self._list_outliers()
+                self._let_back(member)
 
-    def failed(self, member: C) -> None:
-        member.outcomes.add(True)
-        self._review_failures(member)
+    def failed(self, member: C, key: int | None = None) -> None:
+        if key is None or not self._is_to_blame(key, member):
+            member.outcomes.add(True)
+            self._review_failures(member)
+
+    def _is_to_blame(self, key: int, member: C) -> bool:
+        """Return whether a key's failures follow it from replica to replica. It would shut them out one by one."""
+        keys = self._failed_keys
+        before = keys.pop(key, member.seed)
+        accused = [other for other in self.members if other.seed == before and other is not member and other.failing]
+        keys[key] = verdict = None if before is None or accused else member.seed
+        if len(keys) > _MAX_FAILED_KEYS:
+            keys.pop(next(iter(keys.copy())), None)
+        for other in accused:
+            self._let_back(other)
+        return verdict is None
+
+    def _let_back(self, member: C) -> None:
+        member.failing, member.outcomes = False, Outcomes()
+        self._list_outliers()
 
     def took(self, member: C, slowness: float) -> None:
         """`slowness` is from `Pace.compare`."""

@@ -10,6 +10,12 @@ import asyncdag
 from .nodes import on, relayed
 
 
+@pytest.fixture(scope="module")
+def near(cluster):
+    """Not the folder's, whose links another test counts."""
+    return on("head").remote("near")
+
+
 @pytest.mark.parametrize("retries", [0, 10_000])
 async def test_random_programs_hold_across_nodes(near, left, right, key, retries):
     await check_programs([near, left, right], key, retries, 48)

@@ -246,7 +246,7 @@ async def test_a_roll_replaces_the_rerankers_while_requests_are_served(service, 
     before, served = await pids(service, "Reranker", 3), 0
     roll = asyncio.ensure_future(client.post("/roll"))
     while not roll.done():
-        assert (await search(client, f"a loaf of bread {served}", limit=1))["hits"][0]["file"] == "bread.txt"
+        assert (await search(client, "how is a loaf baked" + "?" * served, limit=1))["hits"][0]["file"] == "bread.txt"
         served += 1
         await asyncio.wait([roll], timeout=0.5)
     assert (roll.result().status_code, served > 1) == (204, True)

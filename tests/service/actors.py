@@ -22,6 +22,8 @@ class Model(Worker):
         return self.name
 
     async def tokens(self, count):
+        if self.broken:
+            raise Boom(f"{self.name} is broken")
         for _ in range(count):
             await asyncio.sleep(0.002)
             yield self.name

@@ -9,6 +9,8 @@ from support import Flaky, cancel, collect, settle, start
 
 import asyncdag
 
+from .actors import in_lanes
+
 FORMS = ["fixed", "awaiting", "sequential"]
 
 
@@ -135,3 +137,14 @@ async def test_an_idle_graph_drains_at_once(witness):
         await graph.aclose(drain=True)
     with pytest.raises(asyncdag.GraphClosedError):
         await graph.execute()
+
+
+@pytest.mark.parametrize("form", FORMS)
+async def test_as_many_callers_as_there_are_places_and_waits_are_never_refused(witness, form):
+    async with compiled(form, witness.echo, max_in_flight=2, max_waiting=2) as graph:
+        assert await in_lanes(lambda: graph.execute(1), 200, 4) == [1] * 200
+
+
+async def test_a_map_does_not_overload_its_own_graph(witness):
+    async with compiled("fixed", witness.echo, max_in_flight=2, max_waiting=1) as graph:
+        assert await collect(graph.map(range(50))) == list(range(50))

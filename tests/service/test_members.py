@@ -10,6 +10,7 @@ import pytest
 from support import Boom, Worker, cancel, collect, crash, settle, start
 
 import asyncdag
+from asyncdag._codec import values as codec
 
 from .actors import Model, eventually, states
 
@@ -319,3 +320,86 @@ async def test_a_copy_keeps_the_last_members_when_the_maker_goes(on_ray, models)
     await crash(maker, restart=False)
     await eventually(copy._target.following.directory.has_ended)
     assert await names(copy) == {"a", "b"}
+
+
+async def test_a_replica_that_is_joining_holds_up_no_compile_and_does_not_outlive_the_pool(witness, key):
+    async with asyncdag.pool([Model.remote("old")]) as pool:
+        roll = start(asyncdag.replicas(pool).replace(lambda: Gated.remote("slow", witness, key)))
+        await witness.until(key, "start")
+        async with asyncdag.compile(lambda: pool.whoami.bind()) as graph:
+            assert await graph.execute() == "old"
+        assert len(asyncdag.replicas(asyncdag.pool([pool]))) == 1
+        await witness.open(key)
+    (outcome,) = await asyncio.gather(roll, return_exceptions=True)
+    assert outcome is None or isinstance(outcome, asyncdag.Error)
+    assert set(await states(asyncdag.replicas(pool))) <= {"dead"}
+    with pytest.raises(asyncdag.Error, match="has been stopped"):
+        await asyncdag.replicas(pool).replace(lambda: Model.remote("late"))
+
+
+async def test_a_roll_does_not_stop_a_replica_that_is_removed_meanwhile(models, witness, key):
+    pool = asyncdag.pool([models[0], Model.remote("old")])
+    replicas = asyncdag.replicas(pool)
+    roll = start(replicas.replace(lambda: Gated.remote("new", witness, key)))
+    await witness.until(key, "start")
+    await replicas.remove(models[0])
+    await witness.open(key)
+    await roll
+    assert (await models[0].whoami(), await names(pool)) == ("a", {"new"})
+
+
+async def test_a_roll_cancels_what_an_autoscaler_is_starting(witness, key):
+    pool, version = asyncdag.pool([Model.remote("v1")]), ["v1"]
+    replicas = asyncdag.replicas(pool)
+
+    async def factory():
+        name = version[0]
+        if name == "v1":
+            await witness.hold(key)
+        return Model.remote(name)
+
+    async with replicas.autoscale(factory, minimum=2, maximum=2, target_in_flight=1):
+        await witness.until(key, "start")
+        version[0] = "v2"
+        await replicas.replace(factory)
+        await witness.until(key, "cancelled")
+        assert set(await pool.whoami.broadcast()) == {"v2"}
+
+
+class Latecomer(asyncdag.Actor):
+    """It unpickles its pool only when it is used."""
+
+    def __init__(self, pickled):
+        self.pickled = pickled
+
+    async def use(self, how):
+        pool = codec.restore(self.pickled)
+        if how == "remote":
+            return await pool.whoami.remote()
+        call = start(pool.whoami())
+        await asyncdag.stop(pool)
+        return await call
+
+
+@pytest.mark.parametrize("how", ["remote", "stop"])
+async def test_a_stale_copy_catches_up_first(on_ray, how):
+    pool = asyncdag.pool([Model.remote("v1")])
+    latecomer = Latecomer.remote(codec.capture(pool))
+    await asyncdag.replicas(pool).replace(lambda: Model.remote("v2"))
+    assert await latecomer.use(how) == "v2"
+
+
+async def test_a_replica_that_is_added_back_while_a_roll_drains_it_is_not_stopped(models, key):
+    pool = asyncdag.pool(models[:1])
+    replicas, call = asyncdag.replicas(pool), start(pool.hold(key))
+    await models[0].until(key, "start")
+    roll = start(replicas.replace(lambda: models[1]))
+
+    async def is_draining():
+        return await states(replicas) == ["draining", "ready"]
+
+    await eventually(is_draining)
+    await replicas.add(models[0])
+    await models[0].open(key)
+    await asyncio.gather(call, roll)
+    assert await names(pool) == {"a", "b"}

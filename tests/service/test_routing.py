@@ -251,3 +251,60 @@ async def test_a_broadcast_that_fails_lets_the_other_calls_end(models, key):
         await broadcast
     assert "failed on 1 of 2 replicas: 1." in describe(caught.value)
     assert await models[0].log(key) == ["start", "end"]
+
+
+async def test_a_key_that_fails_everywhere_leaves_no_replica_shut_out(models):
+    pool = asyncdag.pool(models)
+    before = await homes(pool)
+    await in_lanes(pool.fail.options(key="bad input"), 60, 1)
+    assert await states(asyncdag.replicas(pool)) == ["ready"] * 4
+    assert await homes(pool) == before
+
+
+async def test_equal_pools_share_a_replica_until_one_changes(models):
+    first, second = asyncdag.pool(models[:2]), asyncdag.pool(models[:2])
+    async with asyncdag.compile(lambda: (first.whoami.bind(), second.whoami.bind())) as graph:
+        assert set(await in_lanes(graph.execute, 20, 4)) == {("a", "a"), ("b", "b")}
+        await asyncdag.replicas(second).remove(models[0])
+        assert {name for _, name in await in_lanes(graph.execute, 20, 4)} == {"b"}
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+@pytest.mark.parametrize("form", ["fixed", "awaiting", "held", "held for a node"])
+async def test_a_streams_exception_counts_against_its_producer_whoever_raises_it(models, form, retries):
+    producers, readers = asyncdag.pool(models[:3]), asyncdag.pool([models[3], Model.remote("e")])
+    await readers.whoami.broadcast()
+    await models[0].configure(broken=True)
+
+    def fixed():
+        return readers.collect.bind(readers.doubled.bind(producers.tokens.bind(1)))
+
+    async def awaiting():
+        if form == "awaiting":
+            return fixed()
+        stream = producers.tokens.bind(1)
+        return await (collect(stream) if form == "held" else readers.collect.bind(stream))
+
+    async with asyncdag.compile(fixed if form == "fixed" else awaiting, retries=retries, retry_on=Boom) as graph:
+        outcomes = await in_lanes(graph.execute, 300, 4)
+    assert sum(isinstance(outcome, Boom) for outcome in outcomes) <= (0 if retries else 30)
+    assert await states(asyncdag.replicas(producers)) == ["failing", "ready", "ready"]
+    assert [row.error_rate for row in await asyncdag.replicas(readers).statistics()] == [0, 0]
+
+
+async def test_a_key_may_be_a_tuple_of_inputs_nodes_and_constants(models, witness):
+    pool = asyncdag.pool(models)
+    expected = [await pool.whoami.options(key=("tenant", (key, 1)))() for key in KEYS]
+
+    def of_inputs(user):
+        return pool.whoami.options(key=("tenant", (user, 1))).bind()
+
+    def of_nodes(user):
+        return pool.whoami.options(key=(witness.echo.bind("tenant"), (user, witness.echo.bind(1)))).bind()
+
+    async def awaiting(user):
+        return of_nodes(user)
+
+    for function in (of_inputs, of_nodes, awaiting):
+        async with asyncdag.compile(function) as graph:
+            assert await collect(graph.map(KEYS)) == expected

@@ -3,8 +3,9 @@
 import asyncio
 import collections
 
-from asyncdag._caller.deployments.deployments import CallerLoop
+from asyncdag._caller.deployments.loops import CallerLoop
 from asyncdag._caller.executions.scopes import Scopes
+from asyncdag._caller.pools.pools import Pools
 from asyncdag._graph.plans import Carries
 from asyncdag._parts import parts
 from asyncdag._protocol.messages import Ack, Item, Put
@@ -58,6 +59,7 @@ def check_nothing_is_left(world, graphs):
     caller = world.caller.resident(CallerLoop)
     assert not caller.queue.attempts() and not caller.retrying
     assert not any(actor.endpoint.busy for actor in world.actors)
+    assert not any(member.claims for pool in parts[Pools].snapshot() for member in pool.members)
     assert not parts[Scopes].broken, "a scope is still open"
 
 

@@ -19,6 +19,7 @@ from asyncdag._caller.deployments.endpoints import Endpoint
 from asyncdag._caller.executions.scopes import Scopes
 from asyncdag._caller.handles.handles import Handle
 from asyncdag._caller.handles.stopping import Inventory
+from asyncdag._caller.pools.pools import Pools
 from asyncdag._codec.values import Picklers, ValuePickler
 from asyncdag._graph.foreign import ForeignGraphs
 from asyncdag._graph.specs import describe_class
@@ -213,6 +214,7 @@ class World:
         for kind, part in {
             **threads,
             Scopes: Scopes(),
+            Pools: Pools(),
             Picklers: Picklers(ValuePickler),
             Inventory: Inventory(backend=None),
             Hubs: types.SimpleNamespace(current=lambda: self.caller),

@@ -18,10 +18,11 @@ from ..._graph.placeholders import MAX_NODES, Binding, Placeholder, origin
 from ..._graph.shapes import CONSTANT, GAP, NODE, Use
 from ..._graph.templates import Hole, Slot, Template, fill, substitute
 from ..._parts import parts
-from ..._routing.keys import digest
+from ..._routing.keys import OpenKey, digest
 from ..._transport.ownership import hand_over
 from ..executions.executions import Execution
 from .nodes import NODES, Node, StreamNode, WholeNode
+from .pieces import Piece
 from .states import DONE
 from .stretches import AFTER, Ref, Step, Stretches
 from .waits import check_owner
@@ -86,19 +87,24 @@ class Binder(Execution):
         node._ref = step, (), []
         return node
 
-    def set_key(self, node: Node, key: object) -> None:
+    def set_key(self, node: Node, key: int | OpenKey | None) -> None:
         step = node._ref[0]
         try:
-            if isinstance(key, Symbolic):
-                source, _, cell = ref = self._ref_of(key, step.use)
-                if source.use.streams:
-                    raise TypeError(f"{source.use.name} is a stream, so it cannot be the key of {step.use.name}.")
-                key = digest(cell[0]) if cell else self.stretches.fetch((ref,))
+            step.key = self._fetch_key(key, step.use) if isinstance(key, OpenKey) else key
         except BaseException:
             self.stretches.steps.pop()
             self.stretches.live -= 1
             raise
-        step.key = key
+
+    def _fetch_key(self, key: OpenKey, use: Use) -> int | Piece | None:
+        refs = [self._ref_of(source, use) for source in key.sources]
+        if streams := [step.use.name for step, _, _ in refs if step.use.streams]:
+            raise TypeError(f"{streams[0]} is a stream, so it cannot be the key of {use.name}.")
+        if all(cell for _, _, cell in refs):
+            return digest(key.filled([cell[0] for _, _, cell in refs]))
+        piece = self.stretches.fetch(refs)
+        piece.open_key = OpenKey(key.skeleton, ())  # which must not keep the nodes usable
+        return piece
 
     def _check_room(self, use: Use) -> None:
         stretches = self.stretches

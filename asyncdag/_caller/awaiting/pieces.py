@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
 from ..._codec.failures import Failure
-from ..._routing.keys import digest
+from ..._routing.keys import OpenKey, digest
 from ..deployments.deployments import RETIRED
 from .agendas import Agenda, MakeError
 from .budgets import ended_lives
@@ -31,6 +31,8 @@ class Piece(Sender):
     """How many live nodes it counts as."""
     cells: Sequence[list[Any]] = ()
     """Where the values that it brings to the function go."""
+    open_key: OpenKey
+    """If they are the parts of a key, that key."""
     returns = False
     """Whether its stream ends in a `Return`, which waits for the function to take the items before it."""
     error: MakeError | None = None
@@ -123,7 +125,8 @@ class Piece(Sender):
 
     def as_key(self) -> int | None:
         assert self.fetched is not None
-        return digest(self.result(self.fetched))
+        result = self.result(self.fetched)
+        return digest(self.open_key.filled([result] if len(self.cells) == 1 else result))
 
     def _hear(self, error: BaseException | None) -> None:
         """Its attempt has concluded, or begun its stream, or could not be sent."""
@@ -136,6 +139,8 @@ class Piece(Sender):
             return
         else:
             self.state = DONE
+            if self.holds and self.streams and (site := self.result(attempt)):  # its readers raise what it did
+                attempt.blamed = self.deployment.link_to(site)
             if self.fetched is None:  # or else it has been rebuilt
                 self.fetched = attempt
                 for watcher in self.watchers:
@@ -221,9 +226,10 @@ class Piece(Sender):
         if not self.agenda.executor.keeps and any(piece._may_have_begun() for piece in pieces[1:]):
             self._originate(failure.error)
             return
-        if failure is not RETIRED:
-            self.choose_again()
         for piece in reversed(pieces):
+            piece.unload()
+            if failure is not RETIRED:
+                piece.choose_again()
             piece._reset()
         if (attempt := self.attempt) is not None and self.must_drain(attempt):
             attempt.on_drained = functools.partial(_call_all, self.pause(), attempt.on_drained)

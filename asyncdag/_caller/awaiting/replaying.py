@@ -13,7 +13,7 @@ from ..._graph.plans import CALLER, Carries, Edge, Node, Plan
 from ..._graph.retries import Policy
 from ..._graph.shapes import Use
 from ..._graph.templates import fill
-from ..._routing.keys import digest
+from ..._routing.keys import parse
 from ..deployments.endpoints import Callee, Targets
 from ..executions.executors import Executor, check_alive
 from .executions import AwaitingExecution
@@ -21,7 +21,7 @@ from .executors import AwaitingExecutor
 
 
 def has_node_keys(plan: Plan) -> bool:
-    return any(key.source not in (None, CALLER) for key in plan.keys.values())
+    return any(source != CALLER for key in plan.keys.values() if not isinstance(key, int) for source, _ in key.sources)
 
 
 class ReplayExecutor(AwaitingExecutor):
@@ -59,9 +59,9 @@ class ReplayedExecution(AwaitingExecution):
             use = _use(plan, node, self.targets)
             values[node.id] = self.bind(use, positional, named, tuple([values[edge.source] for edge in signals]))
             if use.keyed:
-                source, path, known = plan.keys[plan.pools[node.site]]
-                key = None if source is None else select(path, values[source])
-                self.set_key(values[node.id], known if source is None else digest(key) if source == CALLER else key)
+                key = plan.keys[plan.pools[node.site]]
+                parts = [] if isinstance(key, int) else [select(path, values[source]) for source, path in key.sources]
+                self.set_key(values[node.id], key if isinstance(key, int) else parse(key.filled(parts)))
         return fill(plan.result, _brought(plan.outputs, values))
 
     def end(self) -> None:

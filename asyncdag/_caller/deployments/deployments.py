@@ -188,7 +188,8 @@ class Deployment(Receiver):
         inlet = self._edges.inlets[link, end.edge]
         if attempt := self.attempts.by_id.get(end.attempt_id):
             if end.ending is not None and end.ending is not SKIP:
-                self.attempts.abandon(attempt, Failure.unpack(end.ending), link)
+                failure = Failure.unpack(end.ending)
+                self.attempts.abandon(attempt, failure, self.link_to(failure.site))
             self.attempts.record(attempt, inlet.position, SKIP if end.ending is SKIP else None)
             if self.retired:
                 self._wind_down()
@@ -197,13 +198,18 @@ class Deployment(Receiver):
         if self._edges.outlets[link, ack.edge].ack(ack.cost):
             self.caller.queue.wake()
 
+    def link_to(self, port: int) -> Link | None:
+        placement = self.installer.placements.get(port)
+        return placement.link if placement else None
+
     def _unconcluded(self, attempt_id: int) -> Attempt | None:
         attempt = self.attempts.by_id.get(attempt_id)
         return None if attempt is None or attempt.concluded else attempt
 
     def _on_failed(self, link: Link, message: Failed) -> None:
         if attempt := self._unconcluded(message.attempt_id):
-            self.abandon(attempt, Failure.unpack(message.failure), link)
+            failure = Failure.unpack(message.failure)
+            self.abandon(attempt, failure, self.link_to(failure.site))
 
     def _on_returned(self, link: Link, message: Returned) -> None:
         if attempt := self._unconcluded(message.attempt_id):

@@ -57,6 +57,20 @@ class Callee(abc.ABC):
     @abc.abstractmethod
     def replicas(self) -> Sequence[Endpoint]: ...
 
+    @property
+    def serving(self) -> Sequence[Endpoint]:
+        """The replicas, but for those that are joining or leaving."""
+        return self.replicas
+
+    async def catch_up(self) -> None:
+        if (catching_up := self.catching_up) is not None:
+            await service.wait(catching_up)
+
+    def catch_up_now(self) -> None:
+        """It may block."""
+        if (catching_up := self.catching_up) is not None and not service.is_here():
+            catching_up.result()
+
     def numbered(self) -> list[tuple[int | None, Endpoint]]:
         """Return the replicas, each with its number if this is a pool."""
         return [(None, replica) for replica in self.replicas]

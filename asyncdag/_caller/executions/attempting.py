@@ -81,13 +81,16 @@ class Attempter:
         if self.loaded_at:
             self.unload()
         previous, given, keys, executor = self.members, self.given, self.keys, self.executor
-        self.members = members = []
+        members: list[Member] = []
+        self.members = members
         self.loaded_at = perf_counter()
         try:
             for position, index in enumerate(executor.pool_targets):
                 if position in given:
                     member = given[position]
                     member.claims += 1
+                elif position in executor.twins and (twin := _twin(pools, executor, position, members)):
+                    member = twin
                 else:
                     before = previous[position] if previous else None
                     member = pools[index].claim(before, self.avoided, keys.get(position) if keys else None)
@@ -115,7 +118,7 @@ class Attempter:
         attempt, executor = self.attempt, self.executor
         if attempt is None or not attempt.taken or attempt.route.replicas != self.replicas:
             return
-        if attempt.failure is not None:
+        if attempt.failure is not None or attempt.blamed is not None:
             self._blame(attempt)
             return
         finished = not attempt.cancelled or attempt.returned is not None
@@ -125,18 +128,19 @@ class Attempter:
         for position in executor.working:
             member = self.members[position]
             if finished:
-                member.router.succeeded(member)
+                member.router.succeeded(member, self.keys.get(position) if self.keys else None)
             if timed and (finished or slowness > member.pace.mean):  # one that hangs has only cancellations to show
                 member.router.took(member, slowness)
 
     def _blame(self, attempt: Attempt) -> None:
-        assert attempt.failure is not None
         there = {p.endpoint for p in attempt.route.placements if p.link is attempt.blamed and p.link is not None}
-        members = {member for position in self.executor.working if (member := self.members[position]).endpoint in there}
-        self.avoided = {*self.avoided, *members}
-        if attempt.failure.cause is Cause.RAISED:  # a death or a lost link is dealt with as such
-            for member in members:
-                member.router.failed(member)
+        blamed = {
+            self.members[at]: self.keys.get(at) for at in self.executor.working if self.members[at].endpoint in there
+        }
+        self.avoided = {*self.avoided, *blamed}
+        if attempt.failure is None or attempt.failure.cause is Cause.RAISED:  # a fault is dealt with as such
+            for member, key in blamed.items():
+                member.router.failed(member, key)
 
     def release_replicas(self) -> None:
         self.unload()
@@ -190,6 +194,14 @@ class Attempter:
                 attempt.inbox.left = True
                 attempt.inbox.items.clear()
             self.deployment.abandon(attempt)
+
+
+def _twin(pools: Sequence[Any], executor: Executor, position: int, chosen: Sequence[Member]) -> Member | None:
+    """Claim the replica that an equal pool has chosen. Two pools of the same actors are one, until either changes."""
+    earlier = executor.twins[position]
+    pool, other = pools[executor.pool_targets[position]], pools[executor.pool_targets[earlier]]
+    twin: Member | None = pool.claim_same(chosen[earlier]) if pool.is_like(other) else None
+    return twin
 
 
 def _stalled(catching_up: concurrent.futures.Future[None], waiter: Future[None] | None) -> Attempt:

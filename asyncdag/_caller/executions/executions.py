@@ -154,11 +154,7 @@ class Execution(Attempter):
 
     async def wait_for_admission(self) -> None:
         self.executor.check_room()
-        self.executor.waiting += 1
-        try:
-            await self.take_place()
-        finally:
-            self.executor.waiting -= 1
+        await self.take_place()
 
     async def take_place(self) -> None:
         executor = self.executor
@@ -285,7 +281,7 @@ class Execution(Attempter):
     def report(self, error: BaseException | None) -> None:
         if self.meter is not None:
             meter, self.meter = self.meter, None
-            meter.end(perf_counter() - self.began, error)
+            meter.end(perf_counter() - self.began, error, self.admitted)
         observer, self.observer = self.observer, None
         if observer is not None:
             observer.end(error)
@@ -298,7 +294,7 @@ class Execution(Attempter):
             self.admitted = False
         if self.meter is not None:
             meter, self.meter = self.meter, None
-            meter.end(perf_counter() - self.began, None)
+            meter.end(perf_counter() - self.began, None, True)
         if not self.detailed:
             return
         if self.members:
@@ -316,7 +312,9 @@ class KeyedExecution(Execution):
     def begin(self, admit: bool = True) -> bool:
         admitted = super().begin(admit)
         self.keys = {
-            position: key.digest if key.source is None else digest(select(key.path, self.args))
+            position: key
+            if isinstance(key, int)
+            else digest(key.filled([select(path, self.args) for _, path in key.sources]))
             for position, key in self.plan.keys.items()
         }
         return admitted

@@ -58,8 +58,8 @@ class Executor:
         self.admission = Limiter(max_in_flight)
         self.unadmitted: dict[int, str] = {}
         """What each execution is waiting for, if it has yet to make an attempt."""
-        self.waiting = 0
-        """How many wait for admission."""
+        self.entering = 0
+        """How many executions of a sequential graph wait to get in line for a place."""
         self.backing_off: set[asyncio.Future[None]] = set()
         self.draining = False
         self.drained: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -76,6 +76,7 @@ class Executor:
         self.working = [position for position in range(len(pools)) if position in working]
         """The choices of a replica that run users' methods."""
         self.pace = Pace()
+        self.twins = plan.twins
         self.spreads = [positions for positions in plan.spreads if len(positions) > 1]
         self.detailed = self.keeps or bool(pools) or plan.sequential
         """Whether its executions need more than their arguments, wherever they are begun."""
@@ -94,6 +95,10 @@ class Executor:
     def check_open(self) -> None:
         if self.closed:
             raise Failure.closed(self.plan.name).error()
+
+    @property
+    def waiting(self) -> int:
+        return self.admission.queued + self.entering
 
     def check_room(self) -> None:
         """Raise if a new execution, which has no place yet, is not to wait for one."""

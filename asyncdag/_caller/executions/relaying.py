@@ -47,6 +47,7 @@ def submit(target: Callee, method: MethodSpec, group: str | None, key: int | Non
         context = capture((scope, None if scope else parts[Scopes].outer(), propagated, relay and relay()))
     except Exception as error:
         raise unsendable(f"An argument of {name}, or a propagated variable,", error) from error
+    target.catch_up_now()
     member = target.claim(key=key) if isinstance(target, Pool) else None
     replica = member.endpoint if member else target.replicas[0]
     if member:  # there may be no link to it, whose loss would tell of its death

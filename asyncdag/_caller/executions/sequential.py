@@ -74,24 +74,20 @@ class SequentialExecution(Execution):
 
     def _report_here(self, error: BaseException | None) -> None:
         if self._meter is not None:
-            self._meter.end(perf_counter() - self.began, error)
+            self._meter.end(perf_counter() - self.began, error, True)
         if self._watcher is not None:
             self._watcher.end(error)
 
     async def _enter(self) -> asyncio.Future[asyncio.Task[Attempt]]:
         sequencer, unadmitted = self._sequencer, self.executor.unadmitted
         self.executor.check_room()
-        self.executor.waiting += 1
+        self.executor.entering += 1
         try:
             await sequencer.entering.acquire()
-            try:
-                await self.take_place()
-            except BaseException:
-                sequencer.entering.release()
-                raise
         finally:
-            self.executor.waiting -= 1
+            self.executor.entering -= 1
         try:
+            await self.take_place()
             unadmitted[self.number] = "its actors to start, or to take earlier inputs"
             while sequencer.unsent.full:
                 await service.wait(sequencer.room)

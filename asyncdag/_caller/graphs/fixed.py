@@ -92,7 +92,7 @@ class FixedGraph(Graph):
         """Wait until every actor has started, and install the graph for the loop that will run it."""
         await self._execution(self._executor, self._targets, ()).prepare()
         for target in self._targets:
-            for replica in target.replicas:
+            for replica in target.serving:
                 if replica.address is None:
                     await service.wait(replica.locating())
 

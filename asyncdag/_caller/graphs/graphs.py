@@ -102,7 +102,10 @@ class Graph(Generic[P, R_co]):
             raise not_a_value(self._executor.plan.name)
         if not isinstance(inputs, AsyncIterable):
             inputs = iter(inputs)
-        mapper = Mapper(self.execute, check_count("concurrency", concurrency), ordered, return_exceptions)
+        check_count("concurrency", concurrency)
+        if (waiting := self._executor.policy.max_waiting) is not None:  # or it would overload the graph by itself
+            concurrency = min(concurrency, self._executor.max_in_flight + waiting)
+        mapper = Mapper(self.execute, concurrency, ordered, return_exceptions)
         return Stream(mapper.results(inputs), f"{self._executor.plan.name}.map")
 
     async def statistics(self) -> Statistics:

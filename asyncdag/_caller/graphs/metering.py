@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections import Counter, defaultdict
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,7 +35,7 @@ class _Watched:
     targets: list[weakref.ref[Callee]]
     started: int = -1
     """How many had started at the last fetch, or -1 if there has been work since."""
-    seen: dict[str, dict[tuple[str, str], Tally]] = field(default_factory=dict)
+    seen: MutableMapping[Endpoint, dict[tuple[str, str], Tally]] = field(default_factory=weakref.WeakKeyDictionary)
     """What each actor last said, by record and node."""
 
 
@@ -79,7 +80,6 @@ class Metering(ProcessPart):
             replicas = [replica for _, target in executor.named(targets) for replica in target.numbered()]  # type: ignore[arg-type]
             for number, endpoint in replicas:
                 asked[endpoint].setdefault(executor.program.id, (watched, number))
-            watched.seen = {endpoint.ref.id: watched.seen.get(endpoint.ref.id, {}) for _, endpoint in replicas}
         in_flight: Counter[Place] = Counter()
         async with anyio.create_task_group() as tasks:
             for endpoint, graphs in asked.items():
@@ -102,14 +102,14 @@ class Metering(ProcessPart):
             watched, number = graphs[graph]
             place = self.figures.place(watched.label, node, number)
             self.figures.nodes[place].add(
-                Tally().add(tally).add(watched.seen[endpoint.ref.id].get((record, node), Tally()), -1)
+                Tally().add(tally).add(watched.seen.get(endpoint, {}).get((record, node), Tally()), -1)
             )
             seen[graph][record, node] = tally
             in_flight[place] += flying
             if flying:  # a call can outlast its execution
                 watched.started = -1
         for graph, (watched, _) in graphs.items():
-            watched.seen[endpoint.ref.id] = seen[graph]
+            watched.seen[endpoint] = seen[graph]
 
 
 def _count_replicas() -> Counter[tuple[str, str]]:

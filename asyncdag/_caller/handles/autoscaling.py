@@ -28,12 +28,20 @@ class Autoscaler:
         self._starting: list[asyncio.Task[None]] = []
         self._pause, self._paused_until = _FIRST_PAUSE_SECONDS, 0.0
 
+    def cancel_starts(self) -> None:
+        """Any thread may call this."""
+        for task in self._starting:
+            if task.get_loop() is asyncio._get_running_loop():
+                task.cancel()
+            else:
+                service.post(task.get_loop(), task.cancel)
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 try:
                     loads = await service.wait(service.spawn(measure(self._pool)))
-                    if self._pool.reshaping.try_acquire():  # or else a roll is under way
+                    if not self._pool.stopped and self._pool.reshaping.try_acquire():  # or else a roll is under way
                         try:
                             self._step(loads, tasks)
                         finally:

@@ -21,7 +21,7 @@ from ..._graph.specs import MethodSpec
 from ..._graph.templates import Hole
 from ..._interfaces import ActorRef
 from ..._parts import parts
-from ..._routing.keys import digest
+from ..._routing.keys import OpenKey, parse
 from ..._transport import service
 from ..deployments.endpoints import Callee, Endpoint, Endpoints
 from ..executions.executions import Execution
@@ -48,8 +48,7 @@ class BoundMethod:
     _copy: bool = True
     _readonly: bool | None = None
     _spread: bool = False
-    _key: object = None
-    """A key's digest, or a placeholder or node."""
+    _key: int | OpenKey | None = None
     _executors: dict[bool, Executor] = field(default_factory=dict)
     _use: Use | None = None
 
@@ -79,8 +78,10 @@ class BoundMethod:
         return Stream(execution.stream(self), self._name) if spec.streams else execution.run()
 
     def _digest(self) -> int | None:
-        if self._key is not None and not isinstance(self._key, int):
-            raise TypeError(f"The key is {self._key!r}, so {self._name} must be used with .bind(...).")
+        if isinstance(self._key, OpenKey):
+            raise TypeError(
+                f"The key has {self._key.sources[0]!r} in it, so {self._name} must be used with .bind(...)."
+            )
         return self._key
 
     async def broadcast(self, /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -129,8 +130,8 @@ class BoundMethod:
         where = f"the arguments of {self._name}"
         templates = tuple([make_template(value, where) for value in args])
         named = {name: make_template(value, where) for name, value in kwargs.items()}
-        key: Any = self._key
-        after = tuple(map(Hole, (*self._after, key) if isinstance(key, Symbolic) else self._after))
+        key = self._key
+        after = tuple(map(Hole, (*self._after, *key.sources) if isinstance(key, OpenKey) else self._after))
         return record(Binding((self._target, self._spec), templates, named, after, *self._options(), key))
 
     def _options(self) -> tuple[str | None, bool, bool, bool]:
@@ -160,9 +161,7 @@ class BoundMethod:
         copy = bool(options.get("copy", self._copy))
         readonly = bool(options["readonly"]) if "readonly" in options else self._readonly
         spread = bool(options.get("spread", self._spread))
-        key = options.get("key", self._key)
-        if "key" in options and not isinstance(key, Symbolic):
-            key = digest(key)
+        key = parse(options["key"]) if "key" in options else self._key
         return BoundMethod(self._target, self._spec, group, (*self._after, *nodes), copy, readonly, spread, key)
 
 
@@ -215,6 +214,8 @@ class Handle:
 
     async def __aexit__(self, *exc_info: object) -> None:
         made = made_by(self)
+        if made and isinstance(self._target, Pool):
+            self._target.stopped = True
         starting = [endpoint.ref for endpoint in made if endpoint.address is None and endpoint.death is None]
         if exc_info[0] is not None and starting:  # perhaps a timeout, on an actor that will never start
             await service.wait(service.spawn(stop_or_kill(starting)))
@@ -264,7 +265,10 @@ def pool(handles: Iterable[A]) -> A:
     `asyncdag.replicas` changes its members.
     """
     given = list(handles)
-    replicas = {replica.key: replica for handle in given for replica in target_of(handle, "pool").replicas}
+    targets = [target_of(handle, "pool") for handle in given]
+    for target in targets:
+        target.catch_up_now()
+    replicas = {replica.key: replica for target in targets for replica in target.serving}
     if not replicas:
         raise ValueError("The pool is empty. Give it at least one actor.")
     made = {endpoint for handle in given for endpoint in made_by(cast(Handle, handle))}
@@ -278,7 +282,13 @@ async def stop(handle: object) -> None:
     A pool's replicas all stop. What leaving the lifespan raises is raised here. If this is cancelled, the
     actor goes on stopping.
     """
-    await _stop(target_of(handle, "stop").replicas)
+    target = target_of(handle, "stop")
+    if isinstance(target, Pool):
+        target.stopped = True
+        if target.following is not None:  # the calls that have waited for it to catch up come first
+            await target.catch_up()
+            await service.turn()
+    await _stop(target.replicas)
 
 
 async def _stop(endpoints: Iterable[Endpoint]) -> None:
@@ -310,7 +320,9 @@ async def _begin_stopping(endpoints: list[Endpoint]) -> list[concurrent.futures.
 
 def kill(handle: object, restart: bool = False) -> None:
     """Kill an actor, or a pool's replicas, without waiting. With `restart`, `max_restarts` applies."""
-    for endpoint in target_of(handle, "kill").replicas:
+    target = target_of(handle, "kill")
+    target.catch_up_now()
+    for endpoint in target.replicas:
         if restart and endpoint.spec.restarts and endpoint.death is None:
             for twin in parts[Endpoints].known(endpoint.ref.id):
                 twin.killed_for_restart()

@@ -46,9 +46,11 @@ class Replicas(Generic[A]):
         self._copied = copied
 
     def __len__(self) -> int:
+        self._pool.catch_up_now()
         return len(self._pool.members)
 
     def __iter__(self) -> Iterator[A]:
+        self._pool.catch_up_now()
         return iter([cast(A, Handle(member.endpoint)) for member in self._pool.members])
 
     def __repr__(self) -> str:
@@ -82,9 +84,12 @@ class Replicas(Generic[A]):
         _check_factory(factory)
         await pool.reshaping.acquire()
         try:
+            if pool.cancel_starts is not None:  # they may be of the old kind
+                pool.cancel_starts()
             for old in pool.router.members:
                 if not old.draining:
                     await grow(pool, factory)
+                if not old.draining:  # if it has been removed meanwhile, it is not ours to stop
                     await service.wait(retire(pool, old))
         finally:
             pool.reshaping.release()
@@ -105,14 +110,15 @@ class Replicas(Generic[A]):
     @contextlib.asynccontextmanager
     async def _autoscale(self, factory: Factory, scaler: Scaler) -> AsyncIterator[None]:
         pool = await self._own()
-        if pool.autoscaled:
+        if pool.cancel_starts is not None:
             raise RuntimeError(f"This pool of {pool.spec.name} has an autoscaler already. Leave that block first.")
-        pool.autoscaled = True
-        task = asyncio.create_task(Autoscaler(pool, factory, scaler).run(), name="asyncdag autoscaler")
+        autoscaler = Autoscaler(pool, factory, scaler)
+        task = asyncio.create_task(autoscaler.run(), name="asyncdag autoscaler")
+        pool.cancel_starts = autoscaler.cancel_starts
         try:
             yield
         finally:
-            pool.autoscaled = False
+            pool.cancel_starts = None
             task.cancel()
             await asyncio.wait([task])
 
@@ -126,8 +132,7 @@ class Replicas(Generic[A]):
                 f"This pool of {pool.spec.name} is a copy, and only the process that made a pool can change it. "
                 "Change it there, and this copy will follow."
             )
-        if (catching_up := pool.catching_up) is not None:
-            await service.wait(catching_up)
+        await pool.catch_up()
         return pool
 
 

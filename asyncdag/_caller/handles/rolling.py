@@ -32,7 +32,7 @@ def replica_of(handle: object, asker: str) -> tuple[Endpoint, bool]:
 async def grow(pool: Pool, factory: Factory) -> None:
     """Add a new replica. One that was started for this, and has not joined, is stopped again."""
     handle = factory()
-    replica, made = replica_of(await handle if inspect.iscoroutine(handle) else handle, "A pool, from its factory,")
+    replica, made = replica_of(await handle if inspect.isawaitable(handle) else handle, "A pool")
     try:
         await changes.add(pool, replica, made)
     except BaseException:
@@ -50,5 +50,7 @@ def retire(pool: Pool, member: Member) -> concurrent.futures.Future[None]:
 
 async def _stop_when_drained(pool: Pool, member: Member) -> None:
     await pool.confirm(member)
-    if member.endpoint.death is None and (failure := await stop_actor(member.endpoint.ref)) is not None:
+    if member.endpoint.death is not None or any(member.endpoint.key == other.key for other in pool.replicas):
+        return  # the second is one that has been added again
+    if (failure := await stop_actor(member.endpoint.ref)) is not None:
         logger.error("A replica that has left its pool failed to leave its lifespan.\n%s", failure.traceback)

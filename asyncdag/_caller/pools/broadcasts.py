@@ -6,7 +6,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from ..._transport import service
 from ..deployments.endpoints import Callee, Endpoint
 from .members import Member
 from .pools import Pool
@@ -28,8 +27,7 @@ async def _outcome(call: Callable[[Endpoint], Awaitable[Any]], replica: Endpoint
 async def call_all(target: Callee, call: Callable[[Endpoint], Awaitable[Any]]) -> list[Any]:
     if not isinstance(target, Pool):
         return [await call(target.replicas[0])]
-    if (catching_up := target.catching_up) is not None:
-        await service.wait(catching_up)
+    await target.catch_up()
     with target.lock:
         serving = target.router.members
         members: list[Member] = [member for member in serving if member.endpoint.death is None] or [serving[0]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..._errors import Error
 from ..._transport import service
 from ..deployments.endpoints import Endpoint
 from .members import Member
@@ -16,11 +17,13 @@ async def add(pool: Pool, replica: Endpoint, made: bool) -> None:
         member = pool.enlist(replica, made=made)
         member.joining = True
     try:
+        _check_running(pool)
         await replica.check_alive()
         while replica.address is None or replica.death is not None:
             if replica.death is not None:
                 raise replica.death.error()
             await service.wait(replica.locating())
+        _check_running(pool)
     except BaseException:
         pool.delist(member)
         raise
@@ -29,14 +32,17 @@ async def add(pool: Pool, replica: Endpoint, made: bool) -> None:
         pool.announce()
 
 
+def _check_running(pool: Pool) -> None:
+    if pool.stopped:
+        raise Error(f"This pool of {pool.spec.name} has been stopped, so it takes no new replica. Make a new pool.")
+
+
 def remove(pool: Pool, replica: Endpoint) -> Member:
     """Begin to remove a replica, unless that has begun."""
     with pool.lock:
         members = [member for member in pool.members if member.endpoint.key == replica.key and not member.joining]
         if not members:
-            raise ValueError(
-                f"That {replica.spec.name} is not in the pool. Iterate over its replicas for those that are."
-            )
+            raise ValueError(f"That {replica.spec.name} is not in the pool, or is still being added.")
         member = members[-1]
         if not member.draining:
             others = [other.endpoint for other in pool.router.members if other is not member]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import anyio
 
 from ..._actor.processes import ActorProcess
@@ -15,8 +17,7 @@ _ANSWER_SECONDS = 1.0
 
 async def measure(pool: Pool) -> dict[Member, int]:
     """Return each member's calls in flight, and find out which have died. It runs on the service loop."""
-    if (catching_up := pool.catching_up) is not None:
-        await service.wait(catching_up)
+    await pool.catch_up()
     loads = dict.fromkeys(pool.members, 0)
 
     async def ask(member: Member) -> None:
@@ -25,9 +26,11 @@ async def measure(pool: Pool) -> dict[Member, int]:
             if endpoint.address is None and endpoint.death is None:
                 await _look_for(member)
             if (address := endpoint.address) is not None:
-                try:
-                    loads[member] = await endpoint.ref.ask(_count_calls)
-                except Gone:
+                count = None
+                with contextlib.suppress(Gone):
+                    count = await endpoint.ref.ask(_count_calls)
+                loads[member] = count or 0
+                if count is None:
                     endpoint.went_down(address.life)
                     await _look_for(member)
         loads[member] = max(loads[member], endpoint.busy)  # a blocked loop has yet to read some of them
@@ -44,5 +47,7 @@ async def _look_for(member: Member) -> None:
         await service.wait(member.endpoint.locating())
 
 
-async def _count_calls(process: ActorProcess) -> int:
+async def _count_calls(process: ActorProcess) -> int | None:
+    if process.is_stopping:
+        return None
     return sum(loop.resources.active for loop in list(process.loops.values()))

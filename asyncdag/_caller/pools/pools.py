@@ -8,7 +8,7 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Collection, Container, Hashable, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Sequence
 from typing import NamedTuple
 
 from ..._actor.limits import Limiter
@@ -75,7 +75,9 @@ class Pool(Callee):
     pooled = True
 
     following: Following | None = None
-    autoscaled = False
+    stopped = False
+    cancel_starts: Callable[[], object] | None = None
+    """Its autoscaler's, if it has one."""
 
     def __init__(self, origin: Origin, replicas: Sequence[Endpoint], made: Container[Endpoint], version: int) -> None:
         super().__init__(origin.id, replicas[0].spec, secrets.token_hex(8))
@@ -93,6 +95,10 @@ class Pool(Callee):
     @property
     def replicas(self) -> Sequence[Endpoint]:
         return [member.endpoint for member in self.members]
+
+    @property
+    def serving(self) -> Sequence[Endpoint]:
+        return [member.endpoint for member in self.router.members]
 
     def numbered(self) -> list[tuple[int | None, Endpoint]]:
         return [(member.position, member.endpoint) for member in self.members]
@@ -113,6 +119,15 @@ class Pool(Callee):
             if not member.draining or member is previous:  # in this order, so one of two threads sees the other
                 return member
             member.unclaim()
+
+    def claim_same(self, other: Member) -> Member | None:
+        """Claim its member for the actor that is another pool's."""
+        with self.lock:
+            for member in self.router.members:
+                if member.endpoint.key == other.endpoint.key:
+                    member.claims += 1
+                    return member
+        return None
 
     # Changes
 
