@@ -10,10 +10,20 @@ import asyncdag
 from .nodes import on, relayed
 
 
+# Not the folder's actors, whose links another test counts.
 @pytest.fixture(scope="module")
 def near(cluster):
-    """Not the folder's, whose links another test counts."""
     return on("head").remote("near")
+
+
+@pytest.fixture(scope="module")
+def left(cluster):
+    return on("left").remote("left")
+
+
+@pytest.fixture(scope="module")
+def right(cluster):
+    return on("right").remote("right")
 
 
 @pytest.mark.parametrize("retries", [0, 10_000])

@@ -88,7 +88,7 @@ class Binder(Execution):
         return node
 
     def set_key(self, node: Node, key: int | OpenKey | None) -> None:
-        step = node._ref[0]
+        step, self.stretches.varied = node._ref[0], True
         try:
             step.key = self._fetch_key(key, step.use) if isinstance(key, OpenKey) else key
         except BaseException:
@@ -143,7 +143,7 @@ class Binder(Execution):
         ]
 
     def _read_variables(self) -> None:
-        activity = CURRENT.get()
+        activity, self.stretches.varied = CURRENT.get(), True
         now = self.executor.propagation.gather(activity.propagated if activity else ())
         if [(key, id(value)) for key, value in now] != [(key, id(value)) for key, value in self.propagated]:
             before, self.propagated = self.propagated, now

@@ -129,6 +129,8 @@ AFTER: list[Any] = []
 class Stretches(Agenda):
     idle: asyncio.Future[None] | None = None
     """Is done when no piece is running."""
+    varied = False
+    """Whether some step has had propagated variables or a key."""
 
     def __init__(self, execution: Execution, executor: AwaitingExecutor, interrupt: Callable[[Ending], None]) -> None:
         super().__init__(execution, executor, interrupt)
@@ -150,11 +152,7 @@ class Stretches(Agenda):
         self.steps, self.fetches = [], []
         for step in reversed(steps):
             cone, step.reader = step.reader, False
-            if (
-                type(cone) is not Cone
-                or step.usable
-                or ((step.variables or step.use.keyed or cone.piece.variables) and not cone.takes(step))
-            ):
+            if type(cone) is not Cone or step.usable or (self.varied and not cone.takes(step)):
                 if cone is False and step.use.streams and not (step.usable or step.use.eager):
                     self.live -= 1  # like a generator that is never read
                     continue

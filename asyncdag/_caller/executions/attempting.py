@@ -101,9 +101,8 @@ class Attempter:
                 member.unclaim()
         if not previous:
             for positions in executor.spreads:  # in one order, so that there are few routes
-                for position, member in zip(
-                    positions, sorted([members[at] for at in positions], key=_slot), strict=True
-                ):
+                ordered = sorted([members[position] for position in positions], key=_slot)
+                for position, member in zip(positions, ordered, strict=True):
                     members[position] = member
         self.replicas = tuple(map(_slot, members))
         return self.replicas

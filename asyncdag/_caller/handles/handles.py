@@ -56,7 +56,8 @@ class BoundMethod:
         return f"<method {self._name}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _bound_method, (Handle(self._target), self._spec.name, self._group, self._key)
+        options = self._copy, self._readonly, self._spread, self._key
+        return _bound_method, (Handle(self._target), self._spec.name, self._group, *options)
 
     @property
     def _name(self) -> str:
@@ -138,11 +139,8 @@ class BoundMethod:
         return self._group, self._copy, self._spec.readonly if self._readonly is None else self._readonly, self._spread
 
     def _describe(self) -> Use:
-        target, spec, options = (
-            self._target,
-            self._spec,
-            (*self._options(), self._key is not None and self._target.pooled),
-        )
+        target, spec = self._target, self._spec
+        options = *self._options(), self._key is not None and target.pooled
         key = f"{target.serial} {spec.name} {options}"
         self._use = Use(key, (target, spec), self._name, target, spec.streams, *options)
         return self._use
@@ -165,8 +163,8 @@ class BoundMethod:
         return BoundMethod(self._target, self._spec, group, (*self._after, *nodes), copy, readonly, spread, key)
 
 
-def _bound_method(handle: Handle, name: str, group: str | None, key: int | None) -> BoundMethod:
-    return BoundMethod(handle._target, handle._target.spec.methods[name], group, _key=key)
+def _bound_method(handle: Handle, name: str, group: str | None, *options: Any) -> BoundMethod:
+    return BoundMethod(handle._target, handle._target.spec.methods[name], group, (), *options)
 
 
 class Handle:
@@ -227,11 +225,9 @@ def made_by(handle: Handle) -> list[Endpoint]:
     target = handle._target
     if not handle._made:
         return []
-    return (
-        [member.endpoint for member in target.members if member.made]
-        if isinstance(target, Pool)
-        else [*target.replicas]
-    )
+    if isinstance(target, Pool):
+        return [member.endpoint for member in target.members if member.made]
+    return list(target.replicas)
 
 
 def _revive(ref: ActorRef) -> Handle:
