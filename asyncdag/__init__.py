@@ -2,6 +2,7 @@
 
 from ._actor.context import current, persist
 from ._actor.propagation import propagate
+from ._actor.scattering import scatter
 from ._caller.awaiting.nodes import resolve
 from ._caller.graphs.compiling import compile
 from ._caller.graphs.graphs import Graph
@@ -21,6 +22,8 @@ from ._errors import (
     RecoveryFailed,
     Return,
 )
+from ._mesh.launching import mesh
+from ._mesh.ranks import current_mesh
 from ._observe.telemetry import enable_opentelemetry
 from ._session import init, run, shutdown
 from ._state.guards import when
@@ -44,6 +47,7 @@ __all__ = [
     "batch",
     "compile",
     "current",
+    "current_mesh",
     "current_state",
     "empty",
     "enable_opentelemetry",
@@ -51,6 +55,7 @@ __all__ = [
     "get_actor",
     "init",
     "kill",
+    "mesh",
     "method",
     "open_state",
     "persist",
@@ -59,6 +64,7 @@ __all__ = [
     "replicas",
     "resolve",
     "run",
+    "scatter",
     "shutdown",
     "stop",
     "when",

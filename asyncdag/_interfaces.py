@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import abc
 import ssl
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from ._codec.payloads import Payload
 from ._codec.values import ValuePickler
@@ -23,6 +23,10 @@ class ActorConfig(NamedTuple):
     """The class, and the arguments of its `__init__`."""
     settings: Mapping[str, str]
     handle: Callable[[ActorRef], object]
+
+
+ConfigureMesh: TypeAlias = Callable[[Sequence[Mapping[str, object]]], ActorConfig]
+"""Returns what makes rank 0, given the options with which that is to spawn each of the other ranks."""
 
 
 class Gone(Exception):
@@ -76,6 +80,10 @@ class ActorRef(abc.ABC):
     def kill(self, restart: bool) -> None:
         """It may block."""
 
+    async def why_unplaced(self) -> str:
+        """For a mesh that is waiting for room in the cluster, return what it needs."""
+        return ""
+
 
 class Backend(ForeignGraphs, abc.ABC):
     """Places, starts, restarts and finds actors."""
@@ -92,6 +100,14 @@ class Backend(ForeignGraphs, abc.ABC):
     @abc.abstractmethod
     def spawn(self, config: ActorConfig, options: Mapping[str, object]) -> ActorRef:
         """Start an actor. The reference is weak only if `get_if_exists` found one instead. It may block."""
+
+    def spawn_mesh(self, configure: ConfigureMesh, options: Mapping[str, object], size: int, strategy: str) -> ActorRef:
+        """Reserve room for all the ranks until rank 0 has died for good, and start rank 0. It may block."""
+        return self.spawn(configure([{}] * (size - 1)), options)
+
+    def store(self, payload: Payload) -> object:
+        """Return what any machine unpickles as the payload's value, fetching that from this one. It may block."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def find(self, name: str, namespace: str | None) -> ActorRef:

@@ -18,13 +18,12 @@ from typing import Any, TypeAlias, cast
 from .._codec.failures import Failure, Forwarded, unreadable, unsendable
 from .._codec.payloads import Payload
 from .._codec.values import decode, encode
-from .._errors import Return
+from .._errors import Error, Return
 from .._graph.plans import CALLER, Carries
 from .._interfaces import Backend, Gone
 from .._parts import parts
 from .._protocol.messages import SKIP, Returned, Stopping
 from .._transport.links import UNREAD_SECONDS
-from .._transport.writing import QUICK_SECONDS
 from .caching import CacheEntry, ResultCache
 from .context import CURRENT, Activity, Around, CallInfo, ExecutionContext, ScopeName, is_destruction
 from .edges import Heading, Inlet, Outlet
@@ -225,7 +224,7 @@ class Call(Activity):
                 values.append(self._take_stream(payload))
             elif inlet.brings_data:
                 try:
-                    values.append(decode(payload))  # type: ignore[arg-type]
+                    values.append(node.decode(payload))
                 except Exception as error:
                     raise unreadable(f"An argument of {node.name}", error) from error
             elif inlet.edge.has_gaps:
@@ -331,7 +330,9 @@ class Call(Activity):
     def _report(self, error: BaseException) -> Payload:
         """Tell the caller of an exception. Or return it, as the ending for the readers of this call's stream."""
         node, site, attempt_id = self.node, self.node.site, self.heading[0]
-        if (returned := _find_return(error)) is not None:
+        if (returned := _find_return(error)) is not None and site.rank is not None:
+            error = Error(f"{node.name} raised Return on rank {site.rank.number}, but a mesh cannot. Return the value.")
+        elif returned is not None:
             try:
                 site.link.send(Returned(site.caller_port, attempt_id, encode(returned.value)))
                 return None
@@ -357,7 +358,7 @@ class Call(Activity):
     def _record(self, ended: float, outputs: list[Payload] | None) -> None:
         node, began, context = self.node, self._began, self.heading[2]
         running = ended - began
-        node.quick = running < QUICK_SECONDS
+        node.quick = running < node.quick_seconds
         tally = node.tally
         tally.calls += 1
         tally.queued += began - self._queued

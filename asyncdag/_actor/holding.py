@@ -12,7 +12,7 @@ from .._codec.payloads import BufferPayload, ByReference, Payload, Unpicklable
 from .._codec.values import decode
 from .._errors import Error
 from .._graph.placeholders import select
-from .._graph.plans import TEE, Node
+from .._graph.plans import PASS, TEE, Node
 from .._graph.shapes import FrozenPath, thaw
 from .._transport import service
 from .._transport.ownership import hand_over
@@ -74,6 +74,8 @@ class Holdings:
         """Return what one of the library's own nodes runs."""
         if node.method == TEE:
             return self._run_tee
+        if node.method == PASS:
+            return _pass
         if node.streams:
             return functools.partial(self._read, node.name)
         one_use = len(node.outlets) == 1 and len(node.outlets[0].parts) == 1
@@ -127,6 +129,10 @@ class Holdings:
             del waiters[waiter]
             if not waiters:
                 del self._waiting[attempt_id]
+
+
+def _pass(value: object = None) -> object:
+    return value
 
 
 def _running_call() -> _RunningCall:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._codec.failures import Failure, unreadable
-from .._codec.values import decode_around
+from .._codec.values import decode, decode_around
 from .._graph.plans import Carries, Node, SitePlan
 from .._graph.templates import Slot, fill
 from .._protocol.addresses import SitePorts
 from .._protocol.messages import Failed, Install, SiteFailed
 from .._transport.links import Link
+from .._transport.writing import QUICK_SECONDS
 from .batches import Batchers
 from .caching import ResultCache
 from .edges import Edges, RoutedOutlets
@@ -46,19 +47,28 @@ class SiteContext:
         self.caller_port = install.base
         self.owner = install.owner
         self.has_only_node = plan.is_whole
+        self.graph = install.graph
+        self.rank = plan.rank
         self.record = record
         self.cache = cache if plan.keeps else None
+        self.may_be_retried = plan.keeps or plan.rank is not None
         self.holdings = holdings
         self.edges = Edges(SitePorts(install.base, plan.pools), [node.inlets for node in plan.nodes], holdings.hold)
         self.edges.links.update({self.caller_port: link, self.port: resources.hub.itself})
-        self.dropped = False
+        self.dropped = self.graph_closed = False
 
     def fail(self, attempt_id: int, failure: Failure) -> None:
         self.link.send(Failed(self.caller_port, attempt_id, failure.pack()))
+        self.tell_mesh(attempt_id, failure)
+
+    def tell_mesh(self, attempt_id: int | None = None, failure: Failure | None = None) -> None:
+        if self.rank is not None and self.resources.actor.rank is not None:
+            self.resources.actor.rank.report(self.caller_port, attempt_id, failure)
 
     def abort(self, error: BaseException) -> None:
         """Tell the caller that this site has lost track of its attempts. The caller fails them, and installs anew."""
         try:
+            self.tell_mesh()
             failure = Failure.raised(error, f"asyncdag, on actor {self.resources.actor.name}")
             self.link.send_now(SiteFailed(self.caller_port, self.port, failure.pack()))
         except BaseException:
@@ -81,11 +91,13 @@ class BoundNode:
         self.limiter = self.batcher.places if self.batcher else resources.limiter
         self.outlets = RoutedOutlets(site.edges, plan.outlets)
         by_reference_in = None if plan.copy else plan.site
+        self.decode: Callable[[Any], Any] = decode
         self.pack = packer(plan.outlets, f"The result of {plan.name}", by_reference_in)
         streams = [edge for edge in plan.outlets if edge.carries is Carries.STREAM]
         self.pack_item = packer(streams, f"An item of {plan.name}", by_reference_in)
         self.quick = False
         """Whether its last call was so short that other calls' results can wait for the next one."""
+        self.quick_seconds = QUICK_SECONDS
         self.tally = Tally() if self.is_internal else site.record.tallies[plan.name]
         if self.is_internal:
             self.cache, self.limiter, self.pack = None, Limiter(UNLIMITED), unless_packed(self.pack)
@@ -97,6 +109,8 @@ class BoundNode:
         in_order = tuple(Slot(position, 0) for position, edge in enumerate(plan.inlets) if edge.parts)
         self.has_templates = bool(plan.kwargs or plan.gaps) or plan.args != in_order
         """Whether its arguments are other than the values that its inlets bring."""
+        if resources.actor.rank is not None and not self.is_internal:
+            resources.actor.rank.adapt(self)
 
     def awaits(self, result: object) -> bool:
         """Return whether a `def` method gave a future of its result. With `copy=False`, a future is a value."""

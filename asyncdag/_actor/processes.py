@@ -10,7 +10,7 @@ import functools
 import logging
 import secrets
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._codec.failures import Failure
 from .._codec.values import restore
@@ -24,9 +24,10 @@ from .._transport.sockets import SocketLink
 from .blocking import BlockingWatch
 from .context import is_destruction
 from .loops import ActorLoop
+from .ranks import Rank
 from .resources import ActorIdentity, LoopResources
 
-_FAREWELL_SECONDS = 1.0
+FAREWELL_SECONDS = 1.0
 """How long an actor lives on after it has been asked how it ended, so that the answers get out."""
 
 _call_finalizer = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_CallFinalizer", ctypes.pythonapi))
@@ -46,8 +47,11 @@ class ActorProcess:
         """Holds on to what the actor needs to call itself."""
         self.failure: Failure | None = None
         """Why it could not start, or could not go on."""
-        self.final = False
-        """Whether it is ending for good, as opposed to being moved by the backend."""
+        self.last_words = ""
+        """Why it is about to have itself killed."""
+        self.exiting: concurrent.futures.Future[None] = concurrent.futures.Future()
+        """Is done if it is ending for good, as opposed to being moved by the backend."""
+        self.rank: Rank | None = None
         self.stopped: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._config = config
         self._exit = exit
@@ -64,6 +68,9 @@ class ActorProcess:
         """Run `__init__`, on the default loop's thread. The backend then calls `adopt` on each loop."""
         try:
             self._instance = self._context.run(self._instantiate)
+            if self.spec.ranks:
+                self.rank = self._instance
+                self._instance.attach(self)
         except BaseException as error:
             self._fail(error, "__init__")
         self._supervisor = service.start(self._supervise())
@@ -75,7 +82,7 @@ class ActorProcess:
     def adopt(self, group: str | None) -> None:
         """Make the running loop this group's."""
         hub, handle = current_hub(), functools.cache(lambda: self._config.handle(self.ref))
-        actor = ActorIdentity(self.spec.name, self._sites, self._instance, handle, self.begin_exit)
+        actor = ActorIdentity(self.spec.name, self._sites, self._instance, handle, self.begin_exit, self.rank)
         loop = hub.ports[LOOP_PORT] = self.loops[group] = ActorLoop(
             LoopResources(hub, actor, group, self.spec.limits[group])
         )
@@ -83,6 +90,9 @@ class ActorProcess:
             self._live(loop, group), name="lifespan", context=self._context.copy()
         )
         self._adopted[group].set_result(loop)
+
+    async def constructed(self) -> None:
+        await service.wait(self._adopted[None])
 
     async def _live(self, loop: ActorLoop, group: str | None) -> None:
         task = asyncio.current_task()
@@ -115,10 +125,13 @@ class ActorProcess:
             self._instance = None
 
     def _fail(self, error: BaseException, where: str) -> None:
+        self.fail(Failure.raised(error, f"{self.spec.name}.{where}"), where)
+
+    def fail(self, failure: Failure, where: str) -> None:
         if self.failure is None and not self.stopped.done():
-            self.failure = Failure.raised(error, f"{self.spec.name}.{where}")
+            self.failure = failure
             if self._address.done():  # otherwise the first call will tell
-                logger.error("%s.%s failed.\n%s", self.spec.name, where, self.failure.traceback)
+                logger.error("%s.%s failed.\n%s", self.spec.name, where, failure.traceback)
         self.begin_stop()
         for loop in list(self.loops.values()):  # there is no use in waiting for the other loops
             service.resolve(loop.entered, None)
@@ -131,7 +144,8 @@ class ActorProcess:
                 await service.wait(loop.entered)
             self._listen()
             service.resolve(self._address, None)
-            service.tickers().add(watch)
+            if self.rank is None:  # which is meant to block, in its collectives
+                service.tickers().add(watch)
             fenced = await service.wait(self._stopping)
             for loop in loops:
                 service.post(loop.resources.loop, loop.begin_stopping, fenced)
@@ -169,14 +183,14 @@ class ActorProcess:
 
     @property
     def is_stopping(self) -> bool:
-        return self._stopping.done()
+        return self._stopping.done() or self.stopped.done()
 
     def begin_stop(self, fenced: Sequence[str] = ()) -> None:
         """`fenced` names the connections on which a `Fence` follows calls that must still be served."""
         service.resolve(self._stopping, fenced)
 
     def begin_exit(self, delay: float = 0.0, fenced: Sequence[str] = ()) -> None:
-        self.final = True
+        service.resolve(self.exiting, None)
         self.begin_stop(fenced)
         self.stopped.add_done_callback(lambda _: service.call_later(delay, self._exit))
 
@@ -195,17 +209,27 @@ class ActorProcess:
             self._supervisor.cancel()
 
 
-async def locate(process: ActorProcess) -> tuple[Address | None, bool, Failure | None]:
-    """Wait for the actor to start. Return its address if it serves, whether it is ending for good, and any failure."""
+class Whereabouts(NamedTuple):
+    life: str
+    address: Address | None
+    """`None` unless it serves."""
+    final: bool
+    failure: Failure | None
+    last_words: str
+
+
+async def locate(process: ActorProcess) -> Whereabouts:
+    """Wait for the actor to start."""
     address = await service.wait(process._address)
     if process.failure is not None:
-        process.begin_exit(_FAREWELL_SECONDS)
-    return None if process.is_stopping else address, process.final, process.failure
+        process.begin_exit(FAREWELL_SECONDS)
+    serving = None if process.is_stopping else address
+    return Whereabouts(process.life, serving, process.exiting.done(), process.failure, process.last_words)
 
 
 async def drain(process: ActorProcess, fenced: Sequence[str]) -> Failure | None:
     """Let calls and lifespans finish. Return the failure, if leaving a lifespan failed."""
     started = await service.wait(process._address)
-    process.begin_exit(_FAREWELL_SECONDS, fenced)
+    process.begin_exit(FAREWELL_SECONDS, fenced)
     await service.wait(process.stopped)
     return process.failure if started else None

@@ -14,6 +14,7 @@ from typing import Any
 from .._protocol.addresses import LoopAddress
 from .._transport.hubs import Hub
 from .limits import Limiter
+from .ranks import Rank
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -27,6 +28,7 @@ class ActorIdentity:
     """A method is looked up at each call, as it may have been patched or rebound since the last."""
     handle: Callable[[], object] = lambda: None
     exit: Callable[[], object] | None = None
+    rank: Rank | None = None
 
 
 class LoopResources:

@@ -59,18 +59,22 @@ class SiteRunner(Receiver):
         site = self.site
         site.resources.hub.ports[site.port] = self
         site.resources.actor.sites[self._is_busy] = site.caller_port
-        site.link.on_lost[self] = lambda _: self.drop(for_good=False)
+        site.link.on_lost[self] = self._lose_caller
         for runner in self.runners.values():
             for edge in runner.node.plan.inlets:
                 if edge.carries is Carries.TURN:  # nothing comes before the first execution
                     self._on_put(site.link, Put(site.port, edge.id, 0, 0, (), None, None, None))
         site.link.send_now(Ready(site.caller_port, site.port, site.port))
 
+    def _lose_caller(self, link: Link) -> None:
+        self.site.tell_mesh()
+        self.drop(for_good=False)
+
     def drop(self, for_good: bool) -> None:
         site = self.site
         if site.dropped:
             return
-        site.dropped = True
+        site.dropped, site.graph_closed = True, for_good
         site.resources.hub.ports.pop(site.port, None)
         site.resources.actor.sites.pop(self._is_busy, None)
         site.link.on_lost.pop(self, None)

@@ -78,7 +78,9 @@ class Failure(NamedTuple):
 
     @classmethod
     def died_of(cls, actor: str, raised: Failure) -> Failure:
-        return cls(Cause.DIED, f"Actor {actor} has died, as its __init__ or its lifespan raised", raised.exception)
+        """The message of `raised`, if it has one, says what raised."""
+        culprit = raised.message or "its __init__ or its lifespan"
+        return cls(Cause.DIED, f"Actor {actor} has died, as {culprit} raised", raised.exception)
 
     @classmethod
     def link_lost(cls, actor: str) -> Failure:

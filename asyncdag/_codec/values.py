@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from types import FunctionType, ModuleType
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, NoReturn, cast
 
 from .._parts import parts
 from . import arrays, exceptions, variables
@@ -29,6 +29,7 @@ _KNOWN: list[Any] = [find, arrays.make_array]
 """What every pickle takes to be in its memo already. Naming a function costs more than all the rest of a record."""
 _PRELUDE = pickle.PROTO + b"\5" + (pickle.NEXT_BUFFER + pickle.MEMOIZE) * len(_KNOWN)
 """Puts them there. An unpickler takes any object for a buffer."""
+_MARKED_PRELUDE = pickle.PROTO + b"\5" + _PRELUDE
 _seeded = pickle.Pickler(io.BytesIO())
 _seeded.memo = {id(known): (index, known) for index, known in enumerate(_KNOWN)}
 _MEMO = _seeded.memo  # assigning this is one `memcpy`, unlike assigning a dict
@@ -46,6 +47,12 @@ class Symbolic:
     __slots__ = ()
 
     _as_a_value = "a placeholder"
+
+
+class Marked:
+    """The payload of a value that holds one of these says so to `is_marked`."""
+
+    __slots__ = ()
 
 
 class SymbolicValue(Exception):
@@ -74,6 +81,7 @@ class ValuePickler(pickle.Pickler):
         self._buffers: list[memoryview] = []
         self._refs: list[object] = []
         self._in_band = False
+        self._prelude = _PRELUDE
         self._gaps: list[object] | None = None
         self._stands_for: memoryview | None = None
         self._array_reducers: dict[type, arrays.Reducer] = {}
@@ -87,7 +95,7 @@ class ValuePickler(pickle.Pickler):
         self.memo = _MEMO
 
     def encode(self, value: object, in_band: bool, gaps: list[object] | None = None) -> Payload:
-        self._in_band, self._gaps = in_band, gaps
+        self._in_band, self._gaps, self._prelude = in_band, gaps, _PRELUDE
         _dump(self, value)
         self.memo, self._gaps = _MEMO, None  # which lets go of the value
         if self.scratch:
@@ -96,9 +104,9 @@ class ValuePickler(pickle.Pickler):
         first = chunks[0]
         if len(chunks) == 1 and type(first) is bytes and len(first) < LARGE and not (self._buffers or self._refs):
             del chunks[0]
-            return (_PRELUDE + first,)
+            return (self._prelude + first,)
         flat = [chunk.raw() if isinstance(chunk, pickle.PickleBuffer) else chunk for chunk in chunks]
-        payload = BufferPayload([_PRELUDE, *flat], self._buffers, self._refs)
+        payload = BufferPayload([self._prelude, *flat], self._buffers, self._refs)
         chunks.clear()
         self._buffers, self._refs = [], []
         if payload.size > MAX_VALUE:
@@ -137,6 +145,9 @@ class ValuePickler(pickle.Pickler):
             return parts[variables.Variables].reduce(value, self.importable)
         if issubclass(kind, Symbolic):
             return self.leave_gap(value, value._as_a_value)
+        if issubclass(kind, Marked):
+            self._prelude = _MARKED_PRELUDE
+            return value.__reduce__()
         if issubclass(kind, BaseException) and kind not in self.registered:
             return exceptions.reduce(value)
         return self.reduce_other(value)
@@ -236,6 +247,27 @@ def decode(payload: Payload) -> Any:
         finally:
             _refs.reset(token)
     return cast(ByReference, payload).value
+
+
+def is_marked(payload: Payload) -> bool:
+    first = payload.chunks[0] if type(payload) is BufferPayload else payload[0] if type(payload) is tuple else b""
+    return first[: len(_MARKED_PRELUDE)] == _MARKED_PRELUDE
+
+
+class _BuiltinUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise TypeError
+
+
+def always_decodes(payload: Payload) -> bool:
+    """Return whether a payload is small and holds only builtin values, so that no process can fail to decode it."""
+    if type(payload) is not tuple:
+        return type(payload) not in _WRAPPED
+    try:
+        _BuiltinUnpickler(io.BytesIO(payload[0]), buffers=[0] * len(_KNOWN)).load()
+    except (TypeError, pickle.UnpicklingError):
+        return False
+    return True
 
 
 def decode_around(payload: Payload, fillings: Sequence[object]) -> Any:

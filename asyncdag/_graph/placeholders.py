@@ -97,6 +97,10 @@ class Binding:
     def streams(self) -> bool:
         return not isinstance(self.callee, Foreign) and self.callee[1].streams
 
+    @property
+    def on_mesh(self) -> bool:
+        return not isinstance(self.callee, Foreign) and self.callee[0].spec.ranks > 0
+
 
 def refuse(use: str) -> NoReturn:
     raise CompileError(

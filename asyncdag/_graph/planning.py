@@ -73,7 +73,9 @@ class Planner:
         pooled = [index for index, target in enumerate(self.targets) if target.pooled]
         pools: dict[int | None, int] = {target: pool for pool, target in enumerate(pooled)}
         sites = tuple(
-            Site(target, "plain Ray actors" if target is None else labels[target], group, pools.get(target))
+            Site(None, "plain Ray actors", group)
+            if target is None
+            else Site(target, labels[target], group, pools.get(target), self.targets[target].spec.ranks)
             for target, group in self._sites
         )
         nodes = []
@@ -181,10 +183,10 @@ class Planner:
         if again:
             raise CompileError(f"{reader} takes the stream {stream.name} twice, but can read it only once.")
         callee = None if target == CALLER else self._bindings[target].callee
-        if callee is not None and (isinstance(callee, Foreign) or callee[1].batching):
+        if callee is not None and (isinstance(callee, Foreign) or callee[1].batching or callee[0].spec.ranks):
             raise CompileError(
-                f"{reader} cannot read the stream {stream.name}: it is a batch method or a plain Ray actor's. "
-                "Reduce the stream in another node first."
+                f"{reader} cannot read the stream {stream.name}: it is a batch method or a plain Ray actor's, "
+                "or runs on a mesh. Reduce the stream in another node first."
             )
 
     def _check_result(self, result: Template) -> None:
@@ -240,7 +242,8 @@ class Planner:
                 ends = source, target, sites[source], sites[target]
                 name = "the caller" if source == CALLER else self._names[source]
                 traits = (source, target) in late, target != CALLER and self._bindings[target].readonly
-                edge = Edge(next(ids), *ends, inlet.carries, tuple(inlet.parts), name, *traits)
+                to_mesh = target != CALLER and self._bindings[target].on_mesh
+                edge = Edge(next(ids), *ends, inlet.carries, tuple(inlet.parts), name, *traits, to_mesh=to_mesh)
                 inlets[target].append(edge)
                 outlets[source].append(edge)
         return inlets, outlets

@@ -25,6 +25,8 @@ CALLER = -1
 
 RECALL, TEE = "_recall", "_tee"
 """The methods of the library's own nodes. One gives what its loop holds, and the other holds a stream."""
+PASS = "_pass"
+"""That of one which gives what it takes, if anything, once all of its inputs have come."""
 
 
 class Carries(enum.IntEnum):
@@ -56,6 +58,19 @@ class Edge(NamedTuple):
     """Whether its reader does not write to what it gets."""
     has_gaps: bool = False
     """Whether its value can be decoded only around those of its reader's other inputs."""
+    to_mesh: bool = False
+
+
+class RankSite(NamedTuple):
+    """What a site is to the node of a mesh that it runs one rank of."""
+
+    number: int
+    deployment: int
+    """The port of that node's deployment."""
+    only_held: bool
+    """Whether no reader has asked for its result yet, so that a result which does not pickle is no failure."""
+    stored: bool
+    """Whether a large result goes to its readers through the backend's store, and not by way of rank 0."""
 
 
 class Site(NamedTuple):
@@ -67,6 +82,9 @@ class Site(NamedTuple):
     group: str | None
     pool: int | None = None
     """Which of an attempt's choices of a replica, if its target is a pool."""
+    ranks: int = 0
+    """How many its target has, if that is a mesh or a pool of them."""
+    rank: RankSite | None = None
 
 
 class Node(NamedTuple):
@@ -91,7 +109,7 @@ class Node(NamedTuple):
 
     @property
     def is_internal(self) -> bool:
-        return self.method in (RECALL, TEE)
+        return self.method in (RECALL, TEE, PASS)
 
 
 Key: TypeAlias = int | OpenKey
@@ -109,6 +127,7 @@ class SitePlan(NamedTuple):
     """As `Plan.pools`."""
     keeps: bool
     """Whether outputs are kept for a later attempt."""
+    rank: RankSite | None = None
 
 
 @dataclass(frozen=True)
@@ -135,6 +154,11 @@ class Plan:
     def streams(self) -> bool:
         return any(edge.carries is Carries.STREAM for edge in self.outputs)
 
+    @property
+    def runs_on(self) -> bool:
+        """Whether an attempt that has failed or been abandoned is left to finish."""
+        return self.sequential or any(site.rank for site in self.sites)
+
     @functools.cached_property
     def pools(self) -> Mapping[int, int]:
         """The pool of each site that is on one."""
@@ -156,7 +180,10 @@ class Plan:
         for node in self.nodes:
             nodes[node.site].append(node)
         is_whole = len(self.nodes) == 1 and not self.awaits
-        return [SitePlan(site, tuple(some), is_whole, self.pools, keeps) for site, some in enumerate(nodes)]
+        return [
+            SitePlan(site, tuple(some), is_whole, self.pools, keeps, self.sites[site].rank)
+            for site, some in enumerate(nodes)
+        ]
 
     def exits(self, site: int) -> list[Edge]:
         """Return the edges that leave a site. An attempt that has had them all has no more need of it."""

@@ -38,8 +38,12 @@ class MethodSpec:
     readonly: bool
     counts: range = field(compare=False)
     """The numbers of positional arguments that fit, which spares most calls a `Signature.bind`."""
+    refusal: str = ""
+    """Why it cannot be called at all, in which case it has no `counts`."""
 
     def check(self, actor: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        if self.refusal:
+            raise TypeError(f"{actor}.{self.name} {self.refusal}")
         if kwargs or len(args) not in self.counts:
             try:
                 self.signature.bind(*args, **kwargs)
@@ -55,10 +59,17 @@ class ActorSpec:
     limits: Mapping[str | None, int]
     """How many calls may run at once on each loop. `None` is the default loop."""
     restarts: bool
+    ranks: int = 0
+    """How many it has, if it is a mesh."""
 
     def check_group(self, method: str, group: str | None) -> None:
         if group in self.limits:
             return
+        if self.ranks:
+            raise CompileError(
+                f"{self.name}.{method} is to run in concurrency group {group!r}, but a mesh takes one call at a time "
+                "and has no groups. Set the group on the other nodes alone."
+            )
         names = [repr(name) for name in self.limits if name is not None]
         has = f"only {' and '.join(names)}" if names else "no groups"
         raise CompileError(

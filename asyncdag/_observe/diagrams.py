@@ -57,7 +57,8 @@ def make_diagram(plan: Plan, pools: Mapping[str, int]) -> Diagram:
     for node in plan.nodes:
         site = plan.sites[node.site]
         replicas = pools.get(site.actor)
-        actor = f"{site.actor} (pool of {replicas})" if replicas else site.actor
+        kinds = [f"pool of {replicas}"] * bool(replicas) + [f"mesh of {site.ranks} ranks"] * bool(site.ranks)
+        actor = f"{site.actor} ({', each a '.join(kinds)})" if kinds else site.actor
         traits = " (stream)" if node.streams else " (batch)" if node.batching else ""
         labels[f"n{node.id}"] = one_line(node.name) + traits
         actors[one_line(actor)][loop_name(site)].append(f"n{node.id}")

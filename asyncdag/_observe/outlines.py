@@ -27,7 +27,7 @@ class Outline:
         """Of nodes, by actor's label, method and group."""
         self._counts: Counter[str] = Counter()
         self._nodes: dict[str, Node] = {}
-        self._sites: dict[tuple[str, str | None, bool], int] = {}
+        self._sites: dict[Site, int] = {}
         self._arrows: dict[tuple[str | None, str | None, Carries], None] = {}
         self.pools: dict[str, int] = {}
         """The size that each had when it was last seen, by its name."""
@@ -39,19 +39,20 @@ class Outline:
 
     def name(self, use: Use) -> str:
         """Return the name of a use's node, adding that if it is new."""
-        label, group, batching = "plain Ray actors", None, None
+        label, group, batching, ranks = "plain Ray actors", None, None, 0
         if not isinstance(use.callee, Foreign):
             target, method = use.callee
             if target.key not in self._labels and len(self._labels) < _MAX_APART:
                 self._labels[target.key] = self._numbered(target.spec.name)
             label = self._targets[target] = self._labels.get(target.key, target.spec.name)
             group = next((name for name in (use.group, method.group, self._group) if name is not None), None)
-            batching = method.batching
+            batching, ranks = method.batching, target.spec.ranks
             if target.pooled:
                 self.pools[label] = len(target.replicas)
         if (key := (label, use.name, group)) not in self._names:
             name = self._names[key] = self._numbered(use.name)
-            site = self._sites.setdefault((label, group, use.target is None), len(self._sites))
+            place = Site(None if use.target is None else 0, label, group, ranks=ranks)
+            site = self._sites.setdefault(place, len(self._sites))
             actor = use.callee.actor if isinstance(use.callee, Foreign) else label
             self._nodes[name] = Node(len(self._nodes), name, actor, site, name, (), {}, (), (), use.streams, batching)
         return self._names[key]
@@ -70,9 +71,8 @@ class Outline:
         inlets: dict[int, list[Edge]] = {node: [] for node in ids.values()}
         for number, (source, target, carries) in enumerate(self._arrows):
             inlets[ids[target]].append(Edge(number, ids[source], ids[target], 0, 0, carries, ((),)))
-        sites = tuple(Site(None if plain else 0, label, group) for label, group, plain in self._sites)
         nodes = tuple(node._replace(inlets=tuple(inlets[node.id])) for node in self._nodes.values())
-        return dataclasses.replace(self._empty, sites=sites, nodes=nodes, outputs=tuple(inlets[CALLER]))
+        return dataclasses.replace(self._empty, sites=tuple(self._sites), nodes=nodes, outputs=tuple(inlets[CALLER]))
 
     def targets(self) -> list[tuple[str, Any]]:
         """Return the actors and pools that still have handles, with their names."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -21,6 +22,8 @@ from .._actor.processes import ActorProcess
 from .._actor.records import Record, Span, Tally
 from .._actor.runners import Join
 from .._graph.plans import Carries
+from .._graph.ranks import ranks_graph
+from .._interfaces import Gone
 from .._transport import service
 from .stacks import place_in, running_frames, suspended_frames
 
@@ -39,6 +42,7 @@ class Sighting(NamedTuple):
     node: int
     state: str
     place: tuple[str, int, str] | None = None
+    rank: int | None = None
 
 
 async def probe_actor(process: ActorProcess, probe: Probe[T], graph: int) -> list[T]:
@@ -51,6 +55,21 @@ async def probe_actor(process: ActorProcess, probe: Probe[T], graph: int) -> lis
         for turn in turns:
             await service.wait(turn)
     return [found for loop in loops for found in probe(loop, graph)]
+
+
+async def probe_ranks(process: ActorProcess, probe: Probe[T], graph: int, seconds: float) -> list[list[T]]:
+    """On a mesh's rank 0: return what each rank's own calls show. One that has died or is silent shows nothing."""
+    others = process.rank.others if process.rank else ()
+    found: list[list[T]] = [await probe_actor(process, probe, ranks_graph(graph)), *[[] for _ in others]]
+
+    async def ask(rank: int) -> None:
+        with contextlib.suppress(Gone), anyio.move_on_after(seconds):
+            found[rank] = await others[rank - 1].ask(probe_actor, probe, ranks_graph(graph))
+
+    async with anyio.create_task_group() as tasks:
+        for rank in range(1, len(found)):
+            tasks.start_soon(ask, rank)
+    return found
 
 
 def _records(loop: ActorLoop, graph: int) -> list[Record]:
@@ -99,12 +118,13 @@ def sight_calls(loop: ActorLoop, graph: int) -> Iterator[Sighting]:
         for node, runner in site.runners.items() if site.graph == graph else ():
             if runner.node.is_internal:
                 continue
-            batches = _batch_tasks(runner.node)
+            batches, rank = _batch_tasks(runner.node), site.site.rank
+            port, number = (rank.deployment, rank.number) if rank else (site.site.caller_port, None)
             for attempt_id, call in runner.calls.copy().items():
                 if (task := batches.get(call) or call.task) is not None:
-                    yield Sighting(site.site.caller_port, attempt_id, node, *_look_at(call, task))
+                    yield Sighting(port, attempt_id, node, *_look_at(call, task), number)
             for attempt_id, join in runner.joins.copy().items():
-                yield Sighting(site.site.caller_port, attempt_id, node, f"waiting for {_missing(runner.node, join)}")
+                yield Sighting(port, attempt_id, node, f"waiting for {_missing(runner.node, join)}", None, number)
 
 
 def _batch_tasks(node: BoundNode) -> dict[Activity, asyncio.Task[None] | None]:

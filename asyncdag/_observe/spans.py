@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 
 from opentelemetry import context, propagate, trace
 
-from .._actor.context import Around, CallInfo
+from .._actor.calls import Call
+from .._actor.context import CURRENT, Around, CallInfo
 from .._codec.failures import text_of, unsendable
 from .._codec.payloads import Payload
 from .._codec.values import capture, restore
@@ -105,6 +106,8 @@ def _node_span(token: str, setup: Payload, headers: dict[str, str], call: CallIn
     attributes: dict[str, str | int] = {"asyncdag.execution": call.execution or "", "asyncdag.attempt": call.attempt}
     if call.group is not None:
         attributes["asyncdag.group"] = call.group
+    if type(running := CURRENT.get()) is Call and (rank := running.node.site.rank):
+        attributes["asyncdag.rank"] = rank.number
     with (
         _resumed(token, setup, headers),
         _tracer.start_as_current_span(call.node, kind=trace.SpanKind.SERVER, attributes=attributes),

@@ -204,6 +204,20 @@ class Stopping(NamedTuple):
     reason: str
 
 
+class LastWords(NamedTuple):
+    """From a mesh to each loop that has dialled it, just before it kills its ranks and cuts the link."""
+
+    port: int
+    actor: str
+    reason: str
+    begun: dict[int, tuple[int, list[int]]]
+    """By the port of a site: the attempts that it may have begun, which are those up to an id, and some more."""
+
+    def has_begun(self, site_port: int, attempt_id: int) -> bool:
+        up_to, later = self.begun.get(site_port, (-1, []))
+        return attempt_id <= up_to or attempt_id in later
+
+
 # Between a loop and a state actor
 
 
@@ -305,7 +319,7 @@ class Status(NamedTuple):
 Message: TypeAlias = (
     (Put | Item | End | Ack | Leave)
     | (Install | Forget | Release | Readers | Fence | Connect | Cancel | Drained | Drop)
-    | (Ready | PeerLost | SiteFailed | Failed | Returned | Stopping)
+    | (Ready | PeerLost | SiteFailed | Failed | Returned | Stopping | LastWords)
     | (StateCall | Received | Withdraw | Waiting | Reply | AskOwner)
     | (Attach | Append | Stored | Inquire | Status)
 )

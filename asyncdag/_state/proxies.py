@@ -36,7 +36,7 @@ async def _request(scope: ScopeName, number: int, name: str, method: str, /, *ar
         raise unsendable(f"An argument of {name}.{method}", error) from error
     node, ledger, attempt = CURRENT.get(), 0, 0
     key: Hashable = None
-    if isinstance(node, Call) and node.node.site.cache is not None and node.task is not None:
+    if isinstance(node, Call) and node.node.site.may_be_retried and node.task is not None:
         ledger, key, attempt = _identify(node, scope, (scope.number, bool(number), name, method))
     client = current_hub().resident(Clients)[scope.owner]
     reply = await client.request(scope, ledger, key, (number, name, method, attempt, arguments), node)
@@ -57,7 +57,9 @@ def _identify(node: Call, scope: ScopeName, target: tuple[Hashable, ...]) -> tup
     ordinals[target] += 1
     # Only a scope's owner can tell its state actor that an execution is over. Others' answers stay until it closes.
     ledger = execution.ledger if scope.owner == caller else 0
-    return ledger, (caller, execution.piece, node.node.plan.id, *target, ordinals[target]), execution.attempt
+    rank = node.node.site.rank
+    origin = caller, execution.piece, node.node.plan.id, rank and rank.number
+    return ledger, (*origin, *target, ordinals[target]), execution.attempt
 
 
 @dataclass(frozen=True, repr=False)

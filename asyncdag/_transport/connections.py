@@ -50,9 +50,11 @@ class Connection:
         if self.side:
             self.side.close()
 
-    def __del__(self) -> None:
+    def close_unless_claimed(self) -> None:
         if not self._claimed:
             self.close()
+
+    __del__ = close_unless_claimed
 
     @property
     def can_share_memory(self) -> bool:

@@ -86,12 +86,11 @@ class Listener:
             try:
                 await connection.secure(parts[Backend].tls(server=True), server=True)
                 hub = hubs[await admit(connection, secret, hubs)]
+                if self.open:
+                    hub.accept(connection)
             finally:
                 self._strangers.pop(scope, None)
-            if self.open:
-                hub.accept(connection)
-                return
-        connection.close()
+                connection.close_unless_claimed()
 
     def close(self) -> None:
         """Refuse new connections, at once and from any thread."""

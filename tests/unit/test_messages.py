@@ -26,6 +26,7 @@ SAMPLES = {
     "PackedContext": [(1, 2, "owner", 3, b"via", -1, 0)],
     "list[int]": [[1, 2], []],
     "list[tuple[int, int]]": [[(1, 2)], []],
+    "dict[int, tuple[int, list[int]]]": [{1: (2, [3])}, {}],
     "Payload": [None, SKIP, True, 2**1000, 0.5, "text", b"bytes", (b"pickle",)],
     "None": [None],
 }

@@ -20,13 +20,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ..._codec.payloads import BufferPayload, Payload, size_of
 from ..._errors import Error
 from ..._graph.placeholders import Placeholder
-from ..._interfaces import ActorConfig, Backend, Gone
+from ..._interfaces import ActorConfig, Backend, ConfigureMesh, Gone
 from ..._parts import parts
 from ..._transport import service
-from . import dags, private
+from . import dags, placement, private
 from .embedded import Embedded
 from .forks import Forks
-from .pickling import Pickler
+from .pickling import Pickler, Stored
 from .references import CONTROL, RayRef, connection
 from .shells import shell_class
 from .sources import Sources
@@ -84,6 +84,10 @@ class RayBackend(Backend):
 
     def close(self) -> None:
         parts[Forks].sockets_folder = None
+        reservations = parts[placement.Reservations]
+        for actor in list(reservations.groups) if self.connected() else ():
+            reservations.release(actor)
+        reservations.groups.clear()
         if self._stop is not None and (self.connected() or not ray.is_initialized()):
             self._stop()
             os.environ.pop("PYTHONBREAKPOINT", None)
@@ -105,6 +109,21 @@ class RayBackend(Backend):
             if options.get("lifetime") == "detached":
                 self._detached.append(config.recipe)
         return ref
+
+    def spawn_mesh(self, configure: ConfigureMesh, options: Mapping[str, object], size: int, strategy: str) -> RayRef:
+        group, (first, *others) = placement.reserve(options, size, strategy)
+        ref = None
+        try:
+            ref = self.spawn(config := configure(others), first)
+        finally:
+            if ref is None or ref.is_weak:
+                ray.util.remove_placement_group(group)
+        if not ref.is_weak:
+            placement.hold(group, ref.id, config.spec.name, options.get("lifetime") == "detached", self.connected)
+        return ref
+
+    def store(self, payload: Payload) -> object:
+        return Stored(ray.put(payload))
 
     def find(self, name: str, namespace: str | None) -> RayRef:
         return RayRef(ray.get_actor(name, namespace))

@@ -57,6 +57,20 @@ class Encoded:
         return restore, (self._payload,)
 
 
+class Stored:
+    """Turns into the value whose payload is in Ray's object store, when it is unpickled. That blocks."""
+
+    def __init__(self, ref: ray.ObjectRef) -> None:
+        self._ref = ref
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _fetch, (self._ref,)
+
+
+def _fetch(ref: ray.ObjectRef) -> Any:
+    return restore(ref.future().result())
+
+
 def for_plain_actor(argument: object) -> object:
     """Return what to give Ray, which would send by name even what is from a module that workers lack."""
     if parts[_Classes].any_only_here and type(argument) is not ray.ObjectRef:

@@ -139,12 +139,22 @@ def is_restarting(handle: ActorHandle) -> bool:
     return bool(ray.is_initialized() and handle._get_local_state() == gcs_pb2.ActorTableData.RESTARTING)
 
 
+async def _records(actor: str) -> list[gcs_pb2.ActorTableData]:
+    # Shielded, as Ray sets the result whether or not the future has been cancelled.
+    asked = worker.global_worker.gcs_client.async_get_all_actor_info(ray.ActorID.from_hex(actor))
+    return list((await asyncio.shield(asked)).values())
+
+
 async def placement_group(handle: ActorHandle) -> PlacementGroup | None:
     """Ask the GCS which placement group an actor was put in."""
-    # Shielded, as Ray sets the result whether or not the future has been cancelled.
-    records = await asyncio.shield(worker.global_worker.gcs_client.async_get_all_actor_info(handle._actor_id))
-    groups = [record.placement_group_id for record in records.values() if record.placement_group_id]
+    groups = [record.placement_group_id for record in await _records(actor_id(handle)) if record.placement_group_id]
     return PlacementGroup(ray.PlacementGroupID(groups[0])) if groups else None
+
+
+async def is_recorded_dead(actor: str) -> bool | None:
+    """Ask the GCS whether an actor has died for good. `None` if it does not know the actor."""
+    records = await _records(actor)
+    return bool(records[0].state == gcs_pb2.ActorTableData.DEAD) if records else None
 
 
 def is_weak(handle: ActorHandle) -> bool:

@@ -21,6 +21,7 @@ from ..._parts import ProcessPart, parts
 from ..._transport import service
 from . import private
 from .deaths import DEATHS, raise_when_placeless, reason
+from .placement import Reservations, describe_need
 
 T = TypeVar("T")
 
@@ -165,3 +166,9 @@ class RayRef(ActorRef):
     def kill(self, restart: bool) -> None:
         if connection() == self._connection:
             ray.kill(self._handle, no_restart=not restart)
+            if not restart:
+                parts[Reservations].release(self.id)
+
+    async def why_unplaced(self) -> str:
+        group = await private.placement_group(self._handle) if connection() == self._connection else None
+        return await service.blocking(describe_need, group) if group else ""

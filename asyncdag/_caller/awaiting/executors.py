@@ -37,8 +37,8 @@ class Shaped:
         self.executor = executor = Executor(self.plan, graph.policy, within=graph.program)
         self.fed = [edge.target for edge in self.plan.feeds]
         self.last_site = self.plan.nodes[-1].site
-        self.sent_once = not (executor.keeps or executor.pool_targets)
-        """Whether an attempt that has been sent is neither retried, nor sent to another replica."""
+        self.sent_once = not (executor.keeps or executor.pool_targets or any(site.ranks for site in self.plan.sites))
+        """Whether an attempt that has been sent is neither retried, nor sent to another replica or life of a mesh."""
         self.used = False
         """Whether it has been, since the cache last considered it."""
         weakref.finalize(self, executor.close).atexit = False

@@ -63,7 +63,7 @@ class Deployment(Receiver):
         self.retired = self.closed = False
         self.damaged = False
         """Whether some of its attempts may never drain."""
-        self.attempts = AttemptTable(self, cancels=not plan.sequential)
+        self.attempts = AttemptTable(self, cancels=not plan.runs_on)
         self._program = program
         self._edges = Edges(SitePorts(self.port, plan.pools), [plan.outputs])
         self._edges.links[self.port] = hub.itself
@@ -221,10 +221,12 @@ class Deployment(Receiver):
         if (endpoint := placement.endpoint) and link.address:
             endpoint.went_down(link.address.life)
         if attempt := self._unconcluded(message.attempt_id):
-            # Another replica can take over if no other node can have run, or if those that have may run again.
-            repeatable = self._program.keeps or plan.starts_only_at(placement.site)
-            attempt.taken = message.taken or not (repeatable and placement.site in plan.pools)
+            attempt.taken = message.taken or not (placement.site in plan.pools and self._can_repeat(placement))
             self.abandon(attempt, Failure.died(plan.sites[placement.site].actor, message.reason), link)
+
+    def _can_repeat(self, placement: Placement) -> bool:
+        """Return whether an attempt that a site has not begun has run no other node, or only such as may run again."""
+        return self._program.keeps or self._program.plan.starts_only_at(placement.site)
 
     def _on_ready(self, link: Link, message: Ready) -> None:
         self.installer.confirm(message.site_port, message.peer_port)
@@ -297,6 +299,10 @@ class Deployment(Receiver):
         else:
             failure, receipts = future.result()
         self._losses[ends] = False
+        if (words := placement.link and placement.link.last_words) and self._can_repeat(placement):
+            for attempt in self.attempts.by_id.values():
+                if not attempt.concluded and ends.issubset(attempt.route.placements):
+                    attempt.taken = words.has_begun(placement.port, attempt.id)
         self._fail_routes(ends, failure, lambda attempt: still_needs(attempt, exits, plan.outputs, receipts))
 
     def _fail_routes(

@@ -12,14 +12,27 @@ from ..._actor.processes import ActorProcess
 from ..._codec.failures import Failure
 from ..._graph.plans import Edge
 from ..._interfaces import Gone
+from ..._parts import parts
 from ..._protocol.addresses import Address
+from ..._protocol.messages import LastWords
+from ..._transport.links import Link, Receiver
 from .attempts import PENDING, Attempt
-from .endpoints import Endpoint
+from .endpoints import Endpoint, Endpoints
 
 Receipts: TypeAlias = set[tuple[int, int]]
 """The attempts and edges whose values have reached other actors."""
 
 _WITNESS_SECONDS = 0.25
+
+
+class LastWordsPort(Receiver):
+    def _on_last_words(self, link: Link, words: LastWords) -> None:
+        assert link.address is not None
+        link.last_words = words
+        for endpoint in parts[Endpoints].known(words.actor):
+            endpoint.last_words = link.address.life, words.reason
+
+    handlers = {LastWords: _on_last_words}
 
 
 async def examine(

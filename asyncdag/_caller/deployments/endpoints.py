@@ -127,7 +127,9 @@ class Endpoint(Callee):
         """How many attempts of this process a pool has given it."""
         self.dependants: WeakTable[int, Dependant] = WeakTable()
         self._lock = threading.RLock()
-        self._killed = ""
+        self.last_words = "", ""
+        """A life, and the reason that it gave for ending."""
+        self._killed = self._latest = ""
         self._locating: concurrent.futures.Future[None] | None = None
 
     @property
@@ -150,10 +152,12 @@ class Endpoint(Callee):
     async def _locate(self) -> None:
         while self.address is None and self.death is None:
             try:
-                address, final, failure = await self.ref.ask(locate, patient=True)
+                self._latest, address, final, failure, words = await self.ref.ask(locate, patient=True)
             except Gone as gone:
-                self.mark_dead(Failure.died(self.spec.name, gone.reason))
+                self.mark_dead(self._died(self._latest, gone.reason))
                 return
+            if words:
+                self.last_words = self._latest, words
             if failure is not None:
                 self.mark_dead(Failure.died_of(self.spec.name, failure))
             elif final:
@@ -162,6 +166,13 @@ class Endpoint(Callee):
                 self.address, self.suspect = address, False
             else:
                 await anyio.sleep(0.01)  # the old life answered, in its last moments
+
+    def _died(self, life: str, reason: str) -> Failure:
+        if life and life == self.last_words[0]:
+            reason = self.last_words[1]
+        elif self.spec.ranks and life:  # the death of any other rank would have had last words
+            reason = f"rank 0 is gone{reason and ': '}{reason}"
+        return Failure.died(self.spec.name, reason)
 
     def mark_dead(self, death: Failure) -> None:
         self.death = self.death or death
@@ -232,7 +243,7 @@ class Endpoint(Callee):
             return self.death
         if self.address is not None and self.address.life == address.life:
             return Failure.link_lost(name)
-        return Failure.died(name, "its process has ended, and may be restarted" if self.spec.restarts else "")
+        return self._died(address.life, "its process has ended, and may be restarted" if self.spec.restarts else "")
 
     async def _lives(self, address: Address) -> bool:
         try:

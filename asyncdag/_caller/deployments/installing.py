@@ -29,12 +29,24 @@ _MAX_ROUTES = 4096
 """A route is only a view of the placements, and costs no message to make again."""
 
 
+class GraphIdentity(Protocol):
+    """The graph that a program is run for, as its sites know it."""
+
+    id: int
+    owner: str
+    """The process whose executions they run."""
+
+    @property
+    def closed(self) -> bool: ...
+
+
 class Program:
     """A plan, ready to be installed."""
 
-    def __init__(self, plan: Plan, *, direct: bool, keeps: bool, within: Program | None = None) -> None:
+    def __init__(self, plan: Plan, *, direct: bool, keeps: bool, within: GraphIdentity | None = None) -> None:
         """The program of an awaiting graph's shape is `within` that of the graph."""
         self.id = secrets.randbits(62)
+        self.owner = service.PROCESS
         self.plan = plan
         self.awaited = not direct and (within is None or len(plan.sites) > 1)
         """Whether attempts wait for its sites to have it. If not, they follow it down the one link."""
@@ -44,7 +56,7 @@ class Program:
         self.site_plans = [encode(site_plan, True) for site_plan in plan.site_plans(keeps)]
 
     @property
-    def graph(self) -> Program:
+    def graph(self) -> GraphIdentity:
         return self._within or self
 
     def close(self) -> None:
@@ -154,12 +166,12 @@ class Installer:
             return
         program = self._program
         placement.link = self._edges.links[placement.port] = link
-        port = LOOP_PORT if link.address else CALLER_LOOP_PORT
+        port = CALLER_LOOP_PORT if program.plan.sites[placement.site].target is None else LOOP_PORT
         retrying = list(self._retrying) if program.keeps else None
         plan = program.site_plans[placement.site]
         self._confirmed[placement.port, placement.port] = not program.awaited
         ports = port, self._edges.ports.base, placement.port
-        link.send_now(Install(*ports, program.graph.id, program.id, service.PROCESS, retrying, plan))
+        link.send_now(Install(*ports, program.graph.id, program.id, program.graph.owner, retrying, plan))
         for route in list(self._preparing):
             if placement in route.unlinked:
                 route.unlinked.remove(placement)

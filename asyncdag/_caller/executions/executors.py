@@ -27,7 +27,7 @@ from ..._transport.hubs import current_hub
 from ..._weak import WeakTable
 from ..deployments.deployments import Deployment
 from ..deployments.endpoints import Callee, Endpoint, Targets
-from ..deployments.installing import Program, Route
+from ..deployments.installing import GraphIdentity, Program, Route
 from ..pools.members import Member
 from .scopes import Scopes
 
@@ -48,7 +48,7 @@ class Executor:
         *,
         direct: bool = False,
         max_in_flight: int = UNLIMITED,
-        within: Program | None = None,
+        within: GraphIdentity | None = None,
     ) -> None:
         self.plan = plan
         self.keeps = policy.retries > 0

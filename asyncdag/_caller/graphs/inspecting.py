@@ -14,6 +14,7 @@ import anyio
 
 from ..._actor.loops import ActorLoop
 from ..._errors import GraphClosedError
+from ..._graph.ranks import rank_name
 from ..._interfaces import Gone
 from ..._observe import probes, reports, timelines
 from ..._observe.probes import Probe, Sighting
@@ -43,7 +44,15 @@ class _Survey(Generic[T]):
         self._targets = targets
         self._actors: dict[str, tuple[str, Endpoint]] = {}
         self.found: dict[str, list[T]] = {}
+        self.ranks: dict[str, list[list[T]]] = {}
+        """For each mesh, what was found in each rank."""
+        self.unplaced: list[str] = []
         self.unanswered: tuple[str, ...] = ()
+
+    def everywhere(self) -> dict[str, list[T]]:
+        """Return what was found, with each rank as an actor of its own."""
+        ranks = {rank_name(mesh, n): some for mesh, each in self.ranks.items() for n, some in enumerate(each)}
+        return self.found | ranks
 
     async def take(self) -> list[T]:
         for label, target in self._executor.named(self._targets):
@@ -52,7 +61,7 @@ class _Survey(Generic[T]):
         self.found = {name: [] for name, _ in self._actors.values()}
         await service.wait(service.spawn(self._ask_all()))
         self._executor.check_open()
-        return [item for items in self.found.values() for item in items]
+        return [item for items in self.everywhere().values() for item in items]
 
     async def _ask_all(self) -> None:
         async with anyio.create_task_group() as tasks:
@@ -70,9 +79,15 @@ class _Survey(Generic[T]):
         try:
             if endpoint.death is not None:
                 raise Gone
+            ref, question = endpoint.ref, (self._probe, self._executor.program.id)
             with anyio.fail_after(self._seconds):
-                found = await endpoint.ref.ask(probes.probe_actor, self._probe, self._executor.program.id)
-            self.found[name] += found
+                if endpoint.spec.ranks and endpoint.address is None and (need := await ref.why_unplaced()):
+                    self.unplaced.append(f"{name} is waiting for room: {need}")
+                    self.unanswered += (f"{self.unplaced[-1]}.",)
+                    return
+                self.found[name] += await ref.ask(probes.probe_actor, *question)
+                if endpoint.spec.ranks:
+                    self.ranks[name] = await ref.ask(probes.probe_ranks, *question, self._seconds / 2)
         except Gone:
             self.unanswered += (f"{name} is left out: it has died.",)
         except TimeoutError:
@@ -83,7 +98,7 @@ async def statistics(executor: Executor, targets: Targets) -> Statistics:
     survey = _Survey(executor, targets, probes.read_tallies)
     await survey.take()
     pools = {name for name, target in executor.named(targets) if target.pooled}
-    return reports.sum_tallies(executor.outline(), survey.found, pools, survey.unanswered)
+    return reports.sum_tallies(executor.outline(), survey.found, survey.ranks, pools, survey.unanswered)
 
 
 async def pending(executor: Executor, targets: Targets) -> Pending:
@@ -105,9 +120,8 @@ async def pending(executor: Executor, targets: Targets) -> Pending:
     states = {number: ("over, but these nodes have not ended", seen) for number, seen in lingering.items()}
     states.update({number: (state, lingering.get(number, [])) for number, state in executor.begun().items()})
     states.update({number: ("waiting for a loop to read its messages", []) for number in flying})
-    states.update(
-        {number: ("waiting for its actors to start, or to take earlier inputs", []) for number in queued - {0}}
-    )
+    unsent = "; ".join(["waiting for its actors to start, or to take earlier inputs", *survey.unplaced])
+    states.update({number: (unsent, []) for number in queued - {0}})
     states.update({number: ("in flight", seen) for number, seen in flying.items() if seen})
     states.update({number: (f"waiting for {reason}", []) for number, reason in executor.unadmitted.copy().items()})
     executions = [
@@ -131,7 +145,7 @@ async def trace(executor: Executor, targets: Targets, path: str | os.PathLike[st
                 try:
                     await survey.take()
                 finally:
-                    spans = service.PROCESS, survey.found, survey.unanswered
+                    spans = service.PROCESS, survey.everywhere(), survey.unanswered
                     await asyncio.to_thread(timelines.write, file, executor.plan.name, pieces, *spans)
 
         executor.trace, executor.detailed = number, True

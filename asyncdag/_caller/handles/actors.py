@@ -12,7 +12,7 @@ from ..._codec.failures import unsendable
 from ..._codec.values import capture
 from ..._graph.callables import signature_of
 from ..._graph.specs import describe_class
-from ..._interfaces import ActorConfig
+from ..._interfaces import ActorConfig, ActorRef
 from ..._parts import parts
 from ..._transport import settings
 from ..deployments.endpoints import Endpoints
@@ -64,6 +64,11 @@ class Launcher(Generic[P, A]):
 
     def remote(self, /, *args: P.args, **kwargs: P.kwargs) -> A:
         """Start an actor, and return its handle without waiting for it."""
+        config, options = self._prepare(args, kwargs)
+        return handle_of_new(current_inventory().backend.spawn(config, options), options)  # type: ignore[return-value]
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[ActorConfig, dict[str, Any]]:
+        """Return what makes the actor, and the backend's options."""
         cls = self._cls
         try:
             signature_of(cls, follow_wrapped=False).bind(*args, **kwargs)
@@ -71,17 +76,19 @@ class Launcher(Generic[P, A]):
             raise TypeError(f"{cls.__name__}.__init__: {error}") from None
         options = {k: v for k, v in self._options.items() if k not in ("concurrency_groups", "max_concurrency")}
         spec = describe_class(cls, self._limits, restarts=bool(options.get("max_restarts")))
-        inventory = current_inventory()
+        current_inventory()
         try:
             recipe = capture((cls, args, kwargs))
         except Exception as error:
             raise unsendable(f"The class {cls.__name__}, or an argument of its __init__,", error) from error
-        ref = inventory.backend.spawn(ActorConfig(spec, recipe, settings.exported(), handle_for), options)
-        endpoint = parts[Endpoints].of(ref)
-        if not ref.is_weak and options.get("lifetime") != "detached":
-            inventory.adopt(endpoint)
-        handle: Any = Handle(endpoint, made=not ref.is_weak)
-        return handle  # type: ignore[no-any-return]
+        return ActorConfig(spec, recipe, settings.exported(), handle_for), options
+
+
+def handle_of_new(ref: ActorRef, options: Mapping[str, Any]) -> Handle:
+    endpoint = parts[Endpoints].of(ref)
+    if not ref.is_weak and options.get("lifetime") != "detached":
+        current_inventory().adopt(endpoint)
+    return Handle(endpoint, made=not ref.is_weak)
 
 
 def _launcher(cls: Callable[P, A]) -> Launcher[P, A]:

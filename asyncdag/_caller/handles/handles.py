@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar, cast
 
 from ..._actor.context import CURRENT
 from ..._actor.resources import LoopResources
+from ..._actor.scattering import OUTSIDE_A_MESH, Scatter
 from ..._codec.failures import Failure
 from ..._codec.values import Symbolic
 from ..._errors import BindError, CompileError
@@ -129,6 +130,8 @@ class BoundMethod:
                 binder.set_key(node, self._key)
             return node
         where = f"the arguments of {self._name}"
+        if not self._target.spec.ranks and Scatter in map(type, (*args, *kwargs.values())):
+            raise BindError(f"{OUTSIDE_A_MESH} to {self._name}.")
         templates = tuple([make_template(value, where) for value in args])
         named = {name: make_template(value, where) for name, value in kwargs.items()}
         key = self._key
@@ -185,6 +188,17 @@ class Handle:
         method = vars(self)[name] = BoundMethod(self._target, spec.methods[name])
         return method
 
+    def __getitem__(self, function: object) -> BoundMethod:
+        """`mesh[Trainer.step]` is `mesh.step`, in a form from which type checkers can tell the results' type."""
+        name = getattr(function, "__name__", None)
+        if not self._target.spec.ranks or not isinstance(name, str):
+            raise TypeError(
+                f"{self!r} cannot be indexed by {function!r}. Only a mesh can be, by a method of its class."
+            )
+        return cast(BoundMethod, getattr(self, name))
+
+    __iter__ = None
+
     def __dir__(self) -> list[str]:
         return list(self._target.spec.methods)
 
@@ -192,7 +206,8 @@ class Handle:
         target = self._target
         if isinstance(target, Pool):
             return f"<pool of {len(target.replicas)} {target.spec.name}>"
-        return f"<{target.spec.name} actor {target.replicas[0].ref.id[:8]}>"
+        kind = f"mesh of {target.spec.ranks}" if target.spec.ranks else "actor"
+        return f"<{target.spec.name} {kind} {target.replicas[0].ref.id[:8]}>"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Handle) and self._target.is_like(other._target)

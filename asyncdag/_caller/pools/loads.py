@@ -50,4 +50,7 @@ async def _look_for(member: Member) -> None:
 async def _count_calls(process: ActorProcess) -> int | None:
     if process.is_stopping:
         return None
-    return sum(loop.resources.active for loop in list(process.loops.values()))
+    loops = list(process.loops.values())
+    own_rank = [site for loop in loops for site in list(loop.sites.values()) if site.site.rank]
+    counted_twice = sum(len(runner.calls) for site in own_rank for runner in site.runners.values())
+    return sum(loop.resources.active for loop in loops) - counted_twice

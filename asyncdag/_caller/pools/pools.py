@@ -63,6 +63,9 @@ class Pools(WeakTable[str, "Pool"]):
 
 
 def check_alike(one: ActorSpec, other: ActorSpec) -> None:
+    if one.ranks != other.ranks:
+        kinds = [f"a mesh of {spec.ranks}" if spec.ranks else "no mesh" for spec in (one, other)]
+        raise ValueError(f"The replicas of a pool must have as many ranks, but one is {kinds[0]} and one {kinds[1]}.")
     names = sorted(name for name in {*one.methods, *other.methods} if one.methods.get(name) != other.methods.get(name))
     if names or one.limits.keys() != other.limits.keys():
         raise ValueError(

@@ -1,0 +1,163 @@
+"""One rank's own life: its environment, its process group, the user's object, and its part in each call."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+import os
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, cast
+
+from .._actor.nodes import BoundNode
+from .._actor.packing import Pack
+from .._actor.processes import ActorProcess
+from .._actor.ranks import Rank
+from .._caller.handles.handles import handle_for
+from .._codec.failures import Failure
+from .._codec.payloads import LARGE, Payload, size_of
+from .._codec.values import encode, restore
+from .._errors import Error
+from .._graph.plans import RankSite
+from .._graph.ranks import rank_name
+from .._interfaces import ActorRef, Backend, Gone
+from .._parts import parts
+from .._transport import service
+from . import groups
+from .environments import Environment, Host
+
+
+@dataclass(frozen=True)
+class MeshInfo:
+    """What `current_mesh()` tells a rank about itself."""
+
+    rank: int
+    size: int
+
+
+_MESH: ContextVar[MeshInfo] = ContextVar("asyncdag.mesh")
+
+
+def current_mesh() -> MeshInfo:
+    """Return the rank that this code runs on, and the size of its mesh. It works in `__init__` too."""
+    if (info := _MESH.get(None)) is None:
+        raise RuntimeError("asyncdag.current_mesh() works only in a rank of a mesh. Start one with asyncdag.mesh(...).")
+    return info
+
+
+class MeshConfig(NamedTuple):
+    recipe: Payload
+    """The user's class, and the arguments of its `__init__`."""
+    process_group: str | None
+    has_gpus: bool
+
+
+class RankLife(Rank):
+    """What rank 0 and the others have in common."""
+
+    process: ActorProcess
+    leader: ActorRef
+    """A weak reference to rank 0."""
+
+    def __init__(self, config: MeshConfig, number: int) -> None:
+        self.config = config
+        self.number = number
+
+    def attach(self, process: ActorProcess) -> None:
+        self.process = process
+
+    def __repr__(self) -> str:
+        return rank_name(self.process.spec.name, self.number)
+
+    def host(self) -> Host:
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "") if self.config.has_gpus else ""
+        return Host(parts[Backend].node, tuple(filter(None, gpus.split(","))))
+
+    @contextlib.asynccontextmanager
+    async def serving(self, environment: Environment, reserved: socket.socket | None) -> AsyncIterator[None]:
+        """Make the user's object, and be in its lifespan."""
+        backend, actor, kind = parts[Backend], self.process.loops[None].resources.actor, self.config.process_group
+        _MESH.set(MeshInfo(self.number, self.process.spec.ranks))
+        actor.handle = functools.cache(lambda: handle_for(self.leader))
+        if not backend.is_one_process:  # or the ranks would overwrite each other's
+            os.environ.update(environment.variables)
+            groups.prefer_interface(backend.ip)
+        if kind is not None:
+            groups.join(kind, environment, reserved)
+        actor.instance = instance = _instantiate(self.config.recipe)
+        self.config = self.config._replace(recipe=None)
+        async with instance.lifespan(None):
+            del instance
+            yield
+        actor.instance = None
+        # Not after a failure, when it would make the other ranks raise too, and perhaps be heard first.
+        if kind is not None:
+            groups.leave()
+
+    def adapt(self, node: BoundNode) -> None:
+        assert node.site.rank is not None
+        node.quick_seconds = 0.0  # it may wait in a collective for a rank whose message has yet to be written
+        if node.site.rank.only_held or node.site.rank.stored:
+            node.pack = functools.partial(_pack, node.pack, node.site.rank)
+
+    def report(self, deployment: int, attempt_id: int | None, failure: Failure | None) -> None:
+        async def tell() -> None:
+            with contextlib.suppress(Gone):
+                await self.leader.ask(_hear, self.number, deployment, attempt_id, failure)
+
+        if not self.process.stopped.done():
+            service.start(tell())
+
+    def hear(self, rank: int, deployment: int, attempt_id: int | None, failure: Failure | None) -> None:
+        """On rank 0, from any thread: take another's `report`."""
+        raise NotImplementedError
+
+
+async def _hear(process: ActorProcess, *report: Any) -> None:
+    cast(RankLife, process.rank).hear(*report)
+
+
+def _instantiate(recipe: Payload) -> Any:
+    cls, args, kwargs = restore(recipe)
+    return cls(*args, **kwargs)
+
+
+def _pack(pack: Pack, site: RankSite, result: object) -> list[Payload]:
+    try:
+        (payload,) = pack(result)
+    except Error as error:
+        if not site.only_held:
+            raise
+        return [encode(_Unsendable(str(error)))]
+    return [encode(parts[Backend].store(payload)) if site.stored and size_of(payload) >= LARGE else payload]
+
+
+class _Unsendable:
+    """Raises where it is unpickled."""
+
+    def __init__(self, why: str) -> None:
+        self._why = why
+
+    def __reduce__(self) -> tuple[Callable[[str], NoReturn], tuple[str]]:
+        return _refuse, (self._why,)
+
+
+def _refuse(why: str) -> NoReturn:
+    raise Error(why)
+
+
+class Follower(RankLife):
+    """A rank other than rank 0, which has started it and is its only caller."""
+
+    def __init__(self, config: MeshConfig, number: int, leader: ActorRef) -> None:
+        super().__init__(config, number)
+        self.leader = leader
+        self.environment: concurrent.futures.Future[Environment] = concurrent.futures.Future()
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self, group: str | None) -> AsyncIterator[None]:
+        async with self.serving(await service.wait(self.environment), None):
+            yield

@@ -1,0 +1,56 @@
+"""Meshes. Each test runs on both backends, unless it is about processes."""
+
+import uuid
+
+import pytest
+from support import Worker
+
+import asyncdag
+
+from .actors import Rank
+
+
+@pytest.fixture(scope="package", autouse=True, params=["local", "ray"])
+def backend(request):
+    if request.param == "local":
+        asyncdag.init(local=True)
+    else:
+        asyncdag.init(num_cpus=2, num_gpus=4)  # Ray counts them, and nothing uses them
+    yield request.param
+    asyncdag.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def _stop_what_the_test_made(backend, asyncdag_runtime):
+    pass
+
+
+@pytest.fixture
+def on_ray(backend):
+    if backend != "ray":
+        pytest.skip("is about processes")
+
+
+@pytest.fixture
+def torch(on_ray):
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def key():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture(scope="package")
+def witness(backend):
+    return Worker.remote("witness")
+
+
+@pytest.fixture(scope="package")
+def three(backend):
+    return asyncdag.mesh(Rank, 3, grace=60).remote("three")
+
+
+@pytest.fixture(scope="package")
+def other_three(backend):
+    return asyncdag.mesh(Rank, 3, grace=60).remote("other")
