@@ -22,7 +22,7 @@ suites and their rows:
 
 A quick look while tuning: python -m benchmarks --only asyncdag --rows echo,chain --rounds 1
 A whole run of the graphs suite redraws docs/performance.png.
-MONARCH_PYTHON may name another interpreter, with torchmonarch, numpy, psutil and uvloop.
+MONARCH_PYTHON may name another interpreter, with torchmonarch, torch, numpy, psutil and uvloop.
 The exit status is 1 if asyncdag hung, raised or gave a wrong result; a missed target only shows in the tables.
 """
 

@@ -4,7 +4,7 @@ import os
 import sys
 from dataclasses import dataclass, field, replace
 
-from benchmarks.workloads import MIB, Shape
+from benchmarks.workloads import MIB, RANKS, Shape
 
 US = "asyncdag"
 
@@ -204,6 +204,22 @@ SERVICE = Suite(
     ),
 )
 
+RANKED = (US, "cgraph", "cgraph-asyncio", "monarch")
+TO_RANKS = {"actors": RANKS, "fan_out": True}
+MESHES = Suite(
+    {
+        "ranks": Row("an integer to 4 ranks", "ranks", (Shape(**TO_RANKS),), RANKED, lead=1.5),
+        "ranks-record": Row("a record to 4 ranks", "ranks", (Shape(method="step", **TO_RANKS),), RANKED, lead=1.5),
+        "all-reduce": Row(
+            "a step with an all-reduce of 1 KiB", "all_reduce", (), (*RANKED, "floor"), lead=1, needs="torch"
+        ),
+    },
+    (
+        Bound("a call to 4 ranks against Monarch's", "ranks", ("ranks", "monarch"), at_most=0.2),
+        Bound("the same, a record", "ranks-record", ("ranks-record", "monarch"), at_most=0.2),
+    ),
+)
+
 STATE_DICT = {"actors": 2, "method": "same", "array_bytes": 4 * MIB}
 TENSORS = Suite(
     {
@@ -320,6 +336,7 @@ SUITES = {
     "graphs": GRAPHS,
     "awaiting": AWAITING,
     "service": SERVICE,
+    "meshes": MESHES,
     "tensors": TENSORS,
     "scaling": SCALING,
     "memory": MEMORY,

@@ -43,3 +43,20 @@ def make_state_dict(tensors: int, size: int) -> dict[str, Any]:
 
     torch.set_num_threads(1)
     return {f"layers.{index}.weight": torch.ones(size // tensors // 4) for index in range(tensors)}
+
+
+def join_group(rank: int, size: int, path: str) -> None:
+    """How a peer's ranks find each other."""
+    import torch
+
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", f"file://{path}", rank=rank, world_size=size)
+
+
+def all_reduce(x: int) -> int:
+    """Sum 1 KiB over the ranks."""
+    import torch
+
+    tensor = torch.full((128,), x)
+    torch.distributed.all_reduce(tensor)
+    return int(tensor[-1])

@@ -21,6 +21,7 @@ NAP = 0.01
 BURN = 0.005
 WIDTH = 16  # Of the fan-out that follows a branch.
 REPLICAS = 2
+RANKS = 4
 UNEVEN = {"replicas": 4, "processes": 4, "callers": 2, "seconds": 0.005, "window": 4.0}
 """Callers in each of several processes, on replicas that take one call at a time. One takes ten times as long."""
 PRIMERS = 4  # Executions before any timing, so that each contender has touched all of its buffers.
@@ -97,7 +98,9 @@ def record_step(call: Call, shape: Shape) -> Step:
 
     async def step(i: int) -> None:
         result = await call(Record(i, first.text, first.tokens, first.vector, first.labels))
-        check((result.id, result.text, result.vector.shape), (i + shape.actors, first.text, first.vector.shape))
+        results, added = (result, [1] * shape.actors) if shape.fan_out else ([result], [shape.actors])
+        for one, count in zip(results, added, strict=True):
+            check((one.id, one.text, one.vector.shape), (i + count, first.text, first.vector.shape))
 
     return step
 
@@ -139,6 +142,15 @@ async def time_graph(call: Call, shape: Shape) -> Figures:
     for i in range(PRIMERS):
         await step(i)
     return await timed(step, shape.callers, shape.seconds)
+
+
+async def time_all_reduce(call: Call) -> Figures:
+    async def step(i: int) -> None:
+        check(list(await call(i)), [RANKS * i] * RANKS)
+
+    for i in range(PRIMERS):
+        await step(i)
+    return await timed(step, seconds=1)
 
 
 async def time_branching(call: Call, callers: int) -> Figures:

@@ -11,3 +11,7 @@ class Base:
     async def graph_with_features(self, shape):
         """A peer runs the plain graph: no pools, retries or propagated variable."""
         return await self.graph(shape)
+
+    async def ranks(self, shape):
+        """A peer's call to several ranks is its fan-out."""
+        return await self.graph(shape)

@@ -1,16 +1,19 @@
 """The same work with no framework."""
 
 import asyncio
+import multiprocessing
 import socket
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import uvloop
 
+from benchmarks import values
 from benchmarks.contenders import Base
-from benchmarks.measure import timed
-from benchmarks.workloads import BATCH_SIZE, QUERIES, SERVING_WINDOW, Embedder, check_vector, time_graph
+from benchmarks.measure import check, timed
+from benchmarks.workloads import BATCH_SIZE, QUERIES, RANKS, SERVING_WINDOW, Embedder, check_vector, time_graph
 
 
 class Adder(asyncio.Protocol):
@@ -60,6 +63,30 @@ class Floor(Base):
             return x
 
         return await time_graph(call, shape)
+
+    async def all_reduce(self):
+        """The collective alone, in a loop, as one of its ranks sees it."""
+        spawn = multiprocessing.get_context("spawn")
+        with tempfile.TemporaryDirectory() as folder:
+            others = [spawn.Process(target=reduce_in_step, args=(n, f"{folder}/store")) for n in range(1, RANKS)]
+            try:
+                for other in others:
+                    other.start()
+                values.join_group(0, RANKS, f"{folder}/store")
+                return await timed(reduce_checked, seconds=1)
+            finally:
+                for other in others:
+                    other.kill()
+
+
+async def reduce_checked(i):
+    check(values.all_reduce(i), i + RANKS - 1)
+
+
+def reduce_in_step(rank, path):
+    values.join_group(rank, RANKS, path)
+    while True:
+        values.all_reduce(1)
 
 
 class Ceiling(Base):

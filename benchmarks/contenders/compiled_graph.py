@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import sys
+import tempfile
 import time
 
 import ray
@@ -10,7 +11,7 @@ from ray.dag import InputNode, MultiOutputNode
 
 from benchmarks import values
 from benchmarks.contenders.on_ray import OnRay, placed
-from benchmarks.workloads import NAP, time_graph
+from benchmarks.workloads import NAP, RANKS, Shape, time_all_reduce, time_graph
 
 # Each execution in flight takes a buffer on every edge. A blocking nap serves 100 a second however many wait, so more
 # callers than this would only lengthen the queue; leaving them out flatters its p99.
@@ -43,6 +44,15 @@ class Stage:
         return values.touch(x)
 
 
+@ray.remote(enable_task_events=False)
+class Rank:
+    def join(self, rank, path):
+        values.join_group(rank, RANKS, path)
+
+    def all_reduce(self, x):
+        return values.all_reduce(x)
+
+
 class Blocking(OnRay):
     enable_asyncio = False
 
@@ -70,6 +80,17 @@ class Blocking(OnRay):
             for _ in methods:
                 ray.kill(self.stages.pop(0))
         dag.teardown()  # An idle graph spins, and would slow the next row.
+        return figures
+
+    async def all_reduce(self):
+        ranks = [Rank.options(**placed()).remote() for _ in range(RANKS)]
+        with tempfile.TemporaryDirectory() as folder:
+            ray.get([one.join.remote(rank, f"{folder}/store") for rank, one in enumerate(ranks)])
+            with InputNode() as node:
+                node = MultiOutputNode([one.all_reduce.bind(node) for one in ranks])
+            dag = node.experimental_compile(enable_asyncio=self.enable_asyncio, _max_inflight_executions=BUFFERS)
+            figures = await time_all_reduce(self.caller(dag, Shape(fan_out=True)))
+            dag.teardown()
         return figures
 
     def caller(self, dag, shape):

@@ -1,12 +1,13 @@
 """Monarch, with an actor in each process. The caller awaits each hop."""
 
 import asyncio
+import tempfile
 
-from monarch.actor import Actor, concurrent_endpoint, endpoint, shutdown_context, this_host
+from monarch.actor import Actor, concurrent_endpoint, current_rank, endpoint, shutdown_context, this_host
 
 from benchmarks import values
 from benchmarks.contenders import Base
-from benchmarks.workloads import NAP, time_graph
+from benchmarks.workloads import NAP, RANKS, time_all_reduce, time_graph
 
 
 class Stage(Actor):
@@ -35,6 +36,14 @@ class Stage(Actor):
     async def touch(self, x):
         return values.touch(x)
 
+    @endpoint
+    async def join(self, path):
+        values.join_group(current_rank().rank, RANKS, path)
+
+    @endpoint
+    async def all_reduce(self, x):
+        return values.all_reduce(x)
+
 
 class Monarch(Base):
     async def start(self):
@@ -55,3 +64,11 @@ class Monarch(Base):
             return x
 
         return await time_graph(call, shape)
+
+    async def all_reduce(self):
+        async def call(x):
+            return (await self.mesh.all_reduce.call(x)).values()
+
+        with tempfile.TemporaryDirectory() as folder:
+            await self.mesh.join.call(f"{folder}/store")
+            return await time_all_reduce(call)

@@ -60,6 +60,7 @@ def main():
     parser.add_argument("--interrupts", type=int, default=300, help="how often to raise in the middle of a send")
     parser.add_argument("--blocks", type=int, default=100, help="how often to block a loop, for up to 1.5 s")
     parser.add_argument("--changes", type=int, default=100, help="how often to add a replica to the pool or remove one")
+    parser.add_argument("--ranks", type=int, default=36, help="how often to kill, cut off or block a rank of the mesh")
     options = parser.parse_args()
 
     began = time.monotonic()

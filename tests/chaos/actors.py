@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import os
 
 import asyncdag
 
@@ -103,3 +104,28 @@ class Stage(asyncdag.Actor, concurrency_groups={"narrow": 2}, max_restarts=-1):
 
     async def collect(self, items):
         return [item async for item in items]
+
+
+class Shard(asyncdag.Actor, max_restarts=-1):
+    """A rank of a mesh. Each answer has its life and a digest of its calls so far, on which all ranks must agree."""
+
+    def __init__(self):
+        self.history = 0
+
+    def _take(self, token):
+        self.history = hash((self.history, token))
+        return os.environ["TORCHELASTIC_RUN_ID"], self.history
+
+    async def count(self, token):
+        return self._take(token)
+
+    async def inflate(self, token):
+        self._take(token)
+        return inflated(token + asyncdag.current_mesh().rank, large=token % 4 == 0)
+
+    async def write(self, token, data):
+        agreed, rank = self._take(token), asyncdag.current_mesh().rank
+        line = await (await _book()).write(token, rank)
+        if token % 11 == rank and asyncdag.current().attempt == 0:
+            raise Hiccup
+        return agreed, deflated(data), (token, line)

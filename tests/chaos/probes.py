@@ -3,8 +3,10 @@
 import asyncio
 import collections
 import concurrent.futures
+import contextlib
 import gc
 import os
+import signal
 import time
 
 import psutil
@@ -12,11 +14,13 @@ import psutil
 import asyncdag
 from asyncdag import _parts
 from asyncdag._actor.loops import ActorLoop
+from asyncdag._actor.processes import locate
 from asyncdag._actor.sites import SiteRunner
 from asyncdag._caller.deployments.attempts import PENDING
 from asyncdag._caller.deployments.deployments import Deployment
 from asyncdag._caller.executions.scopes import Scopes
 from asyncdag._codec import values as codec
+from asyncdag._interfaces import Gone
 from asyncdag._state.clients import Client
 from asyncdag._state.finding import StateService
 from asyncdag._state.servers import Server
@@ -57,6 +61,26 @@ async def inside(actor, function, *args):
         return await function(*args)
 
     return await actor._target.ref.ask(call, codec.capture((function, args)), patient=True)
+
+
+async def inside_rank(mesh, rank, function, *args):
+    """The same in one rank of a mesh, once that has started. Give `None` if it dies meanwhile."""
+
+    async def call(process, rank, payload):
+        if rank:
+            return await process.rank.others[rank - 1].ask(call, 0, payload)
+        function, args = codec.restore(payload)
+        return await function(*args)
+
+    ref = mesh._target.ref
+    while (await ref.ask(locate, patient=True)).address is None:
+        await asyncio.sleep(0.01)
+    with contextlib.suppress(Gone):
+        return await ref.ask(call, rank, codec.capture((function, args)))
+
+
+async def die():
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 async def pid():

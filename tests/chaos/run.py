@@ -10,11 +10,13 @@ import random
 import asyncdag
 
 from . import interrupts, probes
-from .actors import Stage
-from .workloads import Workloads
+from .actors import Shard, Stage
+from .workloads import RANKS, Workloads
 
 LANES = 6
 HANG_SECONDS = 60
+DIRECT = 2
+"""How many sites the direct call of the mesh keeps on a rank, at most."""
 BLOCK_SECONDS = (0.01, 0.03, 0.1, 0.3, 1.5)
 """The longest outlasts a heartbeat, and the patience of a node that has only some of its inputs."""
 
@@ -24,19 +26,21 @@ class Hang(Exception):
 
 
 class Chaos:
-    def __init__(self, seed, executions, *, kills, cuts, interrupts, blocks, changes):
+    def __init__(self, seed, executions, *, kills, cuts, interrupts, blocks, changes, ranks):
         self.seed = seed
         self.executions = executions
         self.workers = {name: Stage.remote() for name in ("a", "b", "c")}
-        self.work = Workloads(list(self.workers.values()))
+        self.mesh = asyncdag.mesh(Shard, RANKS).remote()
+        self.work = Workloads(list(self.workers.values()), self.mesh)
         self.faults = collections.Counter()
         self._random = random.Random(seed)
         faults = [self._kill] * kills + [self._cut] * cuts + [self._interrupt] * interrupts + [self._block] * blocks
-        faults += [self._change] * changes
+        faults += [self._change] * changes + [self._harm_a_rank] * ranks
         self._schedule = self._random.sample(faults, len(faults))
         victims = [*self.workers, "the state actor", "the state actor"]
         self._victims = itertools.cycle(self._random.sample(victims, len(victims)))  # so that five kills reach them all
         self._interrupts = itertools.count()
+        self._harms = itertools.cycle(itertools.product(["kills", "cut links", "blocked loops"], range(RANKS)))
         self._progress = asyncio.Event()
 
     async def run(self):
@@ -112,6 +116,16 @@ class Chaos:
         await probes.inside(place, probes.block_loop, random.randrange(2), random.choice(BLOCK_SECONDS))
         self.faults["blocked loops"] += 1
 
+    async def _harm_a_rank(self, random):
+        harm, rank = next(self._harms)
+        work = {
+            "kills": (probes.die,),
+            "cut links": (probes.cut_links, random.choice([None, *range(4)])),
+            "blocked loops": (probes.block_loop, 0, random.choice(BLOCK_SECONDS)),
+        }
+        await probes.inside_rank(self.mesh, rank, *work[harm])
+        self.faults[f"{harm} in the mesh"] += 1
+
     async def _change(self, random):
         """Add a worker to the pool, or remove one. The other faults go on meanwhile."""
         await self._changing
@@ -138,6 +152,9 @@ class Chaos:
     async def _check_leftovers(self, before):
         async def held():
             counts = await self._count(probes.holdings)
+            for rank in range(RANKS):
+                found = await probes.inside_rank(self.mesh, rank, probes.holdings) or {}
+                counts |= {f"{what} in rank {rank}": n for what, n in found.items() if what != "graphs" or n > DIRECT}
             counts.pop("graphs in a", None)  # `delegate` calls it directly, and a handle keeps its plan there
             return counts
 

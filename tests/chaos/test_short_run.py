@@ -7,7 +7,7 @@ ROOT = pathlib.Path(__file__).parents[2]
 
 def test_a_short_chaos_run_finds_nothing_wrong():
     faults = ["--kills", "5", "--cuts", "30", "--interrupts", "24", "--blocks", "10", "--changes", "10"]
-    command = [sys.executable, "-m", "tests.chaos", "--executions", "3000", *faults]
+    command = [sys.executable, "-m", "tests.chaos", "--executions", "3000", *faults, "--ranks", "6"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=170, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
     figures = dict(line.split(": ", 1) for line in run.stdout.splitlines() if ": " in line)
@@ -15,4 +15,5 @@ def test_a_short_chaos_run_finds_nothing_wrong():
     assert min(int(figures[name]) for name in ("cancelled", "interrupted", "cut links", "effects checked")) > 0
     assert (int(figures["interrupted sends"]), int(figures["blocked loops"])) == (24, 10)
     assert int(figures["changes of a pool's members"]) == 10
+    assert int(figures["kills in the mesh"]) == 2
     assert int(figures["kills of a worker"]) + int(figures["kills of the state actor"]) == 5

@@ -12,6 +12,7 @@ from .interrupts import number_in
 
 ROUND = 16
 ITEMS = 3
+RANKS = 2
 RETRIES = 50
 """More than any execution meets faults, so that one which is retried has no excuse to fail."""
 CANCELLED_SHARE = 0.03
@@ -20,8 +21,9 @@ UNFINISHED = object()
 
 
 class Workloads:
-    def __init__(self, workers):
+    def __init__(self, workers, mesh):
         self.workers = workers
+        self.mesh = mesh
         self.pool = asyncdag.pool(workers[1:])
         self.started = self.effects = 0
         self.outcomes = collections.Counter()
@@ -38,6 +40,7 @@ class Workloads:
             self.passed_on,
             self.awaited,
             self.awaited_stream,
+            self.meshed,
         ]
         self.interrupted = collections.Counter()
         """How many executions each interrupt has failed."""
@@ -46,7 +49,7 @@ class Workloads:
     @contextlib.asynccontextmanager
     async def compiled(self):
         a, b, c = self.workers
-        pool = self.pool
+        pool, mesh = self.pool, self.mesh
 
         def diamond(token):
             top = a.write.bind(token, "top")
@@ -105,10 +108,14 @@ class Workloads:
                 yield item
             self.expect("what another reader of the stream had", await collected, seen)
 
+        def ranked(token):
+            answers = mesh.write.bind(token, asyncdag.scatter(mesh.inflate.bind(a.forward.bind(token))))
+            return answers, b.read.options(after=answers).bind(RANKS)
+
         once = (nested, pass_on_once, agent_once)
         async with contextlib.AsyncExitStack() as stack:
             self.graphs = {}
-            for pipeline in (diamond, pooled, locate, reduce, stream, forward, pass_on, agent, generate, *once):
+            for pipeline in (diamond, pooled, locate, reduce, stream, forward, pass_on, agent, generate, ranked, *once):
                 options = {} if pipeline in once else {"retries": RETRIES, "retry_on": Hiccup}
                 self.graphs[pipeline.__name__] = await stack.enter_async_context(asyncdag.compile(pipeline, **options))
             yield
@@ -220,6 +227,19 @@ class Workloads:
 
     async def awaited_stream(self, random):
         await self.streamed(random, "generate")
+
+    async def meshed(self, random):
+        """Direct calls, which are not retried, mix with those of a graph."""
+        counts, results = await asyncio.gather(
+            self._run(random, self.mesh.count, FAULTS), self._run(random, self.graphs["ranked"].execute)
+        )
+        for _, agreed in _finished(counts):
+            self.expect("the ranks' lives and histories", agreed, agreed[:1] * RANKS)
+        for token, (answers, entries) in _finished(results):
+            agreed, shards, receipts = zip(*answers, strict=True)
+            self.expect("the ranks' lives and histories", agreed, agreed[:1] * RANKS)
+            self.expect("what went from rank to rank", shards, tuple(range(token, token + RANKS)))
+            self._audit(entries, [(token, *pair) for pair in enumerate(receipts)])
 
     async def reduced(self, random):
         for token, items in _finished(await self._run(random, self.graphs["reduce"].execute)):

@@ -215,6 +215,18 @@ async def pools(model: Model, writer: Writer) -> None:
     await writer.score("a", "b")  # type: ignore
 
 
+async def meshes() -> None:
+    async with asyncdag.mesh(Model.options(max_restarts=1), 4, process_group="gloo").remote("small") as ranks:
+        assert_type(await ranks.split("a"), list[Any])
+        assert_type(await ranks[Model.split](asyncdag.scatter(["a", "b"])), list[list[str]])
+        assert_type(await ranks[Model.size](), list[int])
+        assert_type(ranks[Model.size].bind()[0], int)
+        await ranks[Model.split](asyncdag.scatter([1, 2]))  # type: ignore
+        await asyncdag.pool([ranks])[Model.size](1)  # type: ignore
+    asyncdag.mesh(Model, 4).remote(1)  # type: ignore
+    assert_type(asyncdag.current_mesh().rank, int)
+
+
 async def takes_any_graph(graph: asyncdag.Graph) -> None:
     assert_type(await graph.execute(1, two=2), Any)
     async for _ in graph.stream(1):

@@ -170,7 +170,7 @@ class Endpoint(Callee):
     def _died(self, life: str, reason: str) -> Failure:
         if life and life == self.last_words[0]:
             reason = self.last_words[1]
-        elif self.spec.ranks and life:  # the death of any other rank would have had last words
+        elif self.spec.ranks:  # the death of any other rank would have had last words
             reason = f"rank 0 is gone{reason and ': '}{reason}"
         return Failure.died(self.spec.name, reason)
 

@@ -1,0 +1,66 @@
+"""Meshes whose ranks are on several nodes."""
+
+import asyncio
+import os
+
+import numpy as np
+import pytest
+import ray
+from meshes.actors import Rank, footprint, rank, reduce_at_random
+
+import asyncdag
+
+from .nodes import on
+
+
+def spread(size, **options):
+    return asyncdag.mesh(Rank, size, strategy="STRICT_SPREAD", **options)
+
+
+def node():
+    return ray.get_runtime_context().get_node_id()
+
+
+async def test_ten_thousand_all_reduces_across_two_nodes_from_three_processes_with_cancellations(cluster):
+    pytest.importorskip("torch")
+    async with spread(2, process_group="gloo").remote() as mesh, on("left").remote() as a, on("right").remote() as b:
+        gone = await footprint(mesh)
+        assert len(set(await mesh.apply(node))) == 2
+        places = await mesh.apply(lambda: [os.environ[name] for name in ("LOCAL_RANK", "GROUP_RANK")])
+        assert places == [["0", "0"], ["0", "1"]]
+        outcomes = await asyncio.gather(
+            reduce_at_random(mesh, 0, 3334),
+            a.apply(reduce_at_random, mesh, 1, 3334),
+            b.apply(reduce_at_random, mesh, 2, 3334),
+        )
+    assert all(outcome["right"] >= 3334 and outcome["cancelled"] for outcome in outcomes)
+    await gone()
+
+
+def bytes_read():
+    """Return how much this rank's loop has read from other nodes' links since it first asked."""
+    from asyncdag._protocol.frames import FrameParser
+
+    counted = vars(FrameParser).get("counted")
+    if counted is None:
+        counted, parse = [0], FrameParser.parse
+
+        def counting(self):
+            counted[0] += len(self.data) + sum(self.counts)
+            parse(self)
+
+        FrameParser.counted, FrameParser.parse = counted, counting
+    return counted[0]
+
+
+async def test_large_values_are_scattered_from_rank_to_rank_and_not_by_way_of_rank_0(cluster):
+    def pipeline():
+        return second.apply.bind(np.sum, asyncdag.scatter(first.apply.bind(lambda: np.full(2**20, rank() + 1))))
+
+    async with spread(3).remote() as first, spread(3).remote() as second, asyncdag.compile(pipeline) as graph:
+        for mesh in (first, second):
+            await mesh.apply(bytes_read)
+        assert await graph.execute() == [2**20, 2**21, 3 * 2**20]
+        assert max([(await mesh.apply(bytes_read))[0] for mesh in (first, second)]) < 2**20
+        await first.apply(lambda: np.ones(2**20))
+        assert (await first.apply(bytes_read))[0] > 2**23  # so such a detour would have been seen
