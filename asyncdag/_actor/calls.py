@@ -84,7 +84,7 @@ class Call(Activity):
         site = self.node.site
         number, _, context, _ = self.heading
         if context is None:
-            ledger = 0 if site.cache is None else -number
+            ledger = -number if site.may_be_retried else 0
             return ExecutionContext(number, 0, ScopeName(site.owner, number), ledger, number, 0)
         return ExecutionContext.unpack(context)
 
@@ -95,7 +95,7 @@ class Call(Activity):
 
     def scope(self) -> ScopeName:
         scope = self.execution().scope
-        return scope if scope.via else ScopeName(scope.owner, scope.number, self.resources.address, scope.outer)
+        return scope if scope.via else ScopeName(scope.owner, scope.number, self.node.site.via, scope.outer)
 
     def lasting_scope(self) -> ScopeName | None:
         scope, site = self.scope(), self.node.site

@@ -11,7 +11,7 @@ from .._codec.failures import Failure, unreadable
 from .._codec.values import decode, decode_around
 from .._graph.plans import Carries, Node, SitePlan
 from .._graph.templates import Slot, fill
-from .._protocol.addresses import SitePorts
+from .._protocol.addresses import LoopAddress, SitePorts
 from .._protocol.messages import Failed, Install, SiteFailed
 from .._transport.links import Link
 from .._transport.writing import QUICK_SECONDS
@@ -51,7 +51,8 @@ class SiteContext:
         self.rank = plan.rank
         self.record = record
         self.cache = cache if plan.keeps else None
-        self.may_be_retried = plan.keeps or plan.rank is not None
+        self.may_be_retried = plan.rank.caller.keeps if plan.rank else plan.keeps
+        self.via = LoopAddress(plan.rank.caller.address) if plan.rank else resources.address
         self.holdings = holdings
         self.edges = Edges(SitePorts(install.base, plan.pools), [node.inlets for node in plan.nodes], holdings.hold)
         self.edges.links.update({self.caller_port: link, self.port: resources.hub.itself})

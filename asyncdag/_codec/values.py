@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from types import FunctionType, ModuleType
-from typing import Any, ClassVar, NoReturn, cast
+from typing import Any, ClassVar, cast
 
 from .._parts import parts
 from . import arrays, exceptions, variables
@@ -29,7 +29,10 @@ _KNOWN: list[Any] = [find, arrays.make_array]
 """What every pickle takes to be in its memo already. Naming a function costs more than all the rest of a record."""
 _PRELUDE = pickle.PROTO + b"\5" + (pickle.NEXT_BUFFER + pickle.MEMOIZE) * len(_KNOWN)
 """Puts them there. An unpickler takes any object for a buffer."""
-_MARKED_PRELUDE = pickle.PROTO + b"\5" + _PRELUDE
+_RUNS_CODE, _MARKED = 1, 2
+_PRELUDES = [_PRELUDE + pickle.BININT1 + bytes([traits]) + pickle.POP for traits in range(4)]
+"""Each also says which of those two traits its value has."""
+_TRAITS_AT = len(_PRELUDE) + 1
 _seeded = pickle.Pickler(io.BytesIO())
 _seeded.memo = {id(known): (index, known) for index, known in enumerate(_KNOWN)}
 _MEMO = _seeded.memo  # assigning this is one `memcpy`, unlike assigning a dict
@@ -81,7 +84,7 @@ class ValuePickler(pickle.Pickler):
         self._buffers: list[memoryview] = []
         self._refs: list[object] = []
         self._in_band = False
-        self._prelude = _PRELUDE
+        self._traits = 0
         self._gaps: list[object] | None = None
         self._stands_for: memoryview | None = None
         self._array_reducers: dict[type, arrays.Reducer] = {}
@@ -89,13 +92,15 @@ class ValuePickler(pickle.Pickler):
         """The classes and functions that have gone by name, by their ids."""
         self._ordinary: set[type] = set()
         """Those of the classes whose instances pickle needs no help with."""
+        self._inert: set[type] = set()
+        """Those of these whose instances are unpickled without running any code of theirs."""
         self.scratch: dict[Any, Any] = {}
         """What a derived class remembers only for the length of one value."""
         super().__init__(self._file, protocol=5, buffer_callback=self._take_buffer)
         self.memo = _MEMO
 
     def encode(self, value: object, in_band: bool, gaps: list[object] | None = None) -> Payload:
-        self._in_band, self._gaps, self._prelude = in_band, gaps, _PRELUDE
+        self._in_band, self._gaps, self._traits = in_band, gaps, 0
         _dump(self, value)
         self.memo, self._gaps = _MEMO, None  # which lets go of the value
         if self.scratch:
@@ -104,9 +109,9 @@ class ValuePickler(pickle.Pickler):
         first = chunks[0]
         if len(chunks) == 1 and type(first) is bytes and len(first) < LARGE and not (self._buffers or self._refs):
             del chunks[0]
-            return (self._prelude + first,)
+            return (_PRELUDES[self._traits] + first,)
         flat = [chunk.raw() if isinstance(chunk, pickle.PickleBuffer) else chunk for chunk in chunks]
-        payload = BufferPayload([self._prelude, *flat], self._buffers, self._refs)
+        payload = BufferPayload([_PRELUDES[self._traits], *flat], self._buffers, self._refs)
         chunks.clear()
         self._buffers, self._refs = [], []
         if payload.size > MAX_VALUE:
@@ -115,12 +120,15 @@ class ValuePickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind in self._ordinary and kind not in self.registered:
+        if kind in self._inert and kind not in self.registered:
             return NotImplemented
         if kind in self._array_reducers:
             return self._array_reducers[kind](value, self._lend)
         if (name := self._names.get(id(value))) and getattr(sys.modules.get(name[0]), name[1], None) is value:
             return find, name
+        self._traits |= _RUNS_CODE
+        if kind in self._ordinary and kind not in self.registered:
+            return NotImplemented
         reduction = self._reduce(kind, value)
         if reduction is not NotImplemented:
             return reduction
@@ -136,6 +144,8 @@ class ValuePickler(pickle.Pickler):
                 self._names[id(value)] = value.__module__, value.__qualname__
         elif not issubclass(kind, _NOT_ORDINARY) and kind.__module__ != "typing" and has_name(kind):
             self._ordinary.add(kind)
+            if _is_inert(kind):
+                self._inert.add(kind)
 
     def _reduce(self, kind: type, value: Any) -> object:
         if (reduce_array := arrays.reducer_for(kind)) is not None:
@@ -146,7 +156,7 @@ class ValuePickler(pickle.Pickler):
         if issubclass(kind, Symbolic):
             return self.leave_gap(value, value._as_a_value)
         if issubclass(kind, Marked):
-            self._prelude = _MARKED_PRELUDE
+            self._traits |= _MARKED
             return value.__reduce__()
         if issubclass(kind, BaseException) and kind not in self.registered:
             return exceptions.reduce(value)
@@ -186,6 +196,12 @@ class ValuePickler(pickle.Pickler):
             return True
         self._buffers.append(memory)
         return False
+
+
+def _is_inert(kind: type) -> bool:
+    hooks = ("__new__", "__reduce__", "__reduce_ex__", "__setstate__")
+    plain = all(getattr(kind, hook, None) is getattr(object, hook, None) for hook in hooks)
+    return plain and kind not in copyreg.dispatch_table
 
 
 def _carried(index: int) -> object:
@@ -249,25 +265,18 @@ def decode(payload: Payload) -> Any:
     return cast(ByReference, payload).value
 
 
+def _traits(payload: Payload) -> int:
+    first = payload.chunks[0] if type(payload) is BufferPayload else payload[0] if type(payload) is tuple else b"\0"
+    return first[_TRAITS_AT] if first[0] == _PICKLE_START else 0
+
+
 def is_marked(payload: Payload) -> bool:
-    first = payload.chunks[0] if type(payload) is BufferPayload else payload[0] if type(payload) is tuple else b""
-    return first[: len(_MARKED_PRELUDE)] == _MARKED_PRELUDE
+    return bool(_traits(payload) & _MARKED)
 
 
-class _BuiltinUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise TypeError
-
-
-def always_decodes(payload: Payload) -> bool:
-    """Return whether a payload is small and holds only builtin values, so that no process can fail to decode it."""
-    if type(payload) is not tuple:
-        return type(payload) not in _WRAPPED
-    try:
-        _BuiltinUnpickler(io.BytesIO(payload[0]), buffers=[0] * len(_KNOWN)).load()
-    except (TypeError, pickle.UnpicklingError):
-        return False
-    return True
+def is_inert(payload: Payload) -> bool:
+    """Return whether a payload is small, and is decoded without running users' code but for importing it."""
+    return type(payload) not in _WRAPPED or (type(payload) is tuple and not payload[0][_TRAITS_AT])
 
 
 def decode_around(payload: Payload, fillings: Sequence[object]) -> Any:

@@ -61,12 +61,20 @@ class Edge(NamedTuple):
     to_mesh: bool = False
 
 
+class RanksCaller(NamedTuple):
+    """What the ranks know of the site where their mesh's node is."""
+
+    deployment: int
+    keeps: bool
+    address: bytes
+    """Of its loop, which unlike theirs has a link from the caller."""
+
+
 class RankSite(NamedTuple):
     """What a site is to the node of a mesh that it runs one rank of."""
 
     number: int
-    deployment: int
-    """The port of that node's deployment."""
+    caller: RanksCaller
     only_held: bool
     """Whether no reader has asked for its result yet, so that a result which does not pickle is no failure."""
     stored: bool

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from .placeholders import Path
-from .plans import CALLER, PASS, Carries, Edge, Node, Plan, RankSite, Site
+from .plans import CALLER, PASS, Carries, Edge, Node, Plan, RanksCaller, RankSite, Site
 from .templates import Constant, Slot
 
 _WHOLE: tuple[Path, ...] = ((),)
@@ -21,8 +21,13 @@ def rank_name(actor: str, rank: int) -> str:
     return f"{actor}, rank {rank}"
 
 
-def plan_ranks(node: Node, size: int, deployment: int, *, checked: bool, spans_machines: bool) -> Plan:
-    """Each rank has one feed, which brings `(args, kwargs)`, and one output.
+def takes_one(node: Node) -> bool:
+    """Return whether a node's only argument is what its first inlet brings."""
+    return node.args == (Slot(0, 0),) and len(node.inlets[0].parts) == 1 and not (node.kwargs or node.gaps)
+
+
+def plan_ranks(node: Node, size: int, caller: RanksCaller, *, checked: bool, spans_machines: bool) -> Plan:
+    """Each rank has one feed, which brings its only argument or else `(args, kwargs)`, and one output.
 
     If it is `checked`, no rank starts before all have decoded their arguments. The nodes that run the method all have
     the id of the mesh's node, by which reports and traces know them.
@@ -38,7 +43,7 @@ def plan_ranks(node: Node, size: int, deployment: int, *, checked: bool, spans_m
         actor, readers = rank_name(node.actor, rank), list(_readers(node, rank, size))
         only_held = all(reader.carries is Carries.HOLD for reader in readers)
         stored = spans_machines and all(reader.to_mesh and reader.parts == _WHOLE for reader in readers)
-        sites.append(Site(rank, actor, None, rank=RankSite(rank, deployment, only_held, stored)))
+        sites.append(Site(rank, actor, None, rank=RankSite(rank, caller, only_held, stored)))
         feed = edge(CALLER, load if checked else run, (CALLER, rank), (((False, rank),),), "its arguments")
         feeds.append(feed._replace(readonly=readonly))
         outputs.append(edge(run, CALLER, (rank, CALLER), _WHOLE if readers else (), node.name))
@@ -51,7 +56,19 @@ def plan_ranks(node: Node, size: int, deployment: int, *, checked: bool, spans_m
                 Node(load, node.name, actor, rank, PASS, (Slot(0, 0),), {}, inlets, (kept, loaded[-1]), copy=False)
             )
             inlets = kept, opened[-1]
-        nodes.append(Node(run, node.name, actor, rank, node.method, None, {}, inlets, (outputs[-1],)))
+        nodes.append(
+            Node(
+                run,
+                node.name,
+                actor,
+                rank,
+                node.method,
+                node.args if takes_one(node) else None,
+                {},
+                inlets,
+                (outputs[-1],),
+            )
+        )
     if checked:
         nodes.append(Node(gate, node.name, sites[0].actor, 0, PASS, (), {}, tuple(loaded), tuple(opened)))
     return Plan(node.name, None, tuple(sites), tuple(nodes), tuple(feeds), tuple(outputs), Constant(None))

@@ -1,4 +1,4 @@
-"""On rank 0: from the payloads that a node's edges bring, to that of each rank's `(args, kwargs)`.
+"""On rank 0: from the payloads that a node's edges bring, to that of each rank's arguments.
 
 Only a payload that has to be taken apart is decoded here.
 """
@@ -12,15 +12,17 @@ from .._actor.nodes import arguments
 from .._actor.packing import packer
 from .._actor.scattering import SPLITS, RankArguments, Share, check_indexed
 from .._codec.failures import unreadable
-from .._codec.payloads import BufferPayload, Payload
+from .._codec.payloads import BufferPayload, ByReference, Payload
 from .._codec.values import decode, is_marked
 from .._graph.plans import Carries, Edge, Node
+from .._graph.ranks import takes_one
 
 
 class Dealer:
     def __init__(self, node: Node, size: int) -> None:
         self._node = node
         self._size = size
+        self._as_it_comes = node.args is None or takes_one(node)
         readonly = any(edge.readonly for edge in node.inlets)
         # As if they were a node's results, since nothing else has the arguments, and so their memory may be passed on.
         edges = [Edge(0, 0, 0, 0, 0, Carries.VALUE, (((False, rank),),), readonly=readonly) for rank in range(size)]
@@ -28,10 +30,10 @@ class Dealer:
 
     def deal(self, payloads: Sequence[Payload]) -> list[Payload]:
         node, size = self._node, self._size
-        if node.args is None and type(payloads[0]) is tuple and not is_marked(payloads[0]):
+        if self._as_it_comes and type(payloads[0]) not in (BufferPayload, ByReference) and not is_marked(payloads[0]):
             return [payloads[0]] * size
         values = [*map(self._open, node.inlets, payloads)]
-        common = values[0] if node.args is None else arguments(node, values)
+        common = values[0] if self._as_it_comes else arguments(node, values)
         if not (splits := SPLITS.get()):
             return self._pack([common] * size)
         SPLITS.set(())

@@ -23,8 +23,8 @@ from .._caller.executions.attempting import Attempter
 from .._caller.executions.executors import Executor
 from .._codec.failures import Failure, Forwarded
 from .._codec.payloads import BufferPayload, Payload
-from .._codec.values import always_decodes
-from .._graph.plans import Node
+from .._codec.values import is_inert
+from .._graph.plans import Node, RanksCaller
 from .._graph.ranks import plan_ranks, ranks_graph
 from .._graph.retries import Policy
 from .._protocol.messages import Failed
@@ -32,6 +32,8 @@ from .._transport import service
 from .dealing import Dealer
 
 _REMEMBERED = 1024
+_ENCODED = frozenset([tuple, BufferPayload])
+"""Any other payload is its own value."""
 
 
 class Mesh(Protocol):
@@ -103,16 +105,19 @@ class _Relay:
         self._dealer = Dealer(node, len(turns.mesh.endpoints))
 
     def _prepare(self, checked: bool) -> Executor:
-        mesh = self.turns.mesh
+        mesh, site = self.turns.mesh, self._site
+        caller = RanksCaller(site.caller_port, site.may_be_retried, bytes(site.via))
         traits = {"checked": checked, "spans_machines": mesh.spans_machines}
-        plan = plan_ranks(self._node, len(mesh.endpoints), self._site.caller_port, **traits)
+        plan = plan_ranks(self._node, len(mesh.endpoints), caller, **traits)
         executor = self._executors[checked] = Executor(plan, Policy(), within=_CallersGraph(self._site))
         weakref.finalize(self, executor.close).atexit = False
         return executor
 
-    def start(self, *payloads: Payload) -> Coroutine[None, None, Shares]:
+    def start(self, *payloads: Payload) -> Coroutine[None, None, object]:
         feeds = self._dealer.deal(payloads)
-        checked = not all(map(always_decodes, set(feeds)))
+        # On one machine, the ranks have the same modules. So of an inert payload, all can decode it or none can.
+        first = feeds[0]
+        checked = not is_inert(first) or (type(first) is tuple and self.turns.mesh.spans_machines)
         return Turn(self, self._executors.get(checked) or self._prepare(checked), feeds).run()
 
 
@@ -145,14 +150,10 @@ class Turn(Attempter):
         return ended
 
     def inputs(self, attempt: Attempt) -> tuple[Heading, Sequence[Payload]]:
-        call, feeds, self._feeds = self._call, self._feeds, []
-        number, tries, (owner, scope, via, outer), ledger, piece, trace = call.execution()
-        via = via or call.resources.address  # the other ranks have no link from the scope's owner
-        around = outer and (outer.owner, outer.number, bytes(outer.via))
-        context = number, tries, owner, scope, bytes(via), around, ledger, piece, trace
-        return (attempt.id, (), context, call.heading[3]), feeds
+        (_, _, context, variables), feeds, self._feeds = self._call.heading, self._feeds, []
+        return (attempt.id, (), context, variables), feeds
 
-    async def run(self) -> Shares:
+    async def run(self) -> object:
         turns = self._relay.turns
         self._relay.begun.add(self.number)  # before looking at `ending`, so one of two threads sees the other
         turns.current = self
@@ -171,7 +172,7 @@ class Turn(Attempter):
             self._call.node.tally.errors += self._call.cancelled  # as its caller has heard, and so it is not reported
             raise Forwarded(attempt.failure._replace(site=0))
         results, attempt.values = attempt.values, []
-        return Shares(results)
+        return results if _ENCODED.isdisjoint(map(type, results)) else Shares(results)
 
     async def _until_all_have_left(self) -> Attempt:
         mesh = self._relay.turns.mesh

@@ -119,7 +119,7 @@ def sight_calls(loop: ActorLoop, graph: int) -> Iterator[Sighting]:
             if runner.node.is_internal:
                 continue
             batches, rank = _batch_tasks(runner.node), site.site.rank
-            port, number = (rank.deployment, rank.number) if rank else (site.site.caller_port, None)
+            port, number = (rank.caller.deployment, rank.number) if rank else (site.site.caller_port, None)
             for attempt_id, call in runner.calls.copy().items():
                 if (task := batches.get(call) or call.task) is not None:
                     yield Sighting(port, attempt_id, node, *_look_at(call, task), number)
