@@ -52,3 +52,11 @@ async def test_a_caller_that_dies_has_its_work_cancelled_and_its_graphs_freed(la
         program.process.kill()
         await worker.until("held", "cancelled")
         await until_holding(worker, (links - 1, shares - 1))
+
+
+async def test_a_caller_that_dies_leaves_no_rank_and_no_placement_group(launch, address):
+    program = launch("meshing.py", RAY_ADDRESS=address)
+    _, first, group, second, _ = program.expect("ranks").split()
+    ranks = [psutil.Process(int(pid)) for pid in (first, second)]
+    program.process.kill()
+    await until(lambda: not any(map(is_alive, ranks)) and ray.util.placement_group_table()[group]["state"] == "REMOVED")

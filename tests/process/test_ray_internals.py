@@ -199,6 +199,16 @@ async def test_placement_group(plain):
     ray.util.remove_placement_group(group)
 
 
+async def test_is_recorded_dead(plain, plain_class):
+    mortal = plain_class.remote()
+    await mortal.__ray_ready__.remote()
+    assert await private.is_recorded_dead(private.actor_id(mortal)) is False
+    ray.kill(mortal)
+    while not await private.is_recorded_dead(private.actor_id(mortal)):
+        await asyncio.sleep(0.01)
+    assert await private.is_recorded_dead("1" * len(private.actor_id(plain))) is None
+
+
 def test_what_is_put_for_the_job_is_kept_under_the_prefix_of_its_functions(plain):
     private.put_for_job("name", b"value")
     assert (private.get_for_job("name"), private.get_for_job("other")) == (b"value", None)
