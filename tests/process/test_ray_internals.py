@@ -199,8 +199,8 @@ async def test_placement_group(plain):
     ray.util.remove_placement_group(group)
 
 
-async def test_is_recorded_dead(plain, plain_class):
-    mortal = plain_class.remote()
+async def test_is_recorded_dead(plain):
+    mortal = plain_class().remote()
     await mortal.__ray_ready__.remote()
     assert await private.is_recorded_dead(private.actor_id(mortal)) is False
     ray.kill(mortal)
