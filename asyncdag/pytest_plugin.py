@@ -69,9 +69,8 @@ class _Janitor:
     ) -> Generator[None, object, object]:
         if _FIXTURE not in request.fixturenames:
             return (yield)
-        if (
-            fixturedef.scope == "function"
-        ):  # not the request's: pytest-asyncio narrows one that is set up before all others
+        # Not the request's scope: pytest-asyncio narrows that of a fixture which is set up before all others.
+        if fixturedef.scope == "function":
             self._begin(request.node)
             return (yield)
         if _FIXTURE in fixturedef.argnames:
