@@ -14,6 +14,9 @@ from ._graph.specs import ActorSpec
 
 T = TypeVar("T")
 
+LATEST = ""
+"""Stands for an actor's latest life, in place of its name."""
+
 
 class ActorConfig(NamedTuple):
     """All that a new process or thread needs to become an actor."""
@@ -80,6 +83,14 @@ class ActorRef(abc.ABC):
     def kill(self, restart: bool) -> None:
         """It may block."""
 
+    @abc.abstractmethod
+    def leave_note(self, life: str, text: str) -> None:
+        """Keep a text about one life of the actor where it outlasts that. It may block."""
+
+    @abc.abstractmethod
+    def read_note(self, life: str) -> str:
+        """It is empty if none was left. It may block."""
+
     async def why_unplaced(self) -> str:
         """For a mesh that is waiting for room in the cluster, return what it needs."""
         return ""
@@ -127,6 +138,10 @@ class Backend(ForeignGraphs, abc.ABC):
 
     def connected(self) -> bool:
         return True
+
+    def gpus(self) -> tuple[str, ...]:
+        """Return the ids of the GPUs that this actor has been given."""
+        return ()
 
     def nearby(self) -> dict[str, object]:
         """Return the options that place an actor on this node, if it has room."""

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 
-from ._caller.deployments.diagnosis import LastWordsPort
+from ._caller.deployments.diagnosis import MeshPort
 from ._caller.deployments.endpoints import Endpoints
 from ._caller.executions.scopes import SharedState
 from ._caller.handles.stopping import Inventory
@@ -20,7 +20,7 @@ from ._codec.values import Picklers
 from ._graph.foreign import ForeignGraphs
 from ._interfaces import Backend, SessionStarter
 from ._parts import ProcessPart, parts
-from ._protocol.addresses import LAST_WORDS_PORT, OWNER_PORT
+from ._protocol.addresses import MESH_PORT, OWNER_PORT
 from ._state.finding import OwnerPort, StateService
 from ._transport import service, settings
 from ._transport.hubs import Hubs
@@ -42,7 +42,7 @@ class Session:
         self._endpoints = Endpoints()
         self._state = StateService(backend)
         self._directories = Directories(backend)
-        self._hubs = Hubs(backend.polls, {OWNER_PORT: OwnerPort(self._state), LAST_WORDS_PORT: LastWordsPort()})
+        self._hubs = Hubs(backend.polls, {OWNER_PORT: OwnerPort(self._state), MESH_PORT: MeshPort()})
         self._parts: dict[type, object] = {
             Backend: backend,
             ForeignGraphs: backend,

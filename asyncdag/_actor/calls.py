@@ -145,7 +145,7 @@ class Call(Activity):
                         result = await result
                     outputs = node.pack(result) if node.batcher is None or node.streams else list(result)
                     del result  # so that memory which only the result refers to can be passed on
-                    if node.cache is not None and self._entry is not None and not (self.cancelled or node.streams):
+                    if node.cache is not None and self._entry is not None and self._has_whole_outputs():
                         self._entry.keep(outputs)
         except BaseException as error:
             if is_destruction(error, self.task):
@@ -155,6 +155,10 @@ class Call(Activity):
             self._finish(None, error)
         else:
             self._finish(outputs, None)
+
+    def _has_whole_outputs(self) -> bool:
+        """A method that has been cancelled may have returned what it had so far."""
+        return not (self.node.streams or (self.cancelled and self.node.interruptible))
 
     def _older_call(self, cache: ResultCache) -> asyncio.Task[None] | None:
         """Cancel the call of an earlier attempt, if that is still running, and return its task."""

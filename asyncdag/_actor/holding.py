@@ -132,6 +132,11 @@ class Holdings:
 
 
 def _pass(value: object = None) -> object:
+    """No rank of a mesh may start before each has shown that it can decode the propagated variables too."""
+    try:
+        decode(_running_call().heading[3])
+    except Exception as error:
+        raise unreadable("A propagated variable", error) from error
     return value
 
 

@@ -99,6 +99,7 @@ class BoundNode:
         self.quick = False
         """Whether its last call was so short that other calls' results can wait for the next one."""
         self.quick_seconds = QUICK_SECONDS
+        self.interruptible = True
         self.tally = Tally() if self.is_internal else site.record.tallies[plan.name]
         if self.is_internal:
             self.cache, self.limiter, self.pack = None, Limiter(UNLIMITED), unless_packed(self.pack)

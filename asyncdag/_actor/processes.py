@@ -10,7 +10,7 @@ import functools
 import logging
 import secrets
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._codec.failures import Failure
 from .._codec.values import restore
@@ -47,8 +47,6 @@ class ActorProcess:
         """Holds on to what the actor needs to call itself."""
         self.failure: Failure | None = None
         """Why it could not start, or could not go on."""
-        self.last_words = ""
-        """Why it is about to have itself killed."""
         self.exiting: concurrent.futures.Future[None] = concurrent.futures.Future()
         """Is done if it is ending for good, as opposed to being moved by the backend."""
         self.rank: Rank | None = None
@@ -209,22 +207,12 @@ class ActorProcess:
             self._supervisor.cancel()
 
 
-class Whereabouts(NamedTuple):
-    life: str
-    address: Address | None
-    """`None` unless it serves."""
-    final: bool
-    failure: Failure | None
-    last_words: str
-
-
-async def locate(process: ActorProcess) -> Whereabouts:
-    """Wait for the actor to start."""
+async def locate(process: ActorProcess) -> tuple[Address | None, bool, Failure | None]:
+    """Wait for the actor to start. Return its address if it serves, whether it is ending for good, and any failure."""
     address = await service.wait(process._address)
     if process.failure is not None:
         process.begin_exit(FAREWELL_SECONDS)
-    serving = None if process.is_stopping else address
-    return Whereabouts(process.life, serving, process.exiting.done(), process.failure, process.last_words)
+    return None if process.is_stopping else address, process.exiting.done(), process.failure
 
 
 async def drain(process: ActorProcess, fenced: Sequence[str]) -> Failure | None:

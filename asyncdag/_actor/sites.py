@@ -162,7 +162,8 @@ class SiteRunner(Receiver):
     def _refuse(self, link: Link, attempt_id: int) -> bool:
         """On an actor that is stopping: turn an attempt away, unless the loop's own nodes have led to it."""
         site = self.site
-        if refused := site.resources.leaving or link is not site.resources.hub.itself:
+        is_own = link is site.resources.hub.itself or site.rank is not None
+        if refused := site.resources.leaving or not is_own:
             site.link.send(Stopping(site.caller_port, site.port, attempt_id, False, "it was stopped"))
         return refused
 

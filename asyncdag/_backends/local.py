@@ -125,6 +125,7 @@ class _Actor:
         self.death: str | None = None
         self._backend = backend
         self._restarts = restarts
+        self.notes: dict[str, str] = {}
         self.submitted: set[concurrent.futures.Future[Payload]] = set()
         self.life = _Life(self)
 
@@ -213,6 +214,12 @@ class LocalRef(ActorRef):
 
     def kill(self, restart: bool) -> None:
         self._actor.kill("it was killed", restart)
+
+    def leave_note(self, life: str, text: str) -> None:
+        self._actor.notes[life] = text
+
+    def read_note(self, life: str) -> str:
+        return self._actor.notes.get(life, "")
 
 
 class LocalBackend(Backend):

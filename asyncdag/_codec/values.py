@@ -199,7 +199,9 @@ class ValuePickler(pickle.Pickler):
 
 
 def _is_inert(kind: type) -> bool:
-    hooks = ("__new__", "__reduce__", "__reduce_ex__", "__setstate__")
+    hooks = ["__new__", "__reduce__", "__reduce_ex__", "__setstate__"]
+    if hasattr(kind, "__slots__"):  # which are not restored straight into a dict
+        hooks.append("__setattr__")
     plain = all(getattr(kind, hook, None) is getattr(object, hook, None) for hook in hooks)
     return plain and kind not in copyreg.dispatch_table
 

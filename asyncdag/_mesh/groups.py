@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import socket
+import sys
 
 from .environments import Environment
 
@@ -58,6 +60,16 @@ def join(kind: str, environment: Environment, reserved: socket.socket | None) ->
         master_listen_fd=None if reserved is None else reserved.detach(),
     )
     torch.distributed.init_process_group(kind, store=store, rank=rank, world_size=size, device_id=device)
+
+
+def count_collectives() -> dict[str, int]:
+    """Return how many collectives this rank has begun in each of its groups. torch has no public way to ask."""
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    counts = {}
+    for group, name in c10d._world.pg_names.copy().items() if c10d else ():
+        with contextlib.suppress(RuntimeError):  # a kind of group that keeps no count
+            counts[name] = group._get_sequence_number_for_group()
+    return counts
 
 
 def leave() -> None:

@@ -37,8 +37,8 @@ class MeshLauncher(Generic[P, A]):
             )
         if placing := [option for option in _PLACING if options.get(option) is not None]:
             raise ValueError(f"A mesh makes a placement group of its own, so it takes no {placing[0]}. Use strategy=.")
-        if process_group == "nccl" and not options.get("num_gpus"):
-            raise ValueError(f"process_group='nccl' needs a GPU for each rank. Give it {name}.options(num_gpus=1).")
+        if process_group == "nccl" and (options.get("num_gpus") or 0) < 1:
+            raise ValueError(f"process_group='nccl' needs a whole GPU for each rank. Use {name}.options(num_gpus=1).")
         self._actor = actor
         self._shape = size, process_group, strategy, grace
 
@@ -56,7 +56,7 @@ class MeshLauncher(Generic[P, A]):
                 f"process_group={process_group!r} needs a process for each rank, but the local backend has only one. "
                 "Run this mesh on Ray, or leave process_group out."
             )
-        each = MeshConfig(config.recipe, process_group, bool(options.get("num_gpus")))
+        each = MeshConfig(config.recipe, process_group)
 
         def configure(others: Sequence[Mapping[str, object]]) -> ActorConfig:
             recipe = capture((Leader, (each, others, grace), {}))

@@ -24,10 +24,10 @@ from .._caller.deployments.endpoints import Endpoint
 from .._caller.handles.handles import handle_for
 from .._codec.failures import Failure
 from .._codec.values import capture
-from .._interfaces import ActorConfig, ActorRef, Backend, Gone
+from .._interfaces import LATEST, ActorConfig, ActorRef, Backend, Gone
 from .._parts import parts
-from .._protocol.addresses import LAST_WORDS_PORT
-from .._protocol.messages import LastWords
+from .._protocol.addresses import MESH_PORT
+from .._protocol.messages import Collapsing
 from .._transport import service, settings
 from .._transport.hubs import Hub, Reached
 from . import groups
@@ -37,8 +37,6 @@ from .turns import Turn, Turns
 
 _ROLL_CALL_SECONDS = 0.4
 """A rank that takes longer to answer is taken to be alive, and holding the GIL."""
-_ANSWER_SECONDS = 0.1
-"""For the last words to reach those who are waiting for the mesh to start, and so have no link to it."""
 
 logger = logging.getLogger("asyncdag")
 
@@ -59,7 +57,7 @@ class Leader(RankLife):
         self._grace = grace
         self._turns = Turns(self)
         self._watches: list[concurrent.futures.Future[Failure | None]] = []
-        self._started = self._leaving = False
+        self._leaving = False
 
     def attach(self, process: ActorProcess) -> None:
         super().attach(process)
@@ -81,7 +79,6 @@ class Leader(RankLife):
             try:
                 async with self.serving(await self._start_others(reserved), reserved):
                     await self._wait_for_others()
-                    self._started = True
                     yield
                     self._leaving = True
                     for ref in self.others:  # now, as their lifespans may end in a collective
@@ -104,6 +101,7 @@ class Leader(RankLife):
     async def _start_others(self, reserved: socket.socket) -> Environment:
         """Return rank 0's own environment, once each of the others has been given its own."""
         process, backend = self.process, parts[Backend]
+        process.ref.leave_note(LATEST, "")
         spec = dataclasses.replace(process.spec, restarts=False)
         for number, options in enumerate(self._options, 1):
             recipe = capture((Follower, (self.config, number, process.ref), {}))
@@ -140,8 +138,8 @@ class Leader(RankLife):
         """Wait for a rank to end. If it was asked to, return what leaving its lifespan raised."""
         try:
             failure, exited = await self.others[rank - 1].ask(_until_stopped)
-        except Gone:
-            await self._collapse(f"the process of rank {rank} has ended")
+        except Gone as gone:
+            await self._collapse(_died(rank, gone))
             return None
         failure = failure and _on_rank(failure, rank)
         if self._leaving:
@@ -173,6 +171,19 @@ class Leader(RankLife):
             if self._turns.current is turn:
                 await self._collapse(self._overdue(f"rank {rank} raised {_summary(failure)}"))
 
+    def check_in_step(self, turn: Turn, failure: Failure) -> concurrent.futures.Future[None]:
+        async def check() -> None:
+            # A collective that is only queued, as NCCL's are, lets its rank leave. It would pair with the next call's.
+            with contextlib.suppress(Gone):
+                if own := groups.count_collectives():
+                    counts = [own, *[await ref.ask(_count_collectives) for ref in self.others]]
+                    pairs = {pair for some in counts for pair in some.items()}
+                    if len(pairs) > len(dict(pairs)):
+                        turn.tell_caller(failure)
+                        await self._collapse(f"after {_summary(failure)}, its ranks had not begun the same collectives")
+
+        return service.start(check())
+
     async def _collapse_later(self, event: str) -> None:
         with anyio.move_on_after(self._grace):
             await service.wait(self.process.stopped)
@@ -192,15 +203,17 @@ class Leader(RankLife):
         """Collapse if a rank has ended. That makes the others' collectives raise, and they would get the blame."""
 
         async def ask(rank: int, ref: ActorRef) -> None:
+            exited = False
             try:
-                with anyio.move_on_after(_ROLL_CALL_SECONDS) as silent:
+                with anyio.move_on_after(_ROLL_CALL_SECONDS):
                     exited = await ref.ask(_has_exited)
-            except Gone:
-                await self._collapse(f"the process of rank {rank} has ended")
-            else:
-                if not silent.cancelled_caught and exited:
-                    await self._collapse(f"rank {rank} has exited", for_good=True)
+            except Gone as gone:
+                await self._collapse(_died(rank, gone))
+            if exited:
+                await self._collapse(f"rank {rank} has exited", for_good=True)
 
+        if self.has_exited:
+            await self._collapse("rank 0 has exited", for_good=True)
         async with anyio.create_task_group() as tasks:
             for rank, ref in enumerate(self.others, 1):
                 tasks.start_soon(ask, rank, ref)
@@ -212,6 +225,7 @@ class Leader(RankLife):
             return
         self.ending = True
         self.process.fail(failure, "lifespan")
+        await self._leave_note(f"{failure.message} raised {_summary(failure)}")
         await self._kill_others()
         await service.wait(self.process.exiting)
         await anyio.sleep(FAREWELL_SECONDS)
@@ -222,18 +236,23 @@ class Leader(RankLife):
         process = self.process
         if self.ending or process.stopped.done():
             return
-        self.ending, process.last_words = True, reason
-        logger.warning("All ranks of %s are being killed, as %s.", process.spec.name, reason)
-        process.listener.close()
-        begun = [(site, some.snapshot()) for site, some in list(self._turns.begun.items())]
-        for link in list(process.loops[None].resources.hub.accepted.values()):
-            own = {site.port: some for site, some in begun if site.link is link}
-            link.send_now(LastWords(LAST_WORDS_PORT, process.ref.id, reason, own))
-        process.abort()
-        await self._kill_others()
-        if not self._started:
-            await anyio.sleep(_ANSWER_SECONDS)
-        await service.blocking(process.ref.kill, not (for_good or process.exiting.done()))
+        self.ending = True
+        try:
+            logger.warning("All ranks of %s are being killed, as %s.", process.spec.name, reason.rstrip("."))
+            await self._leave_note(reason)
+            process.listener.close()
+            begun = self._turns.begun.copy()
+            for link in list(process.loops[None].resources.hub.accepted.values()):
+                own = {port: some.snapshot() for port, some in begun.items() if some.link is link}
+                link.send_now(Collapsing(MESH_PORT, own))
+        finally:
+            process.abort()
+            await self._kill_others()
+            await service.blocking(process.ref.kill, not (for_good or process.exiting.done()))
+
+    async def _leave_note(self, reason: str) -> None:
+        for life in (self.process.life, LATEST):
+            await service.blocking(self.process.ref.leave_note, life, reason)
 
 
 async def _wait_to_be_killed() -> NoReturn:
@@ -248,6 +267,10 @@ def _on_rank(failure: Failure, rank: int) -> Failure:
     return Failure(
         failure.cause, f"the __init__ or the lifespan of rank {rank}", failure.exception._replace(notes=notes)
     )
+
+
+def _died(rank: int, gone: Gone) -> str:
+    return f"rank {rank} is gone: {gone.reason or 'its process has ended'}"
 
 
 def _summary(failure: Failure) -> str:
@@ -268,11 +291,16 @@ async def _begin(process: ActorProcess, environment: Environment) -> None:
 
 async def _until_stopped(process: ActorProcess) -> tuple[Failure | None, bool]:
     await service.wait(process.stopped)
-    return process.failure, process.exiting.done()
+    return process.failure, cast(Follower, process.rank).has_exited
 
 
 async def _has_exited(process: ActorProcess) -> bool:
-    return process.exiting.done() and process.failure is None
+    await process.constructed()
+    return cast(Follower, process.rank).has_exited
+
+
+async def _count_collectives(process: ActorProcess) -> dict[str, int]:
+    return groups.count_collectives()
 
 
 async def _leave(process: ActorProcess) -> None:

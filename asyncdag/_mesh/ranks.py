@@ -24,7 +24,7 @@ from .._errors import Error
 from .._graph.plans import RankSite
 from .._graph.ranks import rank_name
 from .._interfaces import ActorRef, Backend, Gone
-from .._parts import parts
+from .._parts import ProcessPart, parts
 from .._transport import service
 from . import groups
 from .environments import Environment, Host
@@ -41,9 +41,15 @@ class MeshInfo:
 _MESH: ContextVar[MeshInfo] = ContextVar("asyncdag.mesh")
 
 
+class _OwnRank(ProcessPart):
+    """For the threads that a rank starts, if it has a process to itself."""
+
+    info: MeshInfo | None = None
+
+
 def current_mesh() -> MeshInfo:
     """Return the rank that this code runs on, and the size of its mesh. It works in `__init__` too."""
-    if (info := _MESH.get(None)) is None:
+    if (info := _MESH.get(parts[_OwnRank].info)) is None:
         raise RuntimeError("asyncdag.current_mesh() works only in a rank of a mesh. Start one with asyncdag.mesh(...).")
     return info
 
@@ -52,7 +58,6 @@ class MeshConfig(NamedTuple):
     recipe: Payload
     """The user's class, and the arguments of its `__init__`."""
     process_group: str | None
-    has_gpus: bool
 
 
 class RankLife(Rank):
@@ -61,6 +66,8 @@ class RankLife(Rank):
     process: ActorProcess
     leader: ActorRef
     """A weak reference to rank 0."""
+    has_exited = False
+    """Whether a method has asked to end its actor."""
 
     def __init__(self, config: MeshConfig, number: int) -> None:
         self.config = config
@@ -73,16 +80,20 @@ class RankLife(Rank):
         return rank_name(self.process.spec.name, self.number)
 
     def host(self) -> Host:
-        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "") if self.config.has_gpus else ""
-        return Host(parts[Backend].node, tuple(filter(None, gpus.split(","))))
+        return Host(parts[Backend].node, parts[Backend].gpus())
+
+    def _exit(self) -> None:
+        self.has_exited = True
+        self.process.begin_exit()
 
     @contextlib.asynccontextmanager
     async def serving(self, environment: Environment, reserved: socket.socket | None) -> AsyncIterator[None]:
         """Make the user's object, and be in its lifespan."""
         backend, actor, kind = parts[Backend], self.process.loops[None].resources.actor, self.config.process_group
-        _MESH.set(MeshInfo(self.number, self.process.spec.ranks))
-        actor.handle = functools.cache(lambda: handle_for(self.leader))
+        _MESH.set(info := MeshInfo(self.number, self.process.spec.ranks))
+        actor.handle, actor.exit = functools.cache(lambda: handle_for(self.leader)), self._exit
         if not backend.is_one_process:  # or the ranks would overwrite each other's
+            parts[_OwnRank].info = info
             os.environ.update(environment.variables)
             groups.prefer_interface(backend.ip)
         if kind is not None:

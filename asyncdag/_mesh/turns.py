@@ -29,6 +29,7 @@ from .._graph.ranks import plan_ranks, ranks_graph
 from .._graph.retries import Policy
 from .._protocol.messages import Failed
 from .._transport import service
+from .._transport.links import Link
 from .dealing import Dealer
 
 _REMEMBERED = 1024
@@ -44,11 +45,15 @@ class Mesh(Protocol):
     def lose_track(self) -> None:
         """Some ranks may have begun a call that others never will."""
 
+    def check_in_step(self, turn: Turn, failure: Failure) -> concurrent.futures.Future[None]:
+        """All ranks have left a call that failed. The future is for when the next can start, or the mesh is ending."""
+
 
 class Begun:
     """The attempts that one site has begun. The older ones are known only by the highest of their ids."""
 
-    def __init__(self) -> None:
+    def __init__(self, link: Link) -> None:
+        self.link = link
         self.up_to = -1
         self.later: deque[int] = deque()
 
@@ -68,13 +73,18 @@ class Turns:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.current: Turn | None = None
-        self.begun: weakref.WeakKeyDictionary[SiteContext, Begun] = weakref.WeakKeyDictionary()
+        self.begun: dict[int, Begun] = {}
+        """By the port of the site."""
         self._limiter = Limiter(1)
 
     def adapt(self, node: BoundNode) -> None:
-        relay = _Relay(self, node.site, node.plan, self.begun.setdefault(node.site, Begun()))
+        site = node.site
+        if site.port not in self.begun:
+            self.begun[site.port] = Begun(site.link)
+            weakref.finalize(site, self.begun.pop, site.port).atexit = False
+        relay = _Relay(self, site, node.plan, self.begun[site.port])
         node.actor, node.method, node.limiter = ActorIdentity(node.plan.actor, {}, relay), "start", self._limiter
-        node.decode, node.has_templates = _as_it_is, False
+        node.decode, node.has_templates, node.interruptible = _as_it_is, False, False
 
 
 def _as_it_is(payload: Payload) -> Payload:
@@ -115,10 +125,13 @@ class _Relay:
 
     def start(self, *payloads: Payload) -> Coroutine[None, None, object]:
         feeds = self._dealer.deal(payloads)
-        # On one machine, the ranks have the same modules. So of an inert payload, all can decode it or none can.
-        first = feeds[0]
-        checked = not is_inert(first) or (type(first) is tuple and self.turns.mesh.spans_machines)
-        return Turn(self, self._executors.get(checked) or self._prepare(checked), feeds).run()
+        call = cast(Call, CURRENT.get())
+        checked = not (self._all_or_none_decode(feeds[0]) and self._all_or_none_decode(call.heading[3]))
+        return Turn(self, self._executors.get(checked) or self._prepare(checked), call, feeds).run()
+
+    def _all_or_none_decode(self, payload: Payload) -> bool:
+        """Ranks on one machine have the same modules, and a payload that is no pickle needs none."""
+        return is_inert(payload) and not (type(payload) is tuple and self.turns.mesh.spans_machines)
 
 
 class Turn(Attempter):
@@ -130,8 +143,7 @@ class Turn(Attempter):
     """Whether a rank is known to have raised."""
     _ended: concurrent.futures.Future[None] | None = None
 
-    def __init__(self, relay: _Relay, executor: Executor, feeds: list[Payload]) -> None:
-        call = cast(Call, CURRENT.get())
+    def __init__(self, relay: _Relay, executor: Executor, call: Call, feeds: list[Payload]) -> None:
         self.executor = executor
         self.targets = relay.turns.mesh.endpoints
         self.number = call.heading[0]
@@ -191,13 +203,15 @@ class Turn(Attempter):
                 await signal.wait()
             if attempt.failure.is_fault or (attempt.taken and self.deployment.damaged):
                 break
-            return attempt
+            await _Signal.of(mesh.check_in_step(self, attempt.failure)).wait()
+            if not mesh.ending:
+                return attempt
         mesh.lose_track()
         await self._until_killed()
         raise asyncio.CancelledError
 
     async def _until_killed(self) -> None:
-        """Send nothing, as the mesh's last words will say more, and let no other call start."""
+        """Send nothing, as the mesh's collapse will say more, and let no other call start."""
         closed = _Signal()
         itself = self._call.resources.hub.itself
         if itself.open:
@@ -223,6 +237,12 @@ class _Signal:
     _done = False
     _error: BaseException | None = None
     _waiter: asyncio.Future[None] | None = None
+
+    @classmethod
+    def of(cls, future: concurrent.futures.Future[None]) -> _Signal:
+        signal, loop = cls(), asyncio.get_running_loop()
+        future.add_done_callback(lambda _: service.post(loop, signal.set_result, None))
+        return signal
 
     def done(self) -> bool:
         return self._done

@@ -13,7 +13,7 @@ CALLER_LOOP_PORT = 1
 """The same for the nodes that a caller runs itself."""
 STATE_PORT = 2
 OWNER_PORT = 3
-LAST_WORDS_PORT = 4
+MESH_PORT = 4
 
 _SITE_BITS = 20
 

@@ -204,12 +204,10 @@ class Stopping(NamedTuple):
     reason: str
 
 
-class LastWords(NamedTuple):
+class Collapsing(NamedTuple):
     """From a mesh to each loop that has dialled it, just before it kills its ranks and cuts the link."""
 
     port: int
-    actor: str
-    reason: str
     begun: dict[int, tuple[int, list[int]]]
     """By the port of a site: the attempts that it may have begun, which are those up to an id, and some more."""
 
@@ -319,7 +317,7 @@ class Status(NamedTuple):
 Message: TypeAlias = (
     (Put | Item | End | Ack | Leave)
     | (Install | Forget | Release | Readers | Fence | Connect | Cancel | Drained | Drop)
-    | (Ready | PeerLost | SiteFailed | Failed | Returned | Stopping | LastWords)
+    | (Ready | PeerLost | SiteFailed | Failed | Returned | Stopping | Collapsing)
     | (StateCall | Received | Withdraw | Waiting | Reply | AskOwner)
     | (Attach | Append | Stored | Inquire | Status)
 )

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from .._codec.payloads import BufferPayload
 from .._protocol.addresses import Address
-from .._protocol.messages import KINDS, TYPES, Fields, LastWords, Message
+from .._protocol.messages import KINDS, TYPES, Collapsing, Fields, Message
 from .ownership import hand_over
 
 UNREAD_SECONDS = 0.001
@@ -33,7 +33,7 @@ class Receiver:
 class Link:
     """Its users send, flush and close. Others derive from it, and say how."""
 
-    last_words: LastWords | None = None
+    collapsing: Collapsing | None = None
 
     def __init__(self, ports: Mapping[int, Receiver], peer: str, address: Address | None = None) -> None:
         self.peer = peer

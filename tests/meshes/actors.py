@@ -55,7 +55,7 @@ class Rank(asyncdag.Actor):
 
     async def apply(self, function, *args, **kwargs):
         result = function(*args, **kwargs)
-        return await result if inspect.iscoroutine(result) else result
+        return await result if inspect.isawaitable(result) else result
 
     def all_reduce(self, value):
         import torch
@@ -139,8 +139,11 @@ async def footprint(mesh):
     port = int((await mesh.apply(os.getenv, "MASTER_PORT"))[0])
     assert group in groups()
 
+    def is_listening():
+        return any(one.status == "LISTEN" and one.laddr.port == port for one in psutil.net_connections())
+
     async def gone():
-        await eventually(lambda: all(map(has_ended, pids)) and group not in groups())
-        assert not [one for one in psutil.net_connections() if one.laddr.port == port and one.status == "LISTEN"]
+        # A process shows as ended before the last of its threads has, and so before its sockets close.
+        await eventually(lambda: all(map(has_ended, pids)) and group not in groups() and not is_listening())
 
     return gone

@@ -131,6 +131,18 @@ async def test_no_rank_runs_if_one_cannot_unpickle_its_arguments(three, key, sca
     assert await three.log(key) == [[], [], []]
 
 
+async def test_no_rank_runs_if_one_cannot_unpickle_a_propagated_variable(three, key):
+    token = asyncdag.propagate(REQUEST).set(Unwelcome())
+    with pytest.raises(asyncdag.Error, match="not here"):
+        await three.record(key, 1)
+    REQUEST.reset(token)
+    assert await three.log(key) == [[], [], []]
+
+
+async def test_a_thread_of_a_rank_knows_its_rank(on_ray, three):
+    assert await three.apply(lambda: asyncio.get_running_loop().run_in_executor(None, rank)) == [0, 1, 2]
+
+
 @pytest.mark.parametrize("culprit", [0, 2])
 async def test_an_exception_arrives_at_once_and_the_next_call_waits_for_the_others(three, witness, key, culprit):
     async def step():
@@ -188,8 +200,12 @@ async def test_a_mesh_can_be_named_and_passed_on(witness, key):
 
 
 async def test_stopping_follows_earlier_calls_and_all_ranks_leave_their_lifespans_together(witness, key):
+    async def slowly(value):
+        await settle(witness)
+        return value
+
     mesh = asyncdag.mesh(Rank, 3).remote(on_leaving=lambda: witness.hold(key))
-    earlier = [start(mesh.echo(number)) for number in range(5)]
+    earlier = [start(mesh.apply(slowly, scatter([number] * 3))) for number in range(5)]
     stopping = start(asyncdag.stop(mesh))
     await witness.until(key, "start", 3)
     await witness.open(key)

@@ -65,6 +65,24 @@ async def test_faults_while_the_others_are_in_a_collective():
     await gone()
 
 
+async def test_a_collective_that_was_only_queued_is_never_paired_with_the_next_calls():
+    def step(queues):
+        import torch
+
+        if rank() == 1:
+            raise Boom
+        if queues:
+            torch.distributed.all_reduce(torch.tensor([1000]), async_op=True)
+
+    async with gloo(2, restarts=1).remote() as mesh:
+        for queues in (False, True):
+            pids = await mesh.pid()
+            with pytest.raises(Boom):
+                await mesh.apply(step, queues)
+            assert await mesh.all_reduce(1) == [3, 3]
+            assert (await mesh.pid() != pids) == queues
+
+
 def dying_at_start(folder, victims):
     """In each life, the next of the victims dies while the others are in a collective."""
 

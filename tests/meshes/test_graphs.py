@@ -122,6 +122,21 @@ async def test_a_retry_runs_every_rank_again_and_each_ones_effect_happens_once(c
         assert await counter.read() == 111
 
 
+async def test_a_retry_for_another_nodes_failure_does_not_repeat_a_call_that_was_running(compiled, three, witness, key):
+    async def sibling():
+        if asyncdag.current().attempt == 0:
+            await witness.until(key, "start", 3)
+            raise Boom
+        await witness.open(key)
+
+    def pipeline():
+        return three.apply.bind(lambda: witness.hold(key, "held")), witness.apply.bind(sibling)
+
+    async with compiled(pipeline, retries=1, retry_on=Boom) as graph:
+        assert await graph.execute() == (["held"] * 3, None)
+    assert await witness.log(key) == ["start"] * 3 + ["end"] * 3
+
+
 async def test_a_sequential_graph_keeps_its_order(three, key):
     async with asyncdag.compile(lambda x: three.record.bind(key, x), sequential=True) as graph:
         await asyncio.gather(*map(graph.execute, range(50)))

@@ -12,7 +12,7 @@ from support import Worker, cancel, start
 
 import asyncdag
 
-from .actors import Rank, eventually, footprint, groups, rank
+from .actors import Rank, eventually, footprint, groups, has_ended, rank
 
 pytestmark = pytest.mark.usefixtures("on_ray")
 
@@ -27,7 +27,7 @@ async def test_each_rank_has_torchruns_variables_and_its_gpu_is_at_its_local_ran
     assert len({(one["MASTER_ADDR"], one["MASTER_PORT"], one["CUDA_VISIBLE_DEVICES"]) for one, _ in seen}) == 1
 
 
-@pytest.mark.parametrize("ending", ["stop", "kill", "drop", "death", "exit", "stop elsewhere"])
+@pytest.mark.parametrize("ending", ["stop", "kill", "drop", "death", "exit 0", "exit 1", "stop elsewhere"])
 async def test_nothing_is_left(witness, ending):
     mesh = asyncdag.mesh(Rank.options(max_restarts=0 if ending == "death" else 1), 2).remote()
     gone = await footprint(mesh)
@@ -40,12 +40,21 @@ async def test_nothing_is_left(witness, ending):
         gc.collect()
     elif ending == "death":
         os.kill((await mesh.pid())[1], signal.SIGKILL)
-    elif ending == "exit":
-        with pytest.raises(asyncdag.ActorDiedError, match="rank 1 has exited"):
-            await mesh.apply(lambda: rank() == 1 and ray.actor.exit_actor())
+    elif ending.startswith("exit"):
+        with pytest.raises(asyncdag.ActorDiedError, match=f"rank {ending[-1]} has exited"):
+            await mesh.apply(lambda: rank() == int(ending[-1]) and ray.actor.exit_actor())
     else:
         await witness.apply(asyncdag.stop, mesh)
     await gone()
+
+
+async def test_a_caller_that_comes_after_the_death_is_told_which_rank_died(witness):
+    mesh = asyncdag.mesh(Rank, 2).remote()
+    pids = await witness.apply(lambda it: it.pid(), mesh)
+    os.kill(pids[1], signal.SIGKILL)
+    await eventually(lambda: has_ended(pids[0]))
+    with pytest.raises(asyncdag.ActorDiedError, match="rank 1 is gone"):
+        await mesh.echo()
 
 
 async def test_nothing_is_left_when_the_actor_that_made_it_is_killed():

@@ -13,7 +13,7 @@ import types
 import pytest
 
 from asyncdag._actor.loops import ActorLoop
-from asyncdag._actor.processes import Whereabouts, locate
+from asyncdag._actor.processes import locate
 from asyncdag._actor.resources import ActorIdentity, LoopResources
 from asyncdag._caller.deployments.endpoints import Endpoint
 from asyncdag._caller.executions.scopes import Scopes
@@ -118,7 +118,7 @@ class SimulatedActor:
             raise Gone
         life = self.life
         if function is locate:
-            answer = Whereabouts(life.address.life, life.address if life.serves else None, False, None, "")
+            answer = life.address if life.serves else None, False, None
         else:
             answer = await function(life, *args)
         await self._world.delay()

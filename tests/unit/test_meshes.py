@@ -12,7 +12,7 @@ from asyncdag._codec.values import ValuePickler, is_inert, is_marked
 from asyncdag._mesh import groups
 from asyncdag._mesh.environments import Host, environments
 from asyncdag._mesh.turns import Begun
-from asyncdag._protocol.messages import LastWords
+from asyncdag._protocol.messages import Collapsing
 
 
 @dataclasses.dataclass
@@ -25,6 +25,13 @@ class Restored(Record):
         vars(self).update(state)
 
 
+class Guarded:
+    __slots__ = ()
+
+    def __setattr__(self, name, value):
+        raise AttributeError(name)
+
+
 @pytest.mark.parametrize(
     ("value", "inert", "marked"),
     [
@@ -32,6 +39,7 @@ class Restored(Record):
         (Record(np.ones(3)), True, False),
         (Record(np.ones(2**16)), False, False),
         ([Record(Restored(1))], False, False),
+        (Guarded(), False, False),
         ({"a": Record(Scatter((range(2),)))}, False, True),
     ],
 )
@@ -73,10 +81,10 @@ def test_with_nccl_a_rank_takes_its_own_gpu_before_it_joins(monkeypatch):
 
 
 def test_no_attempt_that_has_begun_is_ever_said_not_to_have():
-    begun, ids = Begun(), [9000, *range(3000)]
+    begun, ids = Begun(None), [9000, *range(3000)]
     for attempt_id in ids:
         begun.add(attempt_id)
-    words = LastWords(0, "", "", {1: begun.snapshot()})
-    assert all(words.has_begun(1, attempt_id) for attempt_id in ids)
-    assert not words.has_begun(1, 9001)
-    assert not words.has_begun(2, 0)
+    news = Collapsing(0, {1: begun.snapshot()})
+    assert all(news.has_begun(1, attempt_id) for attempt_id in ids)
+    assert not news.has_begun(1, 9001)
+    assert not news.has_begun(2, 0)

@@ -140,6 +140,9 @@ class RayBackend(Backend):
         # With a socket's name, no longer than Ray's own paths there, which it has checked against the system's limit.
         return os.path.join(private.sockets_folder(), "a")
 
+    def gpus(self) -> tuple[str, ...]:
+        return tuple(ray.get_runtime_context().get_accelerator_ids().get("GPU", ()))
+
     def nearby(self) -> dict[str, object]:
         # Ray places an actor that asks for no resource at random, whatever its soft affinity. So ask for a byte.
         return {"memory": 1, "scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=True)}

@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 from ray.actor import ActorHandle
+from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -91,7 +92,10 @@ async def _watch(group: PlacementGroup, actor: str, name: str, connected: Callab
 
 
 async def _has_died(actor: str, began: float) -> bool:
-    dead = await private.is_recorded_dead(actor)
+    try:
+        dead = await private.is_recorded_dead(actor)
+    except RayError:  # the GCS is away
+        return False
     return time.monotonic() - began > _UNKNOWN_SECONDS if dead is None else dead
 
 

@@ -91,19 +91,20 @@ def raylet_pid() -> int:
     return int(worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid)
 
 
-def put_for_job(name: str, value: bytes) -> None:
-    """Keep a value in the GCS until this job and its detached actors have ended."""
-    worker.global_worker.gcs_client.internal_kv_put(_job_key(name), value, True, _FUNCTIONS)
+def put_for_job(name: str, value: bytes, actor: str | None = None) -> None:
+    """Keep a value in the GCS until this job, or else an actor's, and its detached actors have ended."""
+    worker.global_worker.gcs_client.internal_kv_put(_job_key(name, actor), value, True, _FUNCTIONS)
 
 
-def get_for_job(name: str) -> bytes | None:
-    value: bytes | None = worker.global_worker.gcs_client.internal_kv_get(_job_key(name), _FUNCTIONS)
+def get_for_job(name: str, actor: str | None = None) -> bytes | None:
+    value: bytes | None = worker.global_worker.gcs_client.internal_kv_get(_job_key(name, actor), _FUNCTIONS)
     return value
 
 
-def _job_key(name: str) -> bytes:
+def _job_key(name: str, actor: str | None) -> bytes:
+    job = worker.global_worker.current_job_id if actor is None else ray.ActorID.from_hex(actor).job_id
     # Ray removes a job's functions by this prefix, and leaves any other key for the life of the cluster.
-    return f"RemoteFunction:{worker.global_worker.current_job_id.hex()}:asyncdag:{name}".encode()
+    return f"RemoteFunction:{job.hex()}:asyncdag:{name}".encode()
 
 
 def group_loop(group: str) -> asyncio.AbstractEventLoop:

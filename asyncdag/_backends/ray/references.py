@@ -169,6 +169,13 @@ class RayRef(ActorRef):
             if not restart:
                 parts[Reservations].release(self.id)
 
+    def leave_note(self, life: str, text: str) -> None:
+        private.put_for_job(f"note {self.id} {life}", text.encode(errors="backslashreplace"), self.id)
+
+    def read_note(self, life: str) -> str:
+        connected = connection() == self._connection
+        return ((connected and private.get_for_job(f"note {self.id} {life}", self.id)) or b"").decode()
+
     async def why_unplaced(self) -> str:
         group = await private.placement_group(self._handle) if connection() == self._connection else None
         return await service.blocking(describe_need, group) if group else ""

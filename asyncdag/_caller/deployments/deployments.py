@@ -299,10 +299,10 @@ class Deployment(Receiver):
         else:
             failure, receipts = future.result()
         self._losses[ends] = False
-        if (words := placement.link and placement.link.last_words) and self._can_repeat(placement):
+        if (news := placement.link and placement.link.collapsing) and self._can_repeat(placement):
             for attempt in self.attempts.by_id.values():
                 if not attempt.concluded and ends.issubset(attempt.route.placements):
-                    attempt.taken = words.has_begun(placement.port, attempt.id)
+                    attempt.taken = news.has_begun(placement.port, attempt.id)
         self._fail_routes(ends, failure, lambda attempt: still_needs(attempt, exits, plan.outputs, receipts))
 
     def _fail_routes(

@@ -12,12 +12,11 @@ from ..._actor.processes import ActorProcess
 from ..._codec.failures import Failure
 from ..._graph.plans import Edge
 from ..._interfaces import Gone
-from ..._parts import parts
 from ..._protocol.addresses import Address
-from ..._protocol.messages import LastWords
+from ..._protocol.messages import Collapsing
 from ..._transport.links import Link, Receiver
 from .attempts import PENDING, Attempt
-from .endpoints import Endpoint, Endpoints
+from .endpoints import Endpoint
 
 Receipts: TypeAlias = set[tuple[int, int]]
 """The attempts and edges whose values have reached other actors."""
@@ -25,14 +24,11 @@ Receipts: TypeAlias = set[tuple[int, int]]
 _WITNESS_SECONDS = 0.25
 
 
-class LastWordsPort(Receiver):
-    def _on_last_words(self, link: Link, words: LastWords) -> None:
-        assert link.address is not None
-        link.last_words = words
-        for endpoint in parts[Endpoints].known(words.actor):
-            endpoint.last_words = link.address.life, words.reason
+class MeshPort(Receiver):
+    def _on_collapsing(self, link: Link, message: Collapsing) -> None:
+        link.collapsing = message
 
-    handlers = {LastWords: _on_last_words}
+    handlers = {Collapsing: _on_collapsing}
 
 
 async def examine(

@@ -15,14 +15,14 @@ import anyio
 from ..._actor.processes import locate
 from ..._codec.failures import Failure
 from ..._graph.specs import ActorSpec
-from ..._interfaces import ActorRef, Gone
+from ..._interfaces import LATEST, ActorRef, Gone
 from ..._protocol.addresses import Address
 from ..._transport import service
 from ..._transport.dialling import Health, Unreachable, dial, dial_once, probe
 from ..._transport.hubs import Dialled, Hub, Reached
 from ..._weak import WeakTable
 
-_REDIAL_SECONDS = 1.0
+_REDIAL_SECONDS = _NOTE_SECONDS = 1.0
 # How long to wait for Ray's reason. It has one in some 12 ms if the death is final, and never if it restarts the actor.
 _REASON_SECONDS = {False: 2.0, True: 0.04}
 
@@ -127,9 +127,7 @@ class Endpoint(Callee):
         """How many attempts of this process a pool has given it."""
         self.dependants: WeakTable[int, Dependant] = WeakTable()
         self._lock = threading.RLock()
-        self.last_words = "", ""
-        """A life, and the reason that it gave for ending."""
-        self._killed = self._latest = ""
+        self._killed = ""
         self._locating: concurrent.futures.Future[None] | None = None
 
     @property
@@ -152,26 +150,29 @@ class Endpoint(Callee):
     async def _locate(self) -> None:
         while self.address is None and self.death is None:
             try:
-                self._latest, address, final, failure, words = await self.ref.ask(locate, patient=True)
+                address, final, failure = await self.ref.ask(locate, patient=True)
             except Gone as gone:
-                self.mark_dead(self._died(self._latest, gone.reason))
+                self.mark_dead(await self._death(LATEST, gone.reason))
                 return
-            if words:
-                self.last_words = self._latest, words
             if failure is not None:
                 self.mark_dead(Failure.died_of(self.spec.name, failure))
             elif final:
-                self.mark_dead(Failure.died(self.spec.name, "it was stopped"))
+                self.mark_dead(Failure.died(self.spec.name, await self._why_ended(LATEST) or "it was stopped"))
             elif address is not None and address.life != self._killed:
                 self.address, self.suspect = address, False
             else:
                 await anyio.sleep(0.01)  # the old life answered, in its last moments
 
-    def _died(self, life: str, reason: str) -> Failure:
-        if life and life == self.last_words[0]:
-            reason = self.last_words[1]
-        elif self.spec.ranks:  # the death of any other rank would have had last words
-            reason = f"rank 0 is gone{reason and ': '}{reason}"
+    async def _why_ended(self, life: str) -> str:
+        """Return the reason for which a life of a mesh has had itself killed, if it has."""
+        if self.spec.ranks:
+            with anyio.move_on_after(_NOTE_SECONDS):
+                return await service.blocking(self.ref.read_note, life)
+        return ""
+
+    async def _death(self, life: str, reason: str) -> Failure:
+        if self.spec.ranks:  # any other rank's end would have left a note
+            reason = await self._why_ended(life) or f"rank 0 is gone{reason and ': '}{reason}"
         return Failure.died(self.spec.name, reason)
 
     def mark_dead(self, death: Failure) -> None:
@@ -243,7 +244,8 @@ class Endpoint(Callee):
             return self.death
         if self.address is not None and self.address.life == address.life:
             return Failure.link_lost(name)
-        return self._died(address.life, "its process has ended, and may be restarted" if self.spec.restarts else "")
+        reason = "its process has ended, and may be restarted" if self.spec.restarts else ""
+        return await self._death(address.life, reason)
 
     async def _lives(self, address: Address) -> bool:
         try:
