@@ -45,6 +45,8 @@ class ActorRef(abc.ABC):
 
     id: str
     is_weak: bool
+    is_shared = False
+    """Whether it has been pickled, so that another process may have a copy."""
 
     @abc.abstractmethod
     def spec(self) -> ActorSpec: ...

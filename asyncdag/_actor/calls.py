@@ -346,7 +346,8 @@ class Call(Activity):
         if type(error) is Gone:
             site.fail(attempt_id, Failure.died(node.plan.actor, error.reason))
         elif (exit := self.resources.actor.exit) is not None and parts[Backend].is_exit(error):
-            site.link.send(Stopping(site.caller_port, site.port, attempt_id, True, "exit_actor() was called"))
+            if site.rank is None:  # a rank's mesh is told in another way
+                site.link.send(Stopping(site.caller_port, site.port, attempt_id, True, "exit_actor() was called"))
             exit()
         else:
             where = f"node {node.name}, on actor {node.plan.actor}"

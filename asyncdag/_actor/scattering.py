@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 from collections.abc import Iterable, Sequence, Sized
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar, cast
 
 from .._codec.payloads import Buffer, BufferPayload, Payload
-from .._codec.values import Marked, Symbolic, SymbolicValue, decode, encode
+from .._codec.values import Marked, Symbolic, SymbolicValue, decode, encode, is_marked
 from .._graph.foreign import ForeignGraphs
 from .._graph.shapes import BINDER
 from .._parts import parts
@@ -120,10 +121,9 @@ class Scatter(tuple[Any], Marked):
     def __reduce__(self) -> tuple[object, ...]:
         (values,) = self
         if type(values) in (list, tuple):
-            try:
-                return _arrive, (Shares([encode(value) for value in values]),)
-            except SymbolicValue:
-                pass
+            with contextlib.suppress(SymbolicValue):
+                if not any(map(is_marked, payloads := [encode(value) for value in values])):
+                    return _arrive, (Shares(payloads),)
         return _arrive, (values,)
 
 
@@ -174,6 +174,8 @@ def check_indexed(values: object) -> Sized:
 
 def scatter(values: Indexed[T_co]) -> T_co:
     """In the arguments of a mesh's method, it stands for `values[rank]`. `values` may be a node or a graph's input."""
+    if type(values) is Scatter:
+        raise TypeError("scatter was given another scatter. Give it the values themselves.")
     foreign = parts.get(ForeignGraphs)
     if not (isinstance(values, Symbolic) or (foreign and foreign.is_foreign(values))):
         check_indexed(values)

@@ -159,6 +159,8 @@ class LocalFuture:
 
 
 class LocalRef(ActorRef):
+    is_shared = True  # it travels as itself, so there is no knowing
+
     def __init__(self, actor: _Actor, is_weak: bool) -> None:
         self._actor = actor
         self.id = actor.id

@@ -42,6 +42,10 @@ class Dealer:
                 raise ValueError(
                     f"{node.name} runs on {size} ranks, but scatter was given {count} values. Give it one for each."
                 )
+            try:
+                split.values = [split.values[rank] for rank in range(size)]
+            except LookupError as error:
+                raise ValueError(f"scatter takes values[rank], but {node.name} was given none at {error}.") from None
         return self._pack([RankArguments(common, splits, rank) for rank in range(size)])
 
     def _open(self, edge: Edge, payload: Payload) -> Any:

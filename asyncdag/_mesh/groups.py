@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import os
 import socket
@@ -62,14 +61,14 @@ def join(kind: str, environment: Environment, reserved: socket.socket | None) ->
     torch.distributed.init_process_group(kind, store=store, rank=rank, world_size=size, device_id=device)
 
 
-def count_collectives() -> dict[str, int]:
-    """Return how many collectives this rank has begun in each of its groups. torch has no public way to ask."""
-    c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    counts = {}
-    for group, name in c10d._world.pg_names.copy().items() if c10d else ():
-        with contextlib.suppress(RuntimeError):  # a kind of group that keeps no count
-            counts[name] = group._get_sequence_number_for_group()
-    return counts
+def is_joined(size: int) -> bool:
+    """Return whether this rank is in a group of all the ranks, which its own code may have started."""
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and distributed.is_initialized() and distributed.get_world_size() == size)
+
+
+def barrier() -> None:
+    sys.modules["torch.distributed"].barrier()
 
 
 def leave() -> None:

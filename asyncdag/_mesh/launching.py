@@ -9,7 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 from .._caller.handles.actors import Actor, Launcher, check_count, handle_of_new
 from .._caller.handles.stopping import current_inventory
-from .._codec.values import capture
+from .._codec.values import capture, is_marked
 from .._graph.specs import ActorSpec, MethodSpec
 from .._interfaces import ActorConfig
 from . import groups
@@ -55,6 +55,10 @@ class MeshLauncher(Generic[P, A]):
             raise ValueError(
                 f"process_group={process_group!r} needs a process for each rank, but the local backend has only one. "
                 "Run this mesh on Ray, or leave process_group out."
+            )
+        if is_marked(config.recipe):
+            raise TypeError(
+                "__init__ takes no scatter(...). Give every rank the list, to index by current_mesh().rank."
             )
         each = MeshConfig(config.recipe, process_group)
 

@@ -29,14 +29,18 @@ from .._parts import parts
 from .._protocol.addresses import MESH_PORT
 from .._protocol.messages import Collapsing
 from .._transport import service, settings
+from .._transport.dialling import dial_once
 from .._transport.hubs import Hub, Reached
 from . import groups
 from .environments import Environment, Host, environments
 from .ranks import Follower, MeshConfig, RankLife
 from .turns import Turn, Turns
 
-_ROLL_CALL_SECONDS = 0.4
+_ROLL_CALL_SECONDS = 0.3
 """A rank that takes longer to answer is taken to be alive, and holding the GIL."""
+_NODE_LOSS_SECONDS = 60.0
+"""How long Ray may take to give up a node."""
+_PLACING_TRIES = 3
 
 logger = logging.getLogger("asyncdag")
 
@@ -61,7 +65,7 @@ class Leader(RankLife):
 
     def attach(self, process: ActorProcess) -> None:
         super().attach(process)
-        self.leader = process.ref
+        self.leader, self.leader_events = process.ref, self
         process.stopped.add_done_callback(lambda _: service.start(self._kill_others()))
 
     def adapt(self, node: BoundNode) -> None:
@@ -102,27 +106,44 @@ class Leader(RankLife):
         """Return rank 0's own environment, once each of the others has been given its own."""
         process, backend = self.process, parts[Backend]
         process.ref.leave_note(LATEST, "")
-        spec = dataclasses.replace(process.spec, restarts=False)
-        for number, options in enumerate(self._options, 1):
-            recipe = capture((Follower, (self.config, number, process.ref), {}))
-            self.others.append(backend.spawn(ActorConfig(spec, recipe, settings.exported(), handle_for), options))
-            self._watches.append(service.start(self._watch(number)))
+        self.others = [self._spawn(rank) for rank in range(1, process.spec.ranks)]
+        hosts = [self.host(), *await asyncio.gather(*map(self._place, range(1, process.spec.ranks)))]
+        self.spans_machines = len({host.node for host in hosts}) > 1
+        own, *theirs = environments(hosts, backend.ip, reserved.getsockname()[1], process.life)
         try:
-            hosts = [self.host(), *[await ref.ask(_host) for ref in self.others]]
-            own, *theirs = environments(hosts, backend.ip, reserved.getsockname()[1], process.life)
             for ref, environment in zip(self.others, theirs, strict=True):
                 await ref.ask(_begin, environment)
         except Gone:
             await _wait_to_be_killed()
-        self.spans_machines = len({host.node for host in hosts}) > 1
         return own
 
+    def _spawn(self, rank: int) -> ActorRef:
+        spec = dataclasses.replace(self.process.spec, restarts=False)
+        recipe = capture((Follower, (self.config, rank, self.process.ref), {}))
+        return parts[Backend].spawn(ActorConfig(spec, recipe, settings.exported(), handle_for), self._options[rank - 1])
+
+    async def _place(self, rank: int) -> Host:
+        """Wait for a rank to have a process. Ray may send it to the very node whose loss this restart is for."""
+        for tries_left in reversed(range(_PLACING_TRIES)):
+            try:
+                host = await self.others[rank - 1].ask(_host)
+            except Gone as gone:
+                if not tries_left or self.ending:
+                    service.start(self._collapse(_died(rank, gone)))
+                    break
+                self.others[rank - 1] = self._spawn(rank)
+            else:
+                self._watches.append(service.start(self._watch(rank)))
+                return host
+        await _wait_to_be_killed()
+
     async def _wait_for_others(self) -> None:
-        self.endpoints = [_OwnEndpoint(self.process.ref), *map(Endpoint, self.others)]
-        for endpoint in self.endpoints[1:]:
+        endpoints = [*map(Endpoint, self.others)]
+        for endpoint in endpoints:
             await service.wait(endpoint.locating())
             if endpoint.death is not None:
                 await _wait_to_be_killed()
+        self.endpoints = [_OwnEndpoint(self.process.ref), *endpoints]
 
     async def _hear_others_leave(self) -> list[Failure]:
         return [failure for watch in self._watches if (failure := await service.wait(watch)) is not None]
@@ -137,7 +158,7 @@ class Leader(RankLife):
     async def _watch(self, rank: int) -> Failure | None:
         """Wait for a rank to end. If it was asked to, return what leaving its lifespan raised."""
         try:
-            failure, exited = await self.others[rank - 1].ask(_until_stopped)
+            failure = await self.others[rank - 1].ask(_until_stopped)
         except Gone as gone:
             await self._collapse(_died(rank, gone))
             return None
@@ -148,10 +169,13 @@ class Leader(RankLife):
         elif failure is not None:
             await self._give_up(failure)
         else:
-            await self._collapse(f"rank {rank} has exited", for_good=exited)
+            await self._collapse(f"Ray has ended rank {rank}")
         return failure
 
-    def hear(self, rank: int, deployment: int, attempt_id: int | None, failure: Failure | None) -> None:
+    def hear_exit(self, rank: int) -> None:
+        service.start(self._collapse(f"rank {rank} has exited", for_good=True))
+
+    def hear_failure(self, rank: int, deployment: int, attempt_id: int | None, failure: Failure | None) -> None:
         turn = self._turns.current
         if turn is None or not turn.is_on(deployment, attempt_id):
             return
@@ -172,15 +196,19 @@ class Leader(RankLife):
                 await self._collapse(self._overdue(f"rank {rank} raised {_summary(failure)}"))
 
     def check_in_step(self, turn: Turn, failure: Failure) -> concurrent.futures.Future[None]:
+        """A rank can leave a call with a collective still queued, as NCCL's are. It must not pair with the next call's.
+
+        If there is one, a barrier does not open, and the grace runs out.
+        """
+
         async def check() -> None:
-            # A collective that is only queued, as NCCL's are, lets its rank leave. It would pair with the next call's.
-            with contextlib.suppress(Gone):
-                if own := groups.count_collectives():
-                    counts = [own, *[await ref.ask(_count_collectives) for ref in self.others]]
-                    pairs = {pair for some in counts for pair in some.items()}
-                    if len(pairs) > len(dict(pairs)):
+            if groups.is_joined(self.process.spec.ranks):
+                met = [_meet(self.process), *[ref.ask(_meet) for ref in self.others]]
+                if any(await asyncio.gather(*met, return_exceptions=True)):
+                    await self._call_the_roll()
+                    if not self.ending:
                         turn.tell_caller(failure)
-                        await self._collapse(f"after {_summary(failure)}, its ranks had not begun the same collectives")
+                    await self._collapse("a rank raised, and the ranks' collectives were then out of step")
 
         return service.start(check())
 
@@ -199,28 +227,25 @@ class Leader(RankLife):
 
         service.start(collapse())
 
-    async def _call_the_roll(self) -> None:
-        """Collapse if a rank has ended. That makes the others' collectives raise, and they would get the blame."""
+    async def _call_the_roll(self, seconds: float = _ROLL_CALL_SECONDS) -> None:
+        """A rank's end makes the others' collectives raise, and they would get the blame."""
 
         async def ask(rank: int, ref: ActorRef) -> None:
-            exited = False
             try:
-                with anyio.move_on_after(_ROLL_CALL_SECONDS):
-                    exited = await ref.ask(_has_exited)
+                with anyio.move_on_after(seconds) as silence:
+                    await ref.ask(ActorProcess.constructed)
+                if silence.cancelled_caught and self.endpoints:
+                    await _knock(self.endpoints[rank])
             except Gone as gone:
                 await self._collapse(_died(rank, gone))
-            if exited:
-                await self._collapse(f"rank {rank} has exited", for_good=True)
 
-        if self.has_exited:
-            await self._collapse("rank 0 has exited", for_good=True)
         async with anyio.create_task_group() as tasks:
             for rank, ref in enumerate(self.others, 1):
                 tasks.start_soon(ask, rank, ref)
 
     async def _give_up(self, failure: Failure) -> None:
         """Die for good, as any actor does whose `__init__` or lifespan has raised, once a caller has asked why."""
-        await self._call_the_roll()
+        await self._call_the_roll(_NODE_LOSS_SECONDS if self.spans_machines else _ROLL_CALL_SECONDS)
         if self.ending:
             return
         self.ending = True
@@ -253,6 +278,16 @@ class Leader(RankLife):
     async def _leave_note(self, reason: str) -> None:
         for life in (self.process.life, LATEST):
             await service.blocking(self.process.ref.leave_note, life, reason)
+
+
+async def _knock(endpoint: Endpoint) -> None:
+    """Raise `Gone` if a rank no longer listens. Ray takes many seconds to tell of the loss of its node."""
+    with contextlib.suppress(OSError):
+        if (address := endpoint.address) is not None:
+            with anyio.move_on_after(_ROLL_CALL_SECONDS):
+                (await dial_once(address, None, "")).close()
+            return
+    raise Gone("it no longer listens, and its node does not answer")
 
 
 async def _wait_to_be_killed() -> NoReturn:
@@ -289,18 +324,18 @@ async def _begin(process: ActorProcess, environment: Environment) -> None:
     service.resolve(cast(Follower, process.rank).environment, environment)
 
 
-async def _until_stopped(process: ActorProcess) -> tuple[Failure | None, bool]:
+async def _until_stopped(process: ActorProcess) -> Failure | None:
     await service.wait(process.stopped)
-    return process.failure, cast(Follower, process.rank).has_exited
+    return process.failure
 
 
-async def _has_exited(process: ActorProcess) -> bool:
-    await process.constructed()
-    return cast(Follower, process.rank).has_exited
+async def _meet(process: ActorProcess) -> None:
+    """On the rank's own thread, whose current GPU is the right one."""
 
+    async def meet() -> None:
+        groups.barrier()
 
-async def _count_collectives(process: ActorProcess) -> dict[str, int]:
-    return groups.count_collectives()
+    await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(meet(), process.loops[None].resources.loop))
 
 
 async def _leave(process: ActorProcess) -> None:

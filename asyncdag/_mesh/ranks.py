@@ -5,12 +5,13 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import functools
+import operator
 import os
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from .._actor.nodes import BoundNode
 from .._actor.packing import Pack
@@ -60,14 +61,21 @@ class MeshConfig(NamedTuple):
     process_group: str | None
 
 
+class LeaderEvents(Protocol):
+    """What a rank tells rank 0. Any thread may call these."""
+
+    def hear_failure(self, rank: int, deployment: int, attempt_id: int | None, failure: Failure | None) -> None: ...
+
+    def hear_exit(self, rank: int) -> None: ...
+
+
 class RankLife(Rank):
     """What rank 0 and the others have in common."""
 
     process: ActorProcess
     leader: ActorRef
     """A weak reference to rank 0."""
-    has_exited = False
-    """Whether a method has asked to end its actor."""
+    leader_events: LeaderEvents
 
     def __init__(self, config: MeshConfig, number: int) -> None:
         self.config = config
@@ -83,8 +91,8 @@ class RankLife(Rank):
         return Host(parts[Backend].node, parts[Backend].gpus())
 
     def _exit(self) -> None:
-        self.has_exited = True
-        self.process.begin_exit()
+        """In place of leaving its lifespan, which would break the others' collectives before rank 0 knew why."""
+        self.leader_events.hear_exit(self.number)
 
     @contextlib.asynccontextmanager
     async def serving(self, environment: Environment, reserved: socket.socket | None) -> AsyncIterator[None]:
@@ -115,20 +123,8 @@ class RankLife(Rank):
             node.pack = functools.partial(_pack, node.pack, node.site.rank)
 
     def report(self, deployment: int, attempt_id: int | None, failure: Failure | None) -> None:
-        async def tell() -> None:
-            with contextlib.suppress(Gone):
-                await self.leader.ask(_hear, self.number, deployment, attempt_id, failure)
-
         if not self.process.stopped.done():
-            service.start(tell())
-
-    def hear(self, rank: int, deployment: int, attempt_id: int | None, failure: Failure | None) -> None:
-        """On rank 0, from any thread: take another's `report`."""
-        raise NotImplementedError
-
-
-async def _hear(process: ActorProcess, *report: Any) -> None:
-    cast(RankLife, process.rank).hear(*report)
+            self.leader_events.hear_failure(self.number, deployment, attempt_id, failure)
 
 
 def _instantiate(recipe: Payload) -> Any:
@@ -160,12 +156,33 @@ def _refuse(why: str) -> NoReturn:
     raise Error(why)
 
 
+class _FarLeader:
+    """Reaches rank 0 through the backend, as its loop may be blocked."""
+
+    def __init__(self, ref: ActorRef) -> None:
+        self._ref = ref
+
+    def hear_failure(self, rank: int, deployment: int, attempt_id: int | None, failure: Failure | None) -> None:
+        service.start(self._tell(operator.methodcaller("hear_failure", rank, deployment, attempt_id, failure)))
+
+    def hear_exit(self, rank: int) -> None:
+        service.start(self._tell(operator.methodcaller("hear_exit", rank)))
+
+    async def _tell(self, event: Callable[[Rank | None], None]) -> None:
+        with contextlib.suppress(Gone):
+            await self._ref.ask(_deliver, event)
+
+
+async def _deliver(process: ActorProcess, event: Callable[[Rank | None], None]) -> None:
+    event(process.rank)
+
+
 class Follower(RankLife):
     """A rank other than rank 0, which has started it and is its only caller."""
 
     def __init__(self, config: MeshConfig, number: int, leader: ActorRef) -> None:
         super().__init__(config, number)
-        self.leader = leader
+        self.leader, self.leader_events = leader, _FarLeader(leader)
         self.environment: concurrent.futures.Future[Environment] = concurrent.futures.Future()
 
     @contextlib.asynccontextmanager

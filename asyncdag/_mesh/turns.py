@@ -33,6 +33,7 @@ from .._transport.links import Link
 from .dealing import Dealer
 
 _REMEMBERED = 1024
+_BLOCKED_SECONDS = 0.3
 _ENCODED = frozenset([tuple, BufferPayload])
 """Any other payload is its own value."""
 
@@ -223,12 +224,15 @@ class Turn(Attempter):
         site = self._call.node.site
         failure = failure._replace(site=site.port)
         payload = failure.pack()
-        if type(payload) is BufferPayload:  # which only the link's own loop can send
-            if payload.refs:
-                service.post(site.resources.loop, site.link.send_now, Failed(site.caller_port, self.number, payload))
-                return
-            payload = (b"".join(payload.chunks),)
-        site.link.send_now(Failed(site.caller_port, self.number, payload))
+        if type(payload) is not BufferPayload:
+            site.link.send_now(Failed(site.caller_port, self.number, payload))
+        elif not payload.refs:  # only the link's own loop can send this kind
+            site.link.send_now(Failed(site.caller_port, self.number, (b"".join(payload.chunks),)))
+        else:
+            service.post(site.resources.loop, site.link.send_now, Failed(site.caller_port, self.number, payload))
+            assert failure.exception is not None
+            text = failure.exception._replace(pickled=None, flaw="holds references that a blocked rank 0 cannot send")
+            service.call_later(_BLOCKED_SECONDS, self.tell_caller, failure._replace(exception=text))
 
 
 class _Signal:

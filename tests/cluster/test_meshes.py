@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 
 import numpy as np
 import pytest
@@ -10,11 +11,17 @@ from meshes.actors import Rank, footprint, rank, reduce_at_random
 
 import asyncdag
 
-from .nodes import on
+from .nodes import add_node, on
 
 
 def spread(size, **options):
     return asyncdag.mesh(Rank, size, strategy="STRICT_SPREAD", **options)
+
+
+@pytest.fixture
+async def witness(cluster):
+    async with on("head").remote() as worker:
+        yield worker
 
 
 def node():
@@ -64,3 +71,28 @@ async def test_large_values_are_scattered_from_rank_to_rank_and_not_by_way_of_ra
         assert max([(await mesh.apply(bytes_read))[0] for mesh in (first, second)]) < 2**20
         await first.apply(lambda: np.ones(2**20))
         assert (await first.apply(bytes_read))[0] > 2**23  # so such a detour would have been seen
+
+
+async def test_the_loss_of_a_node_names_its_rank_and_costs_one_restart(cluster, witness):
+    pytest.importorskip("torch")
+
+    async def step():
+        import torch
+
+        await witness.record("node loss", "start")
+        time.sleep(600) if rank() else torch.distributed.barrier()
+
+    nodes = {one.node_id: one for one in [add_node(cluster, "mortal") for _ in range(3)]}
+    ranks = Rank.options(num_cpus=0, resources={"mortal": 1}, max_restarts=1)
+    try:
+        async with asyncdag.mesh(ranks, 2, process_group="gloo", strategy="STRICT_SPREAD").remote() as mesh:
+            _, doomed = await mesh.apply(node)
+            call = asyncio.ensure_future(mesh.apply(step))
+            await witness.until("node loss", "start", 2)
+            await asyncio.to_thread(cluster.remove_node, nodes.pop(doomed), allow_graceful=False)
+            with pytest.raises(asyncdag.ActorDiedError, match="rank 1 is gone"):
+                await call
+            assert await mesh.all_reduce(1) == [3, 3]
+    finally:
+        for one in nodes.values():
+            cluster.remove_node(one)

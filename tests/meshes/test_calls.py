@@ -39,6 +39,7 @@ async def test_scatter_gives_each_rank_its_own(three, values):
 
 
 async def test_scatter_may_be_a_keyword_or_inside_an_argument(three):
+    assert await three.echo(scatter([scatter("abc"), 1, 2])) == ["a", 1, 2]
     results = await three.apply(dict, {"a": scatter([1, 2, 3])}, b=scatter("xyz"), c=0)
     assert results == [{"a": a, "b": b, "c": 0} for a, b in zip([1, 2, 3], "xyz", strict=True)]
 
@@ -174,6 +175,19 @@ async def test_a_large_exception_arrives_while_rank_0_blocks(three, tmp_path):
         await three.apply(step)
     (tmp_path / "heard").touch()
     assert len(str(caught.value)) == 2**20
+    assert await three.echo(1) == [1, 1, 1]
+
+
+async def test_an_exception_that_holds_a_handle_is_heard_of_while_rank_0_blocks(three, witness, tmp_path):
+    def step():
+        if rank() == 1:
+            raise Boom(witness)
+        while not (tmp_path / "heard").exists():
+            threading.Event().wait(0.01)
+
+    with pytest.raises(asyncdag.Error, match=r"rank 1 raised .*Boom"):
+        await three.apply(step)
+    (tmp_path / "heard").touch()
     assert await three.echo(1) == [1, 1, 1]
 
 

@@ -74,13 +74,29 @@ async def test_a_collective_that_was_only_queued_is_never_paired_with_the_next_c
         if queues:
             torch.distributed.all_reduce(torch.tensor([1000]), async_op=True)
 
-    async with gloo(2, restarts=1).remote() as mesh:
+    async with gloo(2, restarts=1, grace=2).remote() as mesh:
         for queues in (False, True):
             pids = await mesh.pid()
             with pytest.raises(Boom):
                 await mesh.apply(step, queues)
             assert await mesh.all_reduce(1) == [3, 3]
             assert (await mesh.pid() != pids) == queues
+
+
+async def test_an_exception_in_the_last_stage_of_a_pipeline_costs_no_restart():
+    def step():
+        import torch
+
+        if rank() > 0:
+            torch.distributed.recv(torch.ones(1), rank() - 1)
+        if rank() == 2:
+            raise Boom
+        torch.distributed.send(torch.ones(1), rank() + 1)
+
+    async with gloo(3).remote() as mesh:
+        with pytest.raises(Boom):
+            await mesh.apply(step)
+        assert await mesh.all_reduce(1) == [6, 6, 6]
 
 
 def dying_at_start(folder, victims):

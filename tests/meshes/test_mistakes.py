@@ -53,6 +53,15 @@ def test_scatter_takes_a_sequence(values):
         scatter(values)
 
 
+async def test_other_mistakes_with_scatter(three):
+    with pytest.raises(ValueError, match=r"takes values\[rank\], but Rank\.echo was given none at 0"):
+        await three.echo(scatter({"a": 1, "b": 2, "c": 3}))
+    with pytest.raises(TypeError, match="another scatter"):
+        scatter(scatter([1]))
+    with pytest.raises(TypeError, match="__init__ takes no scatter"):
+        asyncdag.mesh(Rank, 2).remote(scatter("ab"))
+
+
 async def test_scatter_is_refused_outside_a_mesh(witness, key):
     async def awaiting():
         return witness.record.bind(key, scatter([1]))

@@ -8,7 +8,7 @@ import signal
 
 import pytest
 import ray
-from support import Worker, cancel, start
+from support import Worker, cancel, settle, start
 
 import asyncdag
 
@@ -84,6 +84,24 @@ async def test_a_detached_mesh_outlives_its_maker(key):
     gone = await footprint(mesh)
     asyncdag.kill(mesh)
     await gone()
+
+
+async def test_ranks_leave_their_lifespans_when_the_only_handle_is_dropped(witness, key):
+    async def on_leaving():
+        await settle(witness)
+        await witness.record(key, "left")
+
+    await asyncdag.mesh(Rank, 2).remote(on_leaving=on_leaving).echo()
+    gc.collect()
+    await witness.until(key, "left", 2)
+    assert await witness.log(key) == ["left"] * 2
+
+
+async def test_a_bad_option_is_refused_before_ray_is_asked_for_room():
+    before = set(ray.util.placement_group_table())
+    with pytest.raises(ValueError, match="cannot be negative"):
+        asyncdag.mesh(Rank.options(num_cpus=-1), 2).remote()
+    assert set(ray.util.placement_group_table()) == before
 
 
 async def test_a_taken_name_leaves_no_placement_group(key):

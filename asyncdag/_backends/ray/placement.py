@@ -54,6 +54,7 @@ def bundle_of(options: Mapping[str, Any]) -> dict[str, float]:
 
 def reserve(options: Mapping[str, Any], size: int, strategy: str) -> tuple[PlacementGroup, list[dict[str, Any]]]:
     """Return a new group, and the options of each rank."""
+    _keeper_class.options(**options)  # only to have them checked: a bundle with a negative amount ends the raylet
     bundle, labels = bundle_of(options), options.get("label_selector")
     group = ray.util.placement_group(
         [bundle] * size,
@@ -80,11 +81,12 @@ def hold(group: PlacementGroup, actor: str, name: str, detached: bool, connected
 
 
 async def _watch(group: PlacementGroup, actor: str, name: str, connected: Callable[[], bool]) -> None:
-    began, warned = time.monotonic(), False
+    began = checked = time.monotonic()
+    need = ""
     while connected() and not await _has_died(actor, began):
-        if not warned and time.monotonic() - began > _WARN_SECONDS:
-            warned = True
-            if need := await service.blocking(describe_need, group):
+        if time.monotonic() - checked > _WARN_SECONDS:
+            checked, before, need = time.monotonic(), need, await service.blocking(describe_need, group)
+            if need and not before:
                 logger.warning("The mesh of %s is waiting for room: %s.", name, need)
         await asyncio.sleep(_POLL_SECONDS)
     if connected():

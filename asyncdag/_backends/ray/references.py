@@ -45,11 +45,14 @@ class _Submitted(ProcessPart):
     def __init__(self) -> None:
         self.calls: dict[ray.ObjectRef, tuple[str, tuple[str, str] | None]] = {}
         """For each: its actor, and the connection that it was made in."""
+        self._orphans: list[ray.ObjectRef] = []
+        """Freeing one while Ray is shutting down would end the process, so they wait for its next start."""
         service.tickers().add(self.prune)
 
     def prune(self) -> None:
-        now = connection() if self.calls else None
         known = self.calls.copy()
+        now = connection() if known else None
+        self._orphans = [*self._orphans, *known] if now is None else []
         refs = [ref for ref, (_, made_in) in known.items() if made_in == now]
         unfinished = ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[1] if refs else ()
         for ref in known.keys() - unfinished:
@@ -106,6 +109,7 @@ class RayRef(ActorRef):
         self.is_weak = private.is_weak(handle)
 
     def __reduce__(self) -> tuple[object, ...]:
+        self.is_shared = True
         return RayRef, (self._handle,)
 
     def spec(self) -> ActorSpec:

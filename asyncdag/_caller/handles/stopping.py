@@ -47,6 +47,8 @@ class Inventory:
 
     def _let_go(self, ref: ActorRef) -> None:
         if ref.id in self.actors:
+            if not ref.is_shared and ref.spec().ranks:  # left to Ray, the other ranks would be killed at once
+                service.start(stop_or_kill([ref]))
             service.start(self._forget_when_ended(ref.id))
 
     async def _forget_when_ended(self, actor: str) -> None:
