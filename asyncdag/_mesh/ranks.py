@@ -5,13 +5,12 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import functools
-import operator
 import os
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVarTuple, cast
 
 from .._actor.nodes import BoundNode
 from .._actor.packing import Pack
@@ -29,6 +28,8 @@ from .._parts import ProcessPart, parts
 from .._transport import service
 from . import groups
 from .environments import Environment, Host
+
+Ts = TypeVarTuple("Ts")
 
 
 @dataclass(frozen=True)
@@ -163,18 +164,24 @@ class _FarLeader:
         self._ref = ref
 
     def hear_failure(self, rank: int, deployment: int, attempt_id: int | None, failure: Failure | None) -> None:
-        service.start(self._tell(operator.methodcaller("hear_failure", rank, deployment, attempt_id, failure)))
+        service.start(self._tell(_hear_failure, rank, deployment, attempt_id, failure))
 
     def hear_exit(self, rank: int) -> None:
-        service.start(self._tell(operator.methodcaller("hear_exit", rank)))
+        service.start(self._tell(_hear_exit, rank))
 
-    async def _tell(self, event: Callable[[Rank | None], None]) -> None:
+    async def _tell(self, event: Callable[[ActorProcess, *Ts], Awaitable[None]], *args: *Ts) -> None:
         with contextlib.suppress(Gone):
-            await self._ref.ask(_deliver, event)
+            await self._ref.ask(event, *args)
 
 
-async def _deliver(process: ActorProcess, event: Callable[[Rank | None], None]) -> None:
-    event(process.rank)
+async def _hear_failure(
+    process: ActorProcess, rank: int, deployment: int, attempt_id: int | None, failure: Failure | None
+) -> None:
+    cast(RankLife, process.rank).leader_events.hear_failure(rank, deployment, attempt_id, failure)
+
+
+async def _hear_exit(process: ActorProcess, rank: int) -> None:
+    cast(RankLife, process.rank).leader_events.hear_exit(rank)
 
 
 class Follower(RankLife):
