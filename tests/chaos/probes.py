@@ -73,7 +73,7 @@ async def inside_rank(mesh, rank, function, *args):
         return await function(*args)
 
     ref = mesh._target.ref
-    while (await ref.ask(locate, patient=True)).address is None:
+    while (await ref.ask(locate, patient=True))[0] is None:
         await asyncio.sleep(0.01)
     with contextlib.suppress(Gone):
         return await ref.ask(call, rank, codec.capture((function, args)))
