@@ -1,7 +1,5 @@
 """Graphs whose function awaits. Each test runs on both backends, and must leave nothing on the actors."""
 
-import uuid
-
 import pytest
 from support import Worker
 
@@ -24,17 +22,6 @@ def backend(request):
 async def _leave_nothing(a, b, c, asyncdag_runtime):
     yield
     await nothing_left(a, b, c)
-
-
-@pytest.fixture
-def on_ray(backend):
-    if backend != "ray":
-        pytest.skip("is about Ray")
-
-
-@pytest.fixture
-def key():
-    return uuid.uuid4().hex
 
 
 @pytest.fixture(scope="package")

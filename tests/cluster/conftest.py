@@ -1,7 +1,5 @@
 """One cluster for the whole folder. The tests run on its node "head"; "left" and "right" are the others."""
 
-import uuid
-
 import pytest
 
 import asyncdag
@@ -30,8 +28,3 @@ def left(cluster):
 @pytest.fixture(scope="package")
 def right(cluster):
     return on("right").remote("right")
-
-
-@pytest.fixture
-def key():
-    return uuid.uuid4().hex

@@ -1,7 +1,5 @@
 """Faults of real processes, on one Ray node."""
 
-import uuid
-
 import pytest
 
 import asyncdag
@@ -19,11 +17,6 @@ def backend():
 @pytest.fixture(autouse=True)
 def _stop_what_the_test_made(backend, asyncdag_runtime):
     pass
-
-
-@pytest.fixture
-def key():
-    return uuid.uuid4().hex
 
 
 @pytest.fixture(scope="package")

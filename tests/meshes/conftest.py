@@ -1,7 +1,5 @@
 """Meshes. Each test runs on both backends, unless it is about processes."""
 
-import uuid
-
 import pytest
 from support import Worker
 
@@ -26,19 +24,8 @@ def _stop_what_the_test_made(backend, asyncdag_runtime):
 
 
 @pytest.fixture
-def on_ray(backend):
-    if backend != "ray":
-        pytest.skip("is about processes")
-
-
-@pytest.fixture
 def torch(on_ray):
     return pytest.importorskip("torch")
-
-
-@pytest.fixture
-def key():
-    return uuid.uuid4().hex
 
 
 @pytest.fixture(scope="package")

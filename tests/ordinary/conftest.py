@@ -25,9 +25,3 @@ def worker(backend):
 def on_local(backend):
     if backend != "local":
         pytest.skip("is about the local backend")
-
-
-@pytest.fixture
-def on_ray(backend):
-    if backend != "ray":
-        pytest.skip("is about Ray")

@@ -1,7 +1,6 @@
 """Memory that a method owned alone is passed on, and read-only readers share theirs. Nothing else does either."""
 
 import asyncio
-import uuid
 import weakref
 
 import numpy as np
@@ -31,11 +30,6 @@ def a(backend):
 @pytest.fixture(scope="module")
 def b(backend):
     return Reader.remote()
-
-
-@pytest.fixture
-def key():
-    return uuid.uuid4().hex
 
 
 async def execute(pipeline, *args, **options):

@@ -1,7 +1,5 @@
 """Pools that change, and graphs under load. Each test runs on both backends, unless it names one."""
 
-import uuid
-
 import pytest
 from support import Worker
 
@@ -23,17 +21,6 @@ def backend(request):
 @pytest.fixture(autouse=True)
 def _stop_what_the_test_made(backend, asyncdag_runtime):
     pass
-
-
-@pytest.fixture
-def on_ray(backend):
-    if backend != "ray":
-        pytest.skip("is about processes")
-
-
-@pytest.fixture
-def key():
-    return uuid.uuid4().hex
 
 
 @pytest.fixture(scope="package")

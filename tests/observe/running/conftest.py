@@ -1,16 +1,9 @@
 """Runs every test here on both backends."""
 
-import uuid
-
 import pytest
 from support import Worker
 
 import asyncdag
-
-
-@pytest.fixture
-def key():
-    return uuid.uuid4().hex
 
 
 @pytest.fixture(scope="package", autouse=True, params=["local", "ray"])
