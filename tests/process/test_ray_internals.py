@@ -213,7 +213,8 @@ def test_what_is_put_for_the_job_is_kept_under_the_prefix_of_its_functions(plain
     private.put_for_job("name", b"value")
     assert (private.get_for_job("name"), private.get_for_job("other")) == (b"value", None)
     job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
-    assert private._job_key("name") == make_function_table_key(b"RemoteFunction", job, b"asyncdag:name")
+    expected = make_function_table_key(b"RemoteFunction", job, b"asyncdag:name")
+    assert private._job_key("name", None) == private._job_key("name", private.actor_id(plain)) == expected
 
 
 def test_group_loop():

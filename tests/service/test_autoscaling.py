@@ -28,8 +28,9 @@ async def test_the_size_follows_the_load_of_all_callers_up_and_down(witness, key
         await witness.hold((key, gate))
 
     async def has_size(size):
-        sizes.append(len(replicas))
-        return await states(replicas) == ["ready"] * size
+        found = await states(replicas)
+        sizes.append(len(replicas))  # after the wait, in which it may change
+        return found == ["ready"] * size
 
     async with replicas.autoscale(lambda: Model.remote("more"), minimum=1, maximum=3, target_in_flight=4):
         lasting = start(witness.apply(in_lanes, functools.partial(pool.run, work, "long"), 7, 7))
