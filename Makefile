@@ -53,7 +53,7 @@ test-oldest: $(VENV)-oldest/.installed
 # conda-forge's Pythons lack some system calls, so it also runs the tests of what stands in for those.
 test-newest: $(VENV)-newest/.installed
 	$(VENV)-newest/bin/python -m pytest tests/awaiting tests/contract tests/ordinary tests/cluster/test_shared_memory.py \
-		tests/process/test_scripts.py $(ARGS)
+		tests/process/test_scripts.py tests/unit/test_threads.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

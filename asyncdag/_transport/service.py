@@ -134,8 +134,10 @@ def post(target: asyncio.AbstractEventLoop, callback: Callable[..., object], *ar
 
 
 def spawn(coroutine: Coroutine[Any, Any, T], on: type[LoopThread] = Service) -> concurrent.futures.Future[T]:
-    """Run a coroutine on one of the library's loops. Cancelling the future cancels it."""
-    return contextvars.Context().run(asyncio.run_coroutine_threadsafe, _owned(coroutine, parts[on].tasks), loop(on))
+    """Run a coroutine on one of the library's loops. Cancelling the future cancels it, but only once it has begun."""
+    owned = _owned(coroutine, parts[on].tasks)
+    owned.send(None)  # up to where it can catch a cancellation
+    return contextvars.Context().run(asyncio.run_coroutine_threadsafe, owned, loop(on))
 
 
 def delegate(coroutine: Coroutine[Any, Any, T], on: type[LoopThread]) -> asyncio.Future[asyncio.Task[T]]:
@@ -180,8 +182,13 @@ def _log_exception(future: concurrent.futures.Future[T]) -> None:
 
 
 async def _owned(coroutine: Coroutine[Any, Any, T], tasks: set[asyncio.Task[object]]) -> T:
+    with contextlib.suppress(asyncio.CancelledError):
+        await asyncio.sleep(0)  # the task's first step goes on from here
     task = asyncio.current_task()
     assert task is not None
+    if task.cancelling():  # newer Pythons cancel before that step, which would skip the coroutine's `finally`
+        task.uncancel()
+        task.get_loop().call_soon(task.cancel)
     tasks.add(task)
     try:
         return await coroutine
