@@ -294,10 +294,11 @@ async def test_copies_follow_through_a_restart_of_the_directory(on_ray, models, 
 
 
 async def test_remove_does_not_wait_for_a_silent_caller(on_ray, models, witness, key):
-    pool = asyncdag.pool(models[:2])
+    pool = asyncdag.pool(models[:1])  # of two, a new copy would choose the one that it finds first
     frozen = Worker.remote()
     pid, call = await frozen.apply(os.getpid), start(frozen.apply(lambda copy: copy.hold(key), pool))
     await models[0].until(key, "start")
+    await asyncdag.replicas(pool).add(models[1])
     os.kill(pid, signal.SIGSTOP)
     try:
         await asyncdag.replicas(pool).remove(models[0])
