@@ -2,9 +2,10 @@
 
 import asyncio
 import collections
+import contextlib
 
 import pytest
-from support import Counter, Flaky, Worker, crash, start
+from support import Counter, Flaky, Worker, crash, settle, start
 
 import asyncdag
 
@@ -152,15 +153,30 @@ async def test_calls_to_remote_objects_take_effect_once(a, key):
     assert await run(pipeline, retries=3, **FLAKY) == ([1, 2, 3], 3)
 
 
-async def test_an_executions_nodes_on_a_pool_share_a_replica_even_while_it_starts():
-    replicas = asyncdag.pool(Worker.remote(name) for name in "xy")
+class Starting(Worker):
+    def __init__(self, name, witness, key):
+        super().__init__(name)
+        self.gate = witness, key
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self, group):
+        if group is None:
+            await self.gate[0].hold(self.gate[1])
+        yield
+
+
+async def test_an_executions_nodes_on_a_pool_share_a_replica_even_while_it_starts(a, key):
+    replicas = asyncdag.pool(Starting.remote(name, a, key) for name in "xy")
 
     async def pipeline():
         first, second = replicas.whoami.bind(), replicas.whoami.options(concurrency_group="wide").bind()
         return {await first, await second, await replicas.whoami.bind(first)}
 
     async with asyncdag.compile(pipeline) as graph:
-        assert await asyncio.gather(graph.execute(), graph.execute()) in ([{"x"}, {"y"}], [{"y"}, {"x"}])
+        both = asyncio.gather(graph.execute(), graph.execute())
+        await settle(a)  # both choose before either replica serves, or they would prefer that one
+        await a.open(key)
+        assert await both in ([{"x"}, {"y"}], [{"y"}, {"x"}])
 
 
 @pytest.mark.parametrize("size", [6, 99])

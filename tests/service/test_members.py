@@ -19,8 +19,13 @@ async def names(pool):
     return {await pool.whoami() for _ in range(8)}
 
 
-async def test_calls_and_compiled_graphs_follow_every_change(models, witness):
+async def test_calls_and_compiled_graphs_follow_every_change(models, witness, key):
+    async def find(self, *handles):
+        self.kept[key] = handles
+        await asyncio.gather(*(handle.whoami() for handle in handles))
+
     a, b, c, _ = models
+    await witness.run(find, a, b, c)  # or its copy would pass over a new member while it looks for that
     pool = asyncdag.pool([a])
     replicas, before = asyncdag.replicas(pool), hash(pool)
 
