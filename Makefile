@@ -3,10 +3,18 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 NEWEST_PYTHON = 3.14
 FOR_CONTRACT = hypothesis numpy pandas psutil pyarrow pytest 'pytest-asyncio>=1.4' pytest-timeout tqdm
+BUILD = setup.py --quiet build_ext --inplace
+INTERPRETED = ASYNCDAG_INTERPRETED=1
 
-.PHONY: install demo test test-oldest test-newest lint models search bench chaos
+.PHONY: install wheel demo test test-interpreted test-oldest test-newest lint docs models search bench chaos fuzz
 
+# It compiles the extensions whose sources have changed, so every target that runs the package depends on it.
 install: $(VENV)/.installed
+	$(BIN)/python $(BUILD)
+
+wheel: $(VENV)/.installed
+	rm -rf build/lib.*
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -22,14 +30,14 @@ $(VENV)/.test: $(VENV)/.installed
 # The dependencies that pyproject.toml declares, each at its lower bound.
 $(VENV)-oldest/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/python -m pip install --quiet -e . $(FOR_CONTRACT) \
+	$(INTERPRETED) $(@D)/bin/python -m pip install --quiet -e . $(FOR_CONTRACT) \
 		$$(sed -n '/^dependencies/{s/.*\[//;s/[]",]//g;s/>=/==/gp;}' pyproject.toml)
 	touch $@
 
 $(VENV)-newest/.installed: pyproject.toml
 	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=$(NEWEST_PYTHON) pip
-	$(@D)/bin/python -m pip install --quiet -e . $(FOR_CONTRACT)
+	$(@D)/bin/python -m pip install --quiet -e . $(FOR_CONTRACT) cython setuptools
 	touch $@
 
 $(VENV)/.search: $(VENV)/.installed
@@ -44,31 +52,51 @@ $(VENV)/.bench: $(VENV)/.search
 demo: install
 	$(BIN)/python examples/hello.py
 
-test: $(VENV)/.test
-	PATH="$$PATH:$(abspath $(VENV))/graphviz/bin" $(BIN)/python -m pytest $(ARGS)
+test: install $(VENV)/.test
+	PATH="$$PATH:$(abspath $(VENV))/graphviz/bin" $(BIN)/python -m pytest -n 3 --dist loadgroup $(ARGS)
+
+# The tests that patch or trace what is otherwise compiled, and those of the modules that have two forms.
+test-interpreted: $(VENV)/.installed
+	$(INTERPRETED) $(BIN)/python -m pytest -m 'interpreted or both_forms' $(ARGS)
 
 test-oldest: $(VENV)-oldest/.installed
-	$(VENV)-oldest/bin/python -m pytest tests/contract $(ARGS)
+	$(INTERPRETED) $(VENV)-oldest/bin/python -m pytest tests/contract $(ARGS)
 
 # conda-forge's Pythons lack some system calls, so it also runs the tests of what stands in for those.
 test-newest: $(VENV)-newest/.installed
-	$(VENV)-newest/bin/python -m pytest tests/awaiting tests/contract tests/ordinary tests/cluster/test_shared_memory.py \
-		tests/process/test_scripts.py tests/unit/test_threads.py $(ARGS)
+	$(VENV)-newest/bin/python $(BUILD)
+	$(VENV)-newest/bin/python -m pytest tests/contract tests/engine/dynamic tests/everyday tests/tasks \
+		tests/stress/test_sequential.py tests/transport/test_pipe.py tests/transport/test_service_threads.py tests/wire/test_plain_codec.py \
+		tests/cluster/test_shared_memory.py tests/backends/test_scripts.py tests/backends/test_main_module.py $(ARGS)
 
-lint: install
+lint: $(VENV)/.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The manual, with search and a generated reference, in build/docs. A broken link fails it.
+docs: $(VENV)/.installed
+	$(BIN)/mkdocs build
+
 # The search example's packages and models. Without them, its tests are skipped.
 models: $(VENV)/.search
 
-search: models
+search: install models
 	$(BIN)/python -m examples.search_service $(ARGS)
 
-bench: $(VENV)/.bench
+bench: install $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: install
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+# It builds a copy of the package with AddressSanitizer, which needs GCC. Warnings of failed allocations are expected.
+fuzz: $(VENV)/.installed
+	rm -rf build/fuzz/asyncdag
+	mkdir -p build/fuzz
+	tar -c --exclude='*.so' asyncdag tests/fuzz setup.py pyproject.toml README.md LICENSE | tar -x -C build/fuzz
+	cd build/fuzz && ASYNCDAG_INTERPRETED=0 ASYNCDAG_CFLAGS='-g -O1 -fsanitize=address' $(abspath $(BIN))/python $(BUILD)
+	cd build/fuzz && LD_PRELOAD=$$(gcc -print-file-name=libasan.so) PYTHONMALLOC=malloc \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=64 \
+		$(abspath $(BIN))/python -m tests.fuzz $(ARGS)

@@ -1,16 +1,72 @@
-"""Graphs of coroutine methods on Ray's asyncio actors, joined by direct links."""
+"""Graphs of coroutine methods on Ray's asyncio actors, joined by direct links.
 
-from ._actor.context import current, persist
-from ._actor.propagation import propagate
-from ._actor.scattering import scatter
-from ._caller.awaiting.nodes import resolve
-from ._caller.graphs.compiling import compile
-from ._caller.graphs.graphs import Graph
-from ._caller.graphs.metering import enable_prometheus
-from ._caller.handles.actors import Actor
-from ._caller.handles.handles import get_actor, kill, pool, stop
-from ._caller.handles.methods import batch, method
-from ._caller.handles.replicas import replicas
+Derive a class from `Actor`, start it with `.remote()`, and await its methods. To chain methods, bind them in a function
+and `compile` that function. Values then go straight from actor to actor, and Ray only starts and places the actors.
+
+```python
+import asyncdag
+
+
+class Text(asyncdag.Actor):
+    async def split(self, text):
+        return text.split()
+
+    async def count(self, words):
+        return len(words)
+
+
+first, second = Text.remote(), Text.remote()
+async with asyncdag.compile(lambda text: second.count.bind(first.split.bind(text))) as graph:
+    print(await graph.execute("one two three"))
+```
+
+```text
+3
+```
+
+A *node* is one bound method call in a graph. An *execution* is one `graph.execute`, and an *attempt* is one try at an
+execution. A *call* is one run of a method, on a *loop*: an actor's default event loop, or a concurrency group's. A
+*link* connects two loops. A *scope* holds the remote objects that some executions share (see `open_state`).
+
+- Starting and ending: `run`, `init`, `shutdown`.
+- Actors: `Actor`, `method`, `batch`, `get_actor`, `stop`, `kill`, and `empty` for large arrays.
+- Several actors as one: `pool` and `replicas` (a call runs on one of them), or `mesh`, `scatter` and `current_mesh` (a
+  call runs on all of them).
+- Graphs: `compile`, `Graph`, `resolve`, `Return`.
+- The running call's context: `current`, `persist`, `propagate`.
+- Shared state: `open_state`, `current_state`, `when`, `IncrementalIndex`.
+- Monitoring: `enable_prometheus`, `enable_opentelemetry`, and `compiled`, which tells whether the C extensions run.
+- Errors: `Error` and its subclasses. A method's own exception is raised as itself.
+
+**For a reader of the source.** Every module but `pytest_plugin` is private. Each layer imports only those that are
+listed before it, and each package's `__init__.py` explains its model.
+
+- `_errors`, `_loader`, `_parts`, `_weak`: exceptions, the choice of compiled or interpreted modules, the registry of
+  the process's mutable state, and a table of weak references.
+- `_wire`: how values, failures and messages are encoded, and flow control. It does no I/O.
+- `_plan`: traces a function into a plan, which is a checked graph as data. It does no I/O.
+- `_interfaces`: what the other layers need of a backend.
+- `_transport`: links, over sockets, with shared memory for large buffers.
+- `_runtime`: what both callers and actors run: edges, concurrency limits, streams and the running call's context.
+- `_worker`: the inside of an actor: its loops, calls and batches.
+- `_observe`: diagrams, statistics and traces.
+- `_backends`: Ray, and the local backend, which runs actors on threads.
+- `_engine`: the caller's side: executions, attempts and recovery from faults.
+- `_pool`: a pool's members, and the choice among them.
+- `_api`: the objects that users hold: actor classes, handles and graphs. Start reading here.
+- `_mesh`, `_state`: meshes, and remote objects.
+- `_session`: `init` and `shutdown`, which create and destroy the state of all the other layers.
+"""
+
+from ._loader import compiled  # isort: skip
+from ._api.actor import Actor
+from ._api.decorators import batch, method
+from ._api.graphs.compiler import compile
+from ._api.graphs.graph import Graph
+from ._api.graphs.metrics import enable_prometheus
+from ._api.handles import get_actor, kill, pool, stop
+from ._api.replicas import replicas
+from ._engine.dynamic.nodes import resolve
 from ._errors import (
     ActorDiedError,
     BrokenStateError,
@@ -22,14 +78,17 @@ from ._errors import (
     RecoveryFailed,
     Return,
 )
-from ._mesh.launching import mesh
+from ._mesh.launcher import mesh
 from ._mesh.ranks import current_mesh
 from ._observe.telemetry import enable_opentelemetry
+from ._runtime.context import current, persist
+from ._runtime.propagation import propagate
 from ._session import init, run, shutdown
 from ._state.guards import when
 from ._state.index import IncrementalIndex
-from ._state.proxies import current_state, open_state
-from ._transport.empty import empty
+from ._state.proxy import current_state, open_state
+from ._transport.shm.empty import empty
+from ._worker.scatter import scatter
 
 __all__ = [
     "Actor",
@@ -46,6 +105,7 @@ __all__ = [
     "Return",
     "batch",
     "compile",
+    "compiled",
     "current",
     "current_mesh",
     "current_state",

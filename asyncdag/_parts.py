@@ -1,6 +1,11 @@
-"""Where lower layers find the process's mutable state, none of which is in a module's globals.
+"""`parts`, the registry in which every layer finds the process's mutable state.
 
-`_session.py` owns the table: it puts a session's parts there, and takes them out again.
+Modules keep their state here and not in their own globals, so that `shutdown` and a forked child can drop it. A *part*
+is one object, looked up by its class, as in `parts[Backend]`. There are two kinds:
+
+- A session part exists from `init` to `shutdown`. `_session.py` adds these parts and removes them again. Looking one up
+  outside a session raises `RuntimeError`.
+- A process part derives from `ProcessPart`. It is created at the first lookup, and outlives sessions.
 """
 
 from __future__ import annotations
@@ -12,14 +17,14 @@ T = TypeVar("T")
 
 
 class ProcessPart:
-    """A part that outlives sessions. It is made on first use."""
+    """Base class of the parts that outlive sessions. `parts` creates each on first use, with no arguments."""
 
 
 class Parts(dict[type, object]):
-    """One object for each class."""
+    """Maps a class to the process's one instance of that class."""
 
     absence = "asyncdag has been shut down. Call asyncdag.init() and make new actors."
-    """Why a session's parts are not there."""
+    """The error message for a lookup of a missing session part. A forked child replaces the message."""
 
     if TYPE_CHECKING:
 

@@ -1,4 +1,8 @@
-"""Puts the layers together. A session owns their mutable state, from `init` to `shutdown`."""
+"""`init`, `shutdown` and `run`, and the session that they start and end.
+
+A session lasts from `init` to `shutdown`. It creates each layer's mutable state and registers it in `parts`, where the
+lower layers look it up. This is the top layer, and the only one that chooses a backend.
+"""
 
 from __future__ import annotations
 
@@ -9,24 +13,25 @@ import threading
 from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 
-from ._caller.deployments.diagnosis import MeshPort
-from ._caller.deployments.endpoints import Endpoints
-from ._caller.executions.scopes import SharedState
-from ._caller.handles.stopping import Inventory
-from ._caller.pools.directory import Directories
-from ._caller.pools.pools import Pools
-from ._codec.failures import Failure
-from ._codec.values import Picklers
-from ._graph.foreign import ForeignGraphs
+from ._api.inventory import Inventory
+from ._engine.deadlocks.watch import DeadlockWatch
+from ._engine.deployments.diagnosis import MeshPort
+from ._engine.deployments.endpoint import Endpoints
+from ._engine.scopes import SharedState
 from ._interfaces import Backend, SessionStarter
 from ._parts import ProcessPart, parts
-from ._protocol.addresses import MESH_PORT, OWNER_PORT
-from ._state.finding import OwnerPort, StateService
+from ._plan.foreign import ForeignGraphs
+from ._pool.directory import Directories
+from ._pool.pool import Pools
+from ._state.state_service import OwnerPort, StateService
 from ._transport import service, settings
-from ._transport.hubs import Hubs
-from ._transport.listeners import Listeners
-from ._transport.pools import Budget, ProcessPool
-from ._transport.segments import Segments
+from ._transport.hub import Hubs
+from ._transport.listener import Listeners
+from ._transport.shm import forks
+from ._transport.shm.pools import ProcessSegmentPool, SegmentBudget
+from ._wire.addresses import MESH_PORT, OWNER_PORT
+from ._wire.failures import Failure
+from ._wire.values import Picklers
 
 T = TypeVar("T")
 
@@ -35,6 +40,8 @@ _FORKED = "This process was forked after asyncdag.init, so it cannot use asyncda
 
 
 class Session:
+    """Owns the backend and the mutable state of every layer, from `init` to `shutdown`."""
+
     def __init__(self, backend: Backend, options: Mapping[str, object]) -> None:
         self.backend = backend
         self.options = options
@@ -56,8 +63,11 @@ class Session:
             StateService: self._state,
         }
         parts.update(self._parts)
+        self._deadlocks = DeadlockWatch(self._hubs)
+        service.tickers().add(self._deadlocks)
 
     def close(self) -> None:
+        """Close the graphs and stop the actors, and then take down the layers that they needed. This blocks."""
         inventory = self.inventory
         try:
             inventory.stop(list(inventory.graphs), list(inventory.actors.values()) if self.backend.connected() else ())
@@ -67,20 +77,21 @@ class Session:
             self._directories.close()
             for endpoint in self._endpoints.all():
                 endpoint.mark_dead(Failure.died(endpoint.spec.name, "asyncdag was shut down"))
+            service.tickers().discard(self._deadlocks)
             self._hubs.close()
             service.cancel_all()
             self.backend.close()
-            self._withdraw()
+            self._unregister_parts()
 
     def disown(self) -> None:
-        """In a forked child: leave the actors, the links and the backend to the parent."""
+        """Abandon the session in a forked child, without disturbing the parent's actors, links or backend."""
         self._hubs.disown()
         for listener in parts[Listeners].snapshot():
             listener.disown()
         self.backend.disown()
-        self._withdraw()
+        self._unregister_parts()
 
-    def _withdraw(self) -> None:
+    def _unregister_parts(self) -> None:
         for kind in self._parts:
             del parts[kind]
 
@@ -91,41 +102,92 @@ class Sessions(ProcessPart):
     def __init__(self) -> None:
         self.active: Session | None = None
         self.implicit_options: dict[str, Any] = {}
-        """What `init` is given when nothing has called it. The pytest plugin sets them."""
+        """The options for an implicit `init`, such as the first `.remote()` makes. The pytest plugin sets them."""
         self.lock = threading.RLock()
-        self.parents: list[object] = []
-        """In a forked child, what was the parent's. Freeing it could run finalisers that disturb the parent."""
+        self.inherited: list[object] = []
+        """In a forked child, the parent's state. It is kept alive, because its finalisers could disturb the parent."""
 
     def is_connected(self) -> bool:
         return (session := self.active) is not None and session.backend.connected()
 
     def ensure(self) -> None:
+        """Call `init` with the implicit options, unless there is a session whose backend is still connected."""
         if self.is_connected():
             return
-        if service.is_here():  # starting and ending both wait for these threads
+        # Both `init` and `shutdown` wait for the library's own threads, so calling them from one would deadlock.
+        if service.is_here():
             raise RuntimeError("asyncdag has been shut down, or Ray has.")
         init(**self.implicit_options)
 
-    def before_fork(self) -> None:
-        parts[Segments].forks += 1
-
     def in_forked_child(self) -> None:
-        """Threads do not survive a fork, so the child must wait for none, and hold no lock of theirs."""
+        """Reset this process's state after a fork.
+
+        Threads do not survive a fork, so the child must not wait for any of them, or use a lock that one of them may
+        have held.
+        """
         self.lock = threading.RLock()
         service.PROCESS = service.new_process_name()
-        self.parents += [parts.pop(kind, None) for kind in (*service.THREADS, Budget, ProcessPool)]
+        self.inherited += [parts.pop(kind, None) for kind in (*service.THREADS, SegmentBudget, ProcessSegmentPool)]
         if (session := self.active) is not None:
             self.active = None
-            self.parents.append(session)
+            self.inherited.append(session)
             session.disown()
             parts.absence = _FORKED
 
 
 def init(*, local: bool | None = None, **ray_init_options: Any) -> None:
-    """Use the Ray that is initialised; else join `address` or `RAY_ADDRESS`; else start one that listens on loopback.
+    """Start asyncdag in this process.
 
-    With `local=True`, actors run on threads of this process instead. Repeating `init` does nothing, unless its options
-    conflict with the first, which raises `RuntimeError`. It blocks, for some seconds if it starts Ray.
+    Calling `init` is optional, since `run` and the first `.remote()` call it if nothing has. It blocks, for some
+    seconds if it starts Ray, so a server should call it before it serves. Calling it again does nothing, unless the
+    options conflict.
+
+    It takes the first of these that applies:
+
+    - the Ray that is already initialised in this process;
+    - the cluster at `address`, or else at the environment variable `RAY_ADDRESS`;
+    - a new Ray of its own, which listens on loopback only and makes no outward request.
+
+    Set these environment variables before `init`. An actor takes its creator's values, unless it has its own.
+
+    - `ASYNCDAG_POLL_US`: for how many microseconds a loop polls after traffic. The default is 200, and 0 turns polling
+      off.
+    - `ASYNCDAG_SHM_BYTES`: the cap on the shared memory that one process lends to others. The default is a quarter of
+      the machine's or the cgroup's memory, and 0 turns shared memory off.
+    - `ASYNCDAG_SILENCE_S`: after how many seconds a silent link counts as lost. The default is 30, and the least is 3.
+    - `ASYNCDAG_PORTS`: the TCP ports that actors may listen on, such as `20000-20099`. The default is any free port.
+
+    `ASYNCDAG_INTERPRETED` is different: a process reads it when it imports asyncdag, so give it to actors through
+    `runtime_env`. With 1, the process leaves the C extensions unused, and a debugger can step through all of the
+    library. During an installation, 1 builds no extensions, and 0 makes a failure to build them an error.
+
+    Args:
+        local: If true, use no Ray, and run actors on threads of this process. This suits tests and debuggers.
+        **ray_init_options: Passed to `ray.init`, such as `address`, `num_cpus` or `runtime_env`. The `namespace` of
+            named actors is `"asyncdag"` by default. A Ray that is already initialised keeps its own.
+
+    Raises:
+        RuntimeError: `init` has already run with other options, or this process was forked after `init`.
+        Error: The address is Ray Client's (`ray://`), which cannot give direct links to actors.
+
+    Example:
+        ```python
+        import asyncdag
+
+        asyncdag.init(local=True)  # On a cluster: asyncdag.init(address="auto")
+
+
+        class Greeter(asyncdag.Actor):
+            async def greet(self):
+                return "hello"
+
+
+        print(await Greeter.remote().greet())
+        ```
+
+        ```text
+        hello
+        ```
     """
     options = {name: value for name, value in {"local": local, **ray_init_options}.items() if value is not None}
     sessions = parts[Sessions]
@@ -135,11 +197,12 @@ def init(*, local: bool | None = None, **ray_init_options: Any) -> None:
         if sessions.active is not None:
             _check_repeat(sessions.active.options, options)
             return
-        if any(isinstance(parent, Session) for parent in sessions.parents):
+        if any(isinstance(parent, Session) for parent in sessions.inherited):
             raise RuntimeError(_FORKED)
-        settings.exported()
+        settings.exported()  # Raises if an environment variable is malformed.
         service.loop()
-        service.loop(service.Blocking)  # now, as `shutdown` may need it at exit, when no thread can start
+        # Start this thread in advance: `shutdown` may need it at interpreter exit, when no new thread can start.
+        service.loop(service.Blocking)
         namespace = ray_init_options.get("namespace") or _NAMESPACE
         if local:
             from ._backends.local import LocalBackend
@@ -150,10 +213,11 @@ def init(*, local: bool | None = None, **ray_init_options: Any) -> None:
 
             backend = RayBackend(ray_init_options, namespace, init)
         sessions.active = Session(backend, {"local": False, "namespace": namespace, **options})
-        atexit.register(shutdown)  # after Ray's own, so that it runs first
+        atexit.register(shutdown)  # Registered after Ray's own exit handler, so that it runs before Ray's.
 
 
 def _check_repeat(first: Mapping[str, object], again: Mapping[str, object]) -> None:
+    """Raise if a repeated `init` was given an option that differs from the running session's."""
     for name, value in again.items():
         if first.get(name) != value:
             before = f"{name}={first[name]!r}" if name in first else f"no {name}"
@@ -164,12 +228,44 @@ def _check_repeat(first: Mapping[str, object], again: Mapping[str, object]) -> N
 
 
 def shutdown() -> None:
-    """Close this process's graphs and stop its actors, detached ones aside. End Ray if `init` started it.
+    """Close this process's graphs, stop the actors that it made, and end Ray if `init` started it.
 
-    It blocks. An actor that takes over 5 s to finish its calls and its lifespan is killed.
+    Detached actors are left running. Each other actor has 5 seconds to finish its calls and leave its `lifespan`, and
+    is then killed. On Ray, `shutdown` then waits, for 5 more seconds at most, until what the actors printed has been
+    shown.
+
+    This function blocks. It runs by itself when the process exits, and does nothing if asyncdag is not running. `init`
+    may be called again afterwards.
+
+    Example:
+        ```python
+        import contextlib
+
+        import asyncdag
+
+
+        class Database(asyncdag.Actor):
+            @contextlib.asynccontextmanager
+            async def lifespan(self, group):
+                yield
+                print("disconnected")
+
+            async def ping(self):
+                return "pong"
+
+
+        database = Database.remote()
+        print(await database.ping())
+        asyncdag.shutdown()
+        ```
+
+        ```text
+        pong
+        disconnected
+        ```
     """
     sessions = parts[Sessions]
-    with sessions.lock:
+    with service.unhosted(), sessions.lock:
         if sessions.active is not None:
             atexit.unregister(shutdown)
             try:
@@ -179,7 +275,35 @@ def shutdown() -> None:
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine on uvloop, between `init` and `shutdown` unless `init` has been called already."""
+    """Start asyncdag, run a coroutine on uvloop, and shut asyncdag down.
+
+    If `init` has already been called, `run` calls neither `init` nor `shutdown`. Like `asyncio.run`, it cannot be
+    called from a running loop, so in a notebook use top-level `await`. Using `run` is optional: asyncdag works on any
+    asyncio loop, in any thread.
+
+    Args:
+        coroutine: The program's main coroutine.
+
+    Returns:
+        The coroutine's result.
+
+    Example:
+        ```py
+        import asyncdag
+
+
+        class Greeter(asyncdag.Actor):
+            async def greet(self, name):
+                return f"Hello, {name}"
+
+
+        async def main():
+            print(await Greeter.remote().greet("world"))
+
+
+        asyncdag.run(main())
+        ```
+    """
     import uvloop
 
     if parts[Sessions].is_connected():
@@ -189,9 +313,10 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
         return uvloop.run(coroutine)
     finally:
         with contextlib.suppress(AttributeError, RuntimeError):
-            coroutine.close()  # if `init` failed, it never started
+            coroutine.close()  # If `init` failed, this avoids a warning that the coroutine was never awaited.
         shutdown()
 
 
 parts[SessionStarter] = parts[Sessions]
-os.register_at_fork(before=parts[Sessions].before_fork, after_in_child=parts[Sessions].in_forked_child)
+os.register_at_fork(before=forks.before, after_in_parent=forks.in_parent, after_in_child=forks.in_child)
+os.register_at_fork(after_in_child=parts[Sessions].in_forked_child)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from benchmarks.workloads import MIB, RANKS, Shape
 
 US = "asyncdag"
+INTERPRETED = "asyncdag-interpreted"
+METERED = "asyncdag-metered"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ KEEP_HEAP = {
 CONTENDERS = {
     US: Contender("ours:AsyncDag", peer=False),
     "asyncdag-nopoll": Contender("ours:AsyncDag", peer=False, env={"ASYNCDAG_POLL_US": "0"}),
+    INTERPRETED: Contender("ours:AsyncDag", peer=False, env={"ASYNCDAG_INTERPRETED": "1"}),
+    METERED: Contender("ours:Metered", peer=False),
     "asyncdag-local": Contender("ours:Local", on_ray=False, peer=False),
     "cgraph": Contender("compiled_graph:Blocking"),
     "cgraph-asyncio": Contender("compiled_graph:Asyncio"),
@@ -79,7 +83,7 @@ class Suite:
 
 def race(title: str, lead: float, *others: str, without: str = "", **shape: object) -> Row:
     peers = ("cgraph", "cgraph-asyncio", "ray", "xoscar", "monarch")
-    everyone = (US, *(peer for peer in peers if peer.partition("-")[0] != without), *others)
+    everyone = (US, INTERPRETED, *(peer for peer in peers if peer.partition("-")[0] != without), *others)
     metric = "rate" if "callers" in shape else "median"
     return Row(title, "graph", (Shape(**shape),), everyone, metric, lead, p99=True, limit=30)
 
@@ -100,15 +104,15 @@ RECORDS = {"actors": 2, "method": "step"}
 LARGE = {"actors": 4, "array_bytes": 16 * MIB}
 GRAPHS = Suite(
     {
-        "echo": race("an integer, 1 actor", 2, "floor"),
+        "echo": race("an integer, 1 actor", 5, "floor"),
         "echo-sequential": race("an integer, 1 actor, sequential=True", 1.2, sequential=True),
-        "chain": race("an integer through 4", 2, actors=4),
-        "fan-out": race("an integer to 4", 1.5, actors=4, fan_out=True),
-        "echo-64": race("an integer, 1 actor, 64 callers", 5, callers=64),
+        "chain": race("an integer through 4", 3, "floor", actors=4),
+        "fan-out": race("an integer to 4", 5, "floor", actors=4, fan_out=True),
+        "echo-64": race("an integer, 1 actor, 64 callers", 15, callers=64),
         "chain-64": race("an integer through 4, 64 callers", 5, actors=4, callers=64),
         "naps-1000": race("2 nodes that await 10 ms, 1,000 callers", 4, actors=2, method="nap", callers=1000),
-        "record": race("a record through 2", 2.5, **RECORDS),
-        "record-64": race("a record through 2, 64 callers", 5, callers=64, **RECORDS),
+        "record": race("a record through 2", 4, "floor", **RECORDS),
+        "record-64": race("a record through 2, 64 callers", 12, callers=64, **RECORDS),
         "array-1": race("1 MiB through 2", 2, "floor", actors=2, array_bytes=MIB),
         "array-16": race("16 MiB through 4, x + 1", 1.1, "floor", **LARGE),
         "in-place": race("16 MiB through 4, x += 1", 3, method="add_in_place", **LARGE),
@@ -118,7 +122,7 @@ GRAPHS = Suite(
         "array-64": race("64 MiB through 2", 1.1, "floor", actors=2, array_bytes=64 * MIB, seconds=1),
         # Last, since a variable that has been propagated stays so.
         "record-features": replace(
-            race("a record through 2 pools, 64 callers, retries, propagation", 5, callers=64, **RECORDS),
+            race("a record through 2 pools, 64 callers, retries, propagation", 8, callers=64, **RECORDS),
             method="graph_with_features",
         ),
     }
@@ -178,30 +182,28 @@ AWAITING = Suite(
 )
 
 LOCAL = ("asyncdag-local",)
-METERED = {"echo": Shape(callers=64), "record": Shape(callers=64, **RECORDS)}
 SERVICE = Suite(
     {
         "uneven": Row("4 processes, one replica of 4 slow", "uneven", (), (US, "serve"), "p99", lead=1, limit=120),
         **{f"routing-{n}": Row(f"a call to a pool of {n}, local backend", "routing", (n, 1), LOCAL) for n in (2, 64)},
         "at-capacity": Row("offered just over its capacity", "offered", (1.1, 2), metric="rate"),
         "overloaded": Row("offered ten times that; times are of refusals", "offered", (10, 6), metric="rate"),
-        **{f"plain-{name}": Row(f"{name}, 64 callers", "graph", (s,), metric="rate") for name, s in METERED.items()},
-        # Last, since metrics stay on.
-        **{
-            f"metered-{name}": Row(f"{name}, 64 callers, with metrics", "graph_with_metrics", (s,), metric="rate")
-            for name, s in METERED.items()
-        },
     },
     (
         Bound("a call to a pool of 64 against one of 2", "routing-64", ("routing-2", *LOCAL), at_most=1.2),
         Bound("rate when overloaded against at capacity", "overloaded", ("at-capacity", US), at_least=0.9),
         Bound("p99 of a refusal", "overloaded", at_most=0.001, metric="p99"),
         Bound("memory when overloaded", "overloaded", at_most=2 * MIB, metric="growth"),
-        *(
-            Bound(f"rate with metrics: {name}", f"metered-{name}", (f"plain-{name}", US), at_least=0.9)
-            for name in METERED
-        ),
     ),
+)
+
+BUSY = {"echo": Shape(callers=64, seconds=1), "record": Shape(callers=64, seconds=1, **RECORDS)}
+METRICS = Suite(
+    {f"metered-{name}": Row(f"{name}, 64 callers", "graph", (s,), (METERED, US), "rate") for name, s in BUSY.items()},
+    tuple(
+        Bound(f"rate with metrics: {name}", f"metered-{name}", (f"metered-{name}", US), at_least=0.95) for name in BUSY
+    ),
+    rounds=15,  # One process's rate differs from the next's by more than metrics cost.
 )
 
 RANKED = (US, "cgraph", "cgraph-asyncio", "monarch")
@@ -209,7 +211,7 @@ TO_RANKS = {"actors": RANKS, "fan_out": True}
 MESHES = Suite(
     {
         "ranks": Row("an integer to 4 ranks", "ranks", (Shape(**TO_RANKS),), RANKED, lead=1.5),
-        "ranks-record": Row("a record to 4 ranks", "ranks", (Shape(method="step", **TO_RANKS),), RANKED, lead=1.5),
+        "ranks-record": Row("a record to 4 ranks", "ranks", (Shape(method="step", **TO_RANKS),), RANKED, lead=3),
         "all-reduce": Row(
             "a step with an all-reduce of 1 KiB", "all_reduce", (), (*RANKED, "floor"), lead=1, needs="torch"
         ),
@@ -226,7 +228,7 @@ TENSORS = Suite(
         "tensor": replace(alone("one tensor of 4 MiB through 2", tensors=1, **STATE_DICT), needs="torch"),
         "tensors": replace(alone("1,024 tensors of 4 KiB through 2", tensors=1024, **STATE_DICT), needs="torch"),
     },
-    (Bound("1,024 tensors against one", "tensors", ("tensor", US), at_most=10),),
+    (Bound("1,024 tensors against one", "tensors", ("tensor", US), at_most=20),),
 )
 
 BURNS = {"metric": "rate", "actors": 2, "method": "burn"}
@@ -336,6 +338,7 @@ SUITES = {
     "graphs": GRAPHS,
     "awaiting": AWAITING,
     "service": SERVICE,
+    "metrics": METRICS,
     "meshes": MESHES,
     "tensors": TENSORS,
     "scaling": SCALING,

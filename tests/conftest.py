@@ -1,12 +1,35 @@
 """What every package of tests shares."""
 
+import importlib.machinery
+import pathlib
 import re
 import uuid
 
 import pytest
 
+import asyncdag
+
 _KEYWORD = "backend:local"
+_INCLUDE = re.compile(r'^include "(.+)"$', re.MULTILINE)
 _THE_WORD = re.compile(r"(?<![^\s(])local(?![^\s)])", re.IGNORECASE)
+
+
+def pytest_report_header():
+    return f"asyncdag: {'compiled' if asyncdag.compiled else 'interpreted'}"
+
+
+def pytest_sessionstart():
+    """Refuse to test an extension that is older than its source."""
+    suffix = importlib.machinery.EXTENSION_SUFFIXES[0]
+    for extension in pathlib.Path(asyncdag.__file__).parent.rglob(f"*{suffix}") if asyncdag.compiled else ():
+        stem = extension.with_name(extension.name.removesuffix(suffix))
+        if (pyx := stem.with_suffix(".pyx")).exists():
+            sources = [pyx, *(pyx.parent / name for name in _INCLUDE.findall(pyx.read_text()))]
+        else:
+            sources = [stem.with_suffix(".py"), stem.with_suffix(".pxd")]
+        for source in sources:
+            if not source.exists() or source.stat().st_mtime >= extension.stat().st_mtime + 1:
+                raise pytest.UsageError(f"{source} has changed since it was compiled. Run `make`.")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -17,8 +40,21 @@ def pytest_collection_modifyitems(config, items):
     """
     config.option.keyword = _THE_WORD.sub(_KEYWORD, config.option.keyword)
     for item in items:
-        if hasattr(item, "callspec") and item.callspec.params.get("backend") == "local":
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if config.pluginmanager.hasplugin("xdist"):  # One worker runs all the tests that share a backend.
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.relative_to(config.rootpath)}-{backend}"))
+        if backend == "local":
             item.extra_keyword_matches.add(_KEYWORD)
+        if asyncdag.compiled and item.get_closest_marker("interpreted"):
+            item.add_marker(pytest.mark.skip(reason="patches or traces code that is compiled"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Escape the lone surrogates that some tests log, as xdist's workers cannot send them."""
+    report = yield
+    report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
+    return report
 
 
 @pytest.fixture

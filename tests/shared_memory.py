@@ -6,7 +6,7 @@ import pathlib
 import numpy as np
 import pytest
 
-from asyncdag._transport import mappings
+from asyncdag._transport.shm import mappings
 
 MIB = 2**20
 

@@ -1,10 +1,16 @@
-"""The in-process backend: each actor loop is a thread. Values are pickled and take real links all the same."""
+"""The local backend, which runs each actor loop as a thread of the calling process.
+
+Values are still pickled and still cross real links, so a program behaves as it would on Ray. This module also imitates
+the Ray features that programs rely on: restarts, named actors, `.remote()` calls, and stopping an actor when its last
+strong reference is dropped.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import concurrent.futures
 import contextlib
+import itertools
 import secrets
 import shutil
 import sys
@@ -12,25 +18,30 @@ import tempfile
 import threading
 import types
 import weakref
-from collections.abc import Awaitable, Callable, Generator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
-from .._actor.processes import ActorProcess
-from .._codec.names import CachedFunction, has_name
-from .._codec.payloads import Payload
-from .._codec.values import ValuePickler, restore
-from .._graph.foreign import ForeignGraphs
-from .._graph.placeholders import Placeholder
-from .._graph.specs import ActorSpec
-from .._interfaces import ActorConfig, ActorRef, Backend, Gone
+from .._interfaces import ActorConfig, ActorRef, Backend, Gone, RemoteCall
 from .._parts import parts
+from .._plan.foreign import ForeignGraphs
+from .._plan.placeholders import Placeholder
+from .._plan.specs import ActorSpec
+from .._runtime.context import CURRENT
 from .._transport import service
+from .._wire.failures import Failure
+from .._wire.names import CachedFunction, has_name
+from .._wire.payloads import Payload, own
+from .._wire.values import ValuePickler, restore
+from .._worker.actor_process import ActorProcess
+from .._worker.arguments import with_values
+from .._worker.sequencer import Sequencer, Ticket
 
 T = TypeVar("T")
 
 _JOIN_SECONDS = 1.0
+"""How long `LocalBackend.close` waits, in total, for the actors' threads to end."""
 
-# Ray's actor options, so that a mistake which Ray would refuse does not pass here.
+# The actor options that Ray accepts. Any other is refused here too, so that local tests catch the mistake.
 _OPTIONS = frozenset(
     """accelerator_type allow_out_of_order_execution enable_task_events enable_tensor_transport fallback_strategy
     get_if_exists label_selector lifetime max_pending_calls max_restarts max_task_retries memory name namespace num_cpus
@@ -40,7 +51,11 @@ _OPTIONS = frozenset(
 
 
 class _Pickler(ValuePickler):
-    """Classes, code and modules are the same objects on both sides. What a function closes over is copied."""
+    """The pickler for values that stay within this process.
+
+    Classes, modules and functions without a closure arrive as the very same objects. A function with a closure arrives
+    as a new function, which shares the original's code and globals but has copies of the closure variables.
+    """
 
     def reduce_other(self, value: Any) -> object:
         if parts[ForeignGraphs].is_foreign(value):
@@ -51,36 +66,56 @@ class _Pickler(ValuePickler):
             return NotImplemented
         if not isinstance(value, types.FunctionType) or not value.__closure__:
             return self.carry(value)
-        cells = [cell.cell_contents for cell in value.__closure__]
-        return _open_function, (_Carried(value),), cells, None, None, _close_function
+        contents = [cell.cell_contents for cell in value.__closure__]
+        # Use one `_BlankCell` for each original cell, so that functions which share a variable still share its copy.
+        blanks = tuple(self.scratch.setdefault(id(cell), _BlankCell()) for cell in value.__closure__)
+        return _make_function, (_Carried(value), blanks), contents, None, None, _fill_closure
+
+
+class _BlankCell:
+    """Unpickles as a new, empty closure cell."""
+
+    def __reduce__(self) -> tuple[Callable[[], types.CellType], tuple[()]]:
+        return _new_cell, ()
+
+
+def _new_cell() -> types.CellType:
+    return types.CellType()
 
 
 class _Carried:
+    """Wraps a function so that it is carried beside the pickle by identity, without its closure being copied again."""
+
     def __init__(self, value: object) -> None:
         self.value = value
 
 
-def _open_function(carried: _Carried) -> Any:
+def _make_function(carried: _Carried, cells: tuple[types.CellType, ...]) -> Any:
+    """Return a copy of the carried function that has `cells` as its closure.
+
+    The cells are still empty. `_fill_closure` fills them later, because their contents may refer to the function
+    itself.
+    """
     original: Any = carried.value
-    cells = tuple(types.CellType() for _ in original.__closure__)
     function = types.FunctionType(original.__code__, original.__globals__, None, original.__defaults__, cells)
     function.__kwdefaults__, function.__qualname__ = original.__kwdefaults__, original.__qualname__
     vars(function).update(vars(original))
     return function
 
 
-def _close_function(function: Any, contents: list[Any]) -> None:
+def _fill_closure(function: Any, contents: list[Any]) -> None:
     for cell, content in zip(function.__closure__, contents, strict=True):
         cell.cell_contents = content
 
 
-class _Life:
-    """The threads of one life of an actor."""
+class _Incarnation:
+    """One incarnation of a local actor: its `ActorProcess`, and a thread for each of its loops."""
 
     def __init__(self, actor: _Actor) -> None:
         self.process = ActorProcess(actor.config, LocalRef(actor, is_weak=True), lambda: actor.kill("it exited", False))
         self._actor = actor
         self.over: concurrent.futures.Future[None] = concurrent.futures.Future()
+        """Resolved when this incarnation is killed, which makes each of its threads exit."""
         self.threads: list[threading.Thread] = []
         self._start(None)
 
@@ -93,8 +128,16 @@ class _Life:
         self.threads.append(thread)
 
     async def _serve(self, group: str | None) -> None:
+        """Run the loop of one concurrency group until the incarnation ends. This is the main coroutine of each thread.
+
+        The default loop (`group` is `None`) first runs the actor's `__init__`, and then starts the other threads.
+        """
         process = self.process
+        self._actor.backend.incarnations[asyncio.get_running_loop()] = process.incarnation
         if group is None:
+            await self._actor.wait_for(self._actor.config.references.values())
+            if self.over.done():
+                return
             process.construct()
             for other in process.spec.limits:
                 if other is not None:
@@ -104,11 +147,11 @@ class _Life:
                 process.adopt(group)
                 await service.wait(self.over)
         except RuntimeError:
-            if not self.over.done():  # otherwise the backend was shut down while `__init__` ran
+            if not self.over.done():  # Otherwise the error means that the backend was shut down during `__init__`.
                 raise
         finally:
             if not self.over.done():
-                self._actor.kill("one of its loops has ended", restart=True, life=self)
+                self._actor.kill("one of its loops has ended", restart=True, incarnation=self)
             process.abort()
             if group in process.loops:
                 process.loops[group].resources.hub.close()
@@ -119,47 +162,124 @@ class _Life:
 
 
 class _Actor:
+    """The state of a local actor that outlives its incarnations. It plays the part of Ray's record of an actor."""
+
     def __init__(self, backend: LocalBackend, config: ActorConfig, restarts: int) -> None:
         self.id = secrets.token_hex(8)
         self.config = config
         self.death: str | None = None
-        self._backend = backend
-        self._restarts = restarts
+        """Why the actor died permanently, or `None` if it is running or restarting."""
+        self.backend = backend
+        self._max_restarts, self.restarts = restarts, 0
         self.notes: dict[str, str] = {}
         self.submitted: set[concurrent.futures.Future[Payload]] = set()
-        self.life = _Life(self)
+        """The `.remote()` calls that have not finished."""
+        self._waits: set[concurrent.futures.Future[None]] = set()
+        self._sequencers: dict[tuple[str, str | None], Sequencer] = {}
+        self._numbers = itertools.count(1)
+        self.incarnation = _Incarnation(self)
 
-    def kill(self, reason: str, restart: bool, life: _Life | None = None) -> None:
-        with self._backend.lock:
-            if self.death is not None or life not in (None, self.life):
+    async def wait_for(self, references: Iterable[Any]) -> None:
+        """Wait until every `LocalFuture` in `references` is done, or until the actor has died permanently."""
+        for reference in references:
+            self._waits.add(wait := concurrent.futures.Future[None]())
+            try:
+                reference.future.add_done_callback(lambda _, wait=wait: service.resolve(wait, None))
+                if self.death is None:
+                    await service.wait(wait)
+            finally:
+                self._waits.discard(wait)
+
+    async def serve(self, call: RemoteCall, caller: str) -> Payload:
+        """Run one `.remote()` call, keeping it in order with the same caller's other calls if the call requires that.
+
+        This runs on the background loop, which starts tasks in the order in which the calls were made. So calls can be
+        numbered as they arrive, and none has to wait for an earlier call that is still on its way.
+        """
+        if not call.is_ordered:
+            return await self._run(call, None)
+        key = caller, call.group
+        sequencer = self._sequencers.setdefault(key, Sequencer())
+        try:
+            with sequencer.arrive(next(self._numbers), previous=0) as ticket:
+                return await self._run(call, ticket)
+        finally:
+            if sequencer.is_idle and self._sequencers.get(key) is sequencer:
+                del self._sequencers[key]
+
+    async def _run(self, call: RemoteCall, ticket: Ticket | None) -> Payload:
+        await self.wait_for(call.references)
+        if call.references and self.death is not None:
+            raise Failure.died(self.config.spec.name, self.death).error()
+        values = [*map(_value_of, cast(Sequence[LocalFuture], call.references))]
+        return await call.function(self.incarnation.process, ticket, values, *call.args)
+
+    def kill(self, reason: str, restart: bool, incarnation: _Incarnation | None = None) -> None:
+        """End the current incarnation, and either start another or record `reason` as the cause of a permanent death.
+
+        The actor restarts only if `restart` is true, it has a restart left, and neither its `__init__` nor a lifespan
+        has failed. If `incarnation` is given and has already been replaced, nothing happens.
+        """
+        with self.backend.lock:
+            if self.death is not None or incarnation not in (None, self.incarnation):
                 return
-            old = self.life
+            old = self.incarnation
             old.process.sever()
-            if restart and self._restarts and old.process.failure is None:
-                self._restarts -= 1
-                self.life = _Life(self)
+            if restart and self.restarts != self._max_restarts and old.process.failure is None:
+                self.restarts += 1
+                self.incarnation = _Incarnation(self)
             else:
                 self.death = reason
-                self._backend.forget(self)
-            self._backend.ended.update(old.threads)
+                self.backend.forget(self)
+                for wait in list(self._waits):
+                    service.resolve(wait, None)
+            self.backend.ended.update(old.threads)
             old.end()
 
-    def release(self) -> None:
-        self.life.process.begin_exit()
+
+def _release(reference: weakref.ref[_Actor]) -> None:
+    """Begin an orderly exit of an actor whose strong reference has been dropped."""
+    if (actor := reference()) is not None:
+        actor.incarnation.process.begin_exit()
 
 
 class LocalFuture:
-    """What `.remote()` gives on this backend, in place of an `ObjectRef`."""
+    """The result of `.remote()` on the local backend, in place of a Ray `ObjectRef`. Await it to get the value."""
 
     def __init__(self, future: concurrent.futures.Future[Payload]) -> None:
-        self._future = future
+        self.future = future
 
     def __await__(self) -> Generator[Any, None, Any]:
-        return restore((yield from service.wait(self._future).__await__()))
+        waiting = service.wait(self.future)
+        del self  # Break a reference cycle: the future will hold the exception, whose traceback holds this frame.
+        return restore((yield from waiting.__await__()))
+
+
+def _value_of(reference: LocalFuture) -> Any:
+    """Return a copy of a finished call's result, or raise a copy of its exception."""
+    if (error := reference.future.exception()) is not None:
+        # Raising the original would make a reference cycle: its traceback would lead to the future that holds it.
+        raise Failure.raised(error, "a call whose reference was an argument").error()
+    return restore(reference.future.result())
+
+
+class _ValueOf:
+    """Unpickles as the value of a `LocalFuture` that was passed to an actor's `__init__`.
+
+    If the future has failed, unpickling raises its error. That ends the actor in the same way as a failing `__init__`.
+    """
+
+    def __init__(self, reference: object) -> None:
+        self._reference = reference
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _value_of, (self._reference,)
 
 
 class LocalRef(ActorRef):
-    is_shared = True  # it travels as itself, so there is no knowing
+    """A reference to an actor of the local backend."""
+
+    is_shared = True  # A `LocalRef` is passed by identity and never pickled, so assume that others hold it.
 
     def __init__(self, actor: _Actor, is_weak: bool) -> None:
         self._actor = actor
@@ -178,30 +298,39 @@ class LocalRef(ActorRef):
     async def ask(self, function: Callable[..., Awaitable[T]], *args: object, patient: bool = False) -> T:
         actor = self._actor
         while actor.death is None:
-            life = actor.life
-            answer = asyncio.ensure_future(function(life.process, *args))
-            over = asyncio.ensure_future(service.wait(life.over))
+            incarnation = actor.incarnation
+            answer = asyncio.ensure_future(function(incarnation.process, *args))
+            over = asyncio.ensure_future(service.wait(incarnation.over))
             try:
                 await asyncio.wait([answer, over], return_when=asyncio.FIRST_COMPLETED)
             finally:
                 over.cancel()
                 answer.cancel()
-            if answer.done() and life is actor.life and actor.death is None:
+            # Take the lock, since another thread may be killing this incarnation. An incarnation that has cut its links
+            # must not answer.
+            with actor.backend.lock:
+                is_alive = incarnation is actor.incarnation and actor.death is None
+            if answer.done() and is_alive:
                 return answer.result()
             if answer.done() and not answer.cancelled():
+                # Retrieve any exception, so that asyncio does not log it.
                 answer.exception()
             if not patient:
                 break
         raise Gone(actor.death or "")
 
-    def submit(self, function: Callable[..., Awaitable[Payload]], *args: object, name: str) -> LocalFuture:
-        async def call() -> Payload:
-            return await function(self._actor.life.process, *args)
-
-        future = service.spawn(call(), on=service.Background)
+    def submit(self, call: RemoteCall) -> LocalFuture:
+        future = service.spawn(self._serve(call, self._actor.backend.caller()), on=service.Background)
         self._actor.submitted.add(future)
         future.add_done_callback(self._actor.submitted.discard)
         return LocalFuture(future)
+
+    async def _serve(self, call: RemoteCall, caller: str) -> Payload:
+        """Serve a call while holding `self`, so that a pending call keeps its actor alive, as it does on Ray."""
+        try:
+            return await self._actor.serve(call, caller)
+        finally:
+            del self  # An exception's traceback holds this frame, which would keep the actor alive.
 
     async def finish_submitted(self) -> None:
         for future in self._actor.submitted.copy():
@@ -211,33 +340,54 @@ class LocalRef(ActorRef):
     async def has_ended(self) -> bool:
         return self._actor.death is not None
 
+    async def restarts(self) -> int:
+        return self._actor.restarts
+
     async def terminate(self) -> None:
         self._actor.kill("it was stopped", restart=False)
 
     def kill(self, restart: bool) -> None:
         self._actor.kill("it was killed", restart)
 
-    def leave_note(self, life: str, text: str) -> None:
-        self._actor.notes[life] = text
+    def leave_note(self, incarnation: str, text: str) -> None:
+        self._actor.notes[incarnation] = text
 
-    def read_note(self, life: str) -> str:
-        return self._actor.notes.get(life, "")
+    def read_note(self, incarnation: str) -> str:
+        return self._actor.notes.get(incarnation, "")
 
 
 class LocalBackend(Backend):
+    """The backend that runs actors on threads of this process."""
+
     name = node = "local"
     ip = "127.0.0.1"
     pickler = _Pickler
+    reference_type = LocalFuture
     is_one_process = True
-    polls = False  # the threads would only take the GIL from each other
+    polls = False  # Busy polling would only make the loops' threads compete for the GIL.
 
     def __init__(self, namespace: str) -> None:
         self.lock = threading.RLock()
+        """Guards the tables of actors, and the replacement of an actor's incarnation."""
         self.ended: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        """The threads of killed incarnations, which `close` waits for."""
+        self.incarnations: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, str] = weakref.WeakKeyDictionary()
+        """Maps each actor loop to the id of the incarnation that it belongs to."""
         self._namespace = namespace
         self._actors: dict[str, _Actor] = {}
         self._named: dict[tuple[str, str], _Actor] = {}
         self._folder = tempfile.mkdtemp(prefix="asyncdag-")
+        if "ray" in sys.modules:  # The program may await Ray's DAG nodes, and importing `dags` makes them awaitable.
+            from .ray import dags  # noqa: F401
+
+    def caller(self) -> str:
+        """Return the id of the incarnation whose code is running, or `""` for code outside any actor.
+
+        `.remote()` calls are kept in order for each caller. On Ray a caller is a process, and this id stands in for
+        that.
+        """
+        loop = activity.resources.loop if (activity := CURRENT.get()) else asyncio._get_running_loop()
+        return self.incarnations.get(loop, "") if loop else ""
 
     def spawn(self, config: ActorConfig, options: Mapping[str, Any]) -> LocalRef:
         if unknown := sorted(options.keys() - _OPTIONS):
@@ -246,6 +396,9 @@ class LocalBackend(Backend):
         if options.get("get_if_exists") and not name:
             raise ValueError("get_if_exists needs a name.")
         key = options.get("namespace") or self._namespace, name or ""
+        if config.references:
+            values = map(_ValueOf, config.references.values())
+            config = config._replace(recipe=own(with_values(config.recipe, config.references, values)))
         with self.lock:
             if key in self._named:
                 if options.get("get_if_exists"):
@@ -257,17 +410,21 @@ class LocalBackend(Backend):
                 self._named[key] = actor
         ref = LocalRef(actor, is_weak=False)
         if options.get("lifetime") != "detached":
-            weakref.finalize(ref, service.post, service.loop(), actor.release).atexit = False
+            # The finaliser holds the actor weakly, or it could keep `ref` alive for ever. Even a dead actor may lead
+            # back to its own `ref`, because the ranks of a mesh refer to each other.
+            weakref.finalize(ref, service.post, service.loop(), _release, weakref.ref(actor)).atexit = False
         return ref
 
     def forget(self, actor: _Actor) -> None:
+        """Remove a dead actor from the tables, which frees its name."""
         self._actors.pop(actor.id, None)
         self._named = {key: other for key, other in self._named.items() if other is not actor}
 
     def find(self, name: str, namespace: str | None) -> LocalRef:
         namespace = namespace or self._namespace
-        if actor := self._named.get((namespace, name)):
-            return LocalRef(actor, is_weak=True)
+        with self.lock:  # A new actor's thread may ask for its own name before `spawn` has recorded it.
+            if actor := self._named.get((namespace, name)):
+                return LocalRef(actor, is_weak=True)
         raise ValueError(f"There is no actor named {name!r} in namespace {namespace!r}.")
 
     async def revive(self, token: bytes) -> LocalRef:
@@ -282,7 +439,7 @@ class LocalBackend(Backend):
     def adopt(
         self, node: object, inputs: Placeholder[Any] | None, resolve: Callable[[object], Placeholder[Any]]
     ) -> object:
-        from .ray import dags  # the user has imported Ray, to make this node
+        from .ray import dags
 
         return dags.adopt(node, inputs, resolve)
 
@@ -293,6 +450,6 @@ class LocalBackend(Backend):
         for actor in list(self._actors.values()):
             actor.kill("asyncdag was shut down", restart=False)
         for thread in list(self.ended):
-            with contextlib.suppress(RuntimeError):  # this very thread
+            with contextlib.suppress(RuntimeError):  # Raised if `thread` is the current thread.
                 thread.join(_JOIN_SECONDS / len(self.ended or [0]))
         shutil.rmtree(self._folder, ignore_errors=True)

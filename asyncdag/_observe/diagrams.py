@@ -1,4 +1,4 @@
-"""A plan as boxes and arrows, which every kind of picture is drawn from, and as text."""
+"""The `Diagram`, which is a plan reduced to boxes and arrows, and its text form. Every picture is drawn from one."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._graph.plans import CALLER, Carries, Edge, Plan, Site
+from .._plan.plan import CALLER, Carries, Edge, Partition, Plan
 
 RESULT = "result"
+"""The key and the label of the box for the graph's result."""
 
 
 class Arrow(NamedTuple):
+    """An edge to draw. `source` and `target` are keys of boxes."""
+
     source: str
     target: str
     carries: Carries
@@ -20,48 +23,54 @@ class Arrow(NamedTuple):
 
 @dataclass(frozen=True)
 class Diagram:
-    """Its keys are identifiers that any format accepts. Its labels are one line each, and are not escaped."""
+    """The boxes and arrows of one graph.
+
+    Each box has a key, which is an identifier that is valid in every output format, and a label. A label is a single
+    line, which each format still has to escape.
+    """
 
     title: str
     labels: dict[str, str]
-    """Of the inputs, the nodes and the result, each after those that it depends on."""
+    """The label of each box, by key: the inputs, then the nodes in the plan's order, then the result."""
     inputs: list[str]
+    """The keys of the boxes for the graph's inputs."""
     actors: dict[str, dict[str, list[str]]]
-    """The nodes on each loop of each actor."""
+    """The keys of the nodes, by the label of their actor and then by the name of their loop."""
     arrows: list[Arrow]
 
 
 def one_line(name: str) -> str:
+    """Replace line breaks and other unprintable characters with their escape sequences."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in name)
 
 
-def loop_name(site: Site) -> str:
-    if site.target is None:
+def loop_name(partition: Partition) -> str:
+    if partition.target is None:
         return "Ray's task queue"
-    return "default loop" if site.group is None else f"group {one_line(site.group)}"
+    return "default loop" if partition.group is None else f"group {one_line(partition.group)}"
 
 
 def is_drawn(edge: Edge) -> bool:
-    """Return whether the user made this edge, as opposed to the planner."""
+    """Return whether an edge comes from the user's code. The edges that the planner adds are not drawn."""
     if edge.carries is Carries.SIGNAL:
         return CALLER not in (edge.source, edge.target)
     return edge.carries in (Carries.VALUE, Carries.STREAM)
 
 
 def make_diagram(plan: Plan, pools: Mapping[str, int]) -> Diagram:
-    """`pools` has the number of replicas of each pool, by its name."""
+    """Return the diagram of a plan. `pools` has the number of replicas in each pool, by the pool's name."""
     names = ["input"] if plan.signature is None else plan.signature.parameters
     labels = {f"i{index}": name for index, name in enumerate([plan.name] if plan.awaits else names)}
     inputs = list(labels)
     actors: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for node in plan.nodes:
-        site = plan.sites[node.site]
-        replicas = pools.get(site.actor)
-        kinds = [f"pool of {replicas}"] * bool(replicas) + [f"mesh of {site.ranks} ranks"] * bool(site.ranks)
-        actor = f"{site.actor} ({', each a '.join(kinds)})" if kinds else site.actor
+        partition = plan.partitions[node.partition]
+        replicas = pools.get(partition.actor)
+        kinds = [f"pool of {replicas}"] * bool(replicas) + [f"mesh of {partition.ranks} ranks"] * bool(partition.ranks)
+        actor = f"{partition.actor} ({', each a '.join(kinds)})" if kinds else partition.actor
         traits = " (stream)" if node.streams else " (batch)" if node.batching else ""
         labels[f"n{node.id}"] = one_line(node.name) + traits
-        actors[one_line(actor)][loop_name(site)].append(f"n{node.id}")
+        actors[one_line(actor)][loop_name(partition)].append(f"n{node.id}")
     labels[RESULT] = RESULT
     edges = [*(edge for node in plan.nodes for edge in node.inlets), *plan.outputs]
     arrows = [
@@ -74,12 +83,14 @@ def make_diagram(plan: Plan, pools: Mapping[str, int]) -> Diagram:
 
 
 def _sources(edge: Edge) -> list[str]:
+    """Return the keys of the boxes that an edge starts from. One edge from the caller may carry several inputs."""
     if edge.source != CALLER:
         return [f"n{edge.source}"]
     return list(dict.fromkeys(f"i{path[0][1]}" if path else "i0" for path in edge.parts))
 
 
 def to_text(diagram: Diagram) -> str:
+    """Return the table that `print(graph)` shows."""
     places = {
         node: (actor, loop)
         for actor, loops in diagram.actors.items()
@@ -98,5 +109,6 @@ def to_text(diagram: Diagram) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
+    """Format rows as indented, left-aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows)

@@ -1,33 +1,39 @@
-"""The figures that a scrape reads. Their labels are bounded, and each count only grows."""
+"""The counts that a Prometheus scrape reads, kept in the caller's process.
+
+As Prometheus expects, counters never decrease and the number of distinct labels is bounded.
+"""
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from .._actor.records import Tally
 from .._errors import Error
+from .._runtime.histograms import BucketFinder, NodeCounters
 
-SHOWN = [float(f"{step}e{power}") for power in range(-4, 2) for step in (1, 2.5, 5)]
-"""The bounds of a histogram's buckets, in seconds. Each is a bound of the nodes' finer buckets too."""
-MAX_GRAPHS, MAX_NODES = 256, 2048
+EXPORTED_BOUNDS = [float(f"{step}e{power}") for power in range(-4, 2) for step in (1, 2.5, 5)]
+"""The upper bounds of the exported histograms' buckets, in seconds. Each is also a bound of the finer buckets in
+`NodeCounters`, so those can be merged exactly."""
+MAX_GRAPHS, MAX_POOLS, MAX_NODES = 256, 256, 2048
+"""The most distinct labels for graphs, pools and nodes."""
 OTHER = "other"
-"""The label of all that comes after those."""
+"""The label that everything beyond those limits shares."""
 
 
 class GraphMeter:
-    """The executions of the graphs of one name, or the direct calls of one method."""
+    """Counts the executions of all the graphs with one name, or the direct calls of one method."""
 
-    __slots__ = ("buckets", "failures", "refused", "retries", "seconds", "started", "succeeded")
+    __slots__ = ("_finder", "buckets", "failures", "refused", "retries", "seconds", "started", "succeeded")
 
     def __init__(self) -> None:
         self.started = self.succeeded = self.retries = self.refused = 0
         self.seconds = 0.0
-        self.buckets = [0] * (len(SHOWN) + 1)
+        self.buckets = [0] * (len(EXPORTED_BOUNDS) + 1)
         self.failures = {"error": 0, "cancelled": 0}
+        self._finder = BucketFinder(EXPORTED_BOUNDS)
 
     def end(self, seconds: float, error: BaseException | None, admitted: bool) -> None:
+        """Count an execution that has ended. One that the graph turned away counts as refused, and is not timed."""
         if error is None:
             self.succeeded += 1
         elif not admitted and isinstance(error, Error):
@@ -35,32 +41,47 @@ class GraphMeter:
             return
         else:
             self.failures["error" if isinstance(error, Exception) else "cancelled"] += 1
-        self.buckets[bisect_left(SHOWN, seconds)] += 1
+        self.buckets[self._finder.find(seconds)] += 1
         self.seconds += seconds
 
     @property
     def in_flight(self) -> int:
+        """The number of executions that have started and not ended, including those that wait to be admitted."""
         ended = self.succeeded + self.refused + sum(self.failures.values())
         return self.started - ended
 
 
-class Place(NamedTuple):
+class NodeLabels(NamedTuple):
+    """The Prometheus labels of one node's series. `replica` is empty unless the node runs on a pool."""
+
     graph: str
     node: str
     replica: str
 
 
-class Figures:
+class MetricStore:
+    """All the counts of one process, by label. `_api/graphs/metrics.py` updates them, and the collector reads them."""
+
     def __init__(self) -> None:
         self.graphs: dict[str, GraphMeter] = {}
-        self.nodes: dict[Place, Tally] = defaultdict(Tally)
-        self.nodes_in_flight: Counter[Place] = Counter()
+        self.pools: set[str] = set()
+        """The labels that pools have been given."""
+        self.nodes: dict[NodeLabels, NodeCounters] = defaultdict(NodeCounters)
+        self.nodes_in_flight: Counter[NodeLabels] = Counter()
 
     def graph_label(self, name: str) -> str:
+        """Return the label for a graph's name, which is `OTHER` past the limit, and make sure that it has a meter."""
         label = name if name in self.graphs or len(self.graphs) < MAX_GRAPHS else OTHER
         self.graphs.setdefault(label, GraphMeter())
         return label
 
-    def place(self, graph: str, node: str, replica: int | None) -> Place:
-        place = Place(graph, node, "" if replica is None else str(replica))
-        return place if place in self.nodes or len(self.nodes) < MAX_NODES else Place(OTHER, OTHER, "")
+    def pool_label(self, name: str) -> str:
+        """Return the label for a pool's name, which is `OTHER` past the limit."""
+        label = name if name in self.pools or len(self.pools) < MAX_POOLS else OTHER
+        self.pools.add(label)
+        return label
+
+    def node_labels(self, graph: str, node: str, replica: int | None) -> NodeLabels:
+        """Return the labels for a node on one replica, which are `OTHER` past the limit."""
+        node_labels = NodeLabels(graph, node, "" if replica is None else str(replica))
+        return node_labels if node_labels in self.nodes or len(self.nodes) < MAX_NODES else NodeLabels(OTHER, OTHER, "")

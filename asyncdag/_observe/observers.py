@@ -1,4 +1,4 @@
-"""How executions are watched, without the caller knowing by what."""
+"""The hooks through which the engine reports executions, without depending on OpenTelemetry or Prometheus."""
 
 from __future__ import annotations
 
@@ -6,37 +6,33 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from .._actor.context import Around
 from .._parts import ProcessPart
+from .._runtime.context import Around
+from .meters import GraphMeter
 
 
 class Observer(Protocol):
-    """Watches one execution."""
+    """Follows one execution from its start to its end."""
 
     @property
     def around(self) -> Around:
-        """Travels to each of its nodes."""
+        """A picklable function that is sent to each node, and returns the context manager that the call runs in."""
 
     def activate(self) -> None:
-        """Have what is started in the running context, from now on, count as part of the execution."""
+        """Make the work that is started from here on, in the current context, count as part of the execution."""
 
-    def end(self, error: BaseException | None) -> None: ...
-
-
-class Meter(Protocol):
-    """Counts the executions of one graph or method."""
-
-    started: int
-    retries: int
-
-    def end(self, seconds: float, error: BaseException | None, admitted: bool) -> None: ...
+    def end(self, error: BaseException | None) -> None:
+        """Report that the execution has ended, with its exception if it raised one."""
 
 
 class Observers(ProcessPart):
+    """The process's hooks. Each is `None` until `enable_opentelemetry` or `enable_prometheus` sets it."""
+
     def __init__(self) -> None:
         self.start: Callable[[str, str], Observer] | None = None
-        """Is given the name of the graph or method, and the execution's id."""
-        self.meter_for: Callable[[Any, Any], Meter] | None = None
-        """Is given an executor and its targets."""
+        """Returns an execution's observer, given the name of the graph or method and the execution's id."""
+        self.meter_for: Callable[[Any, Any], GraphMeter] | None = None
+        """Returns the meter for an execution, given its executor and the executor's actors and pools."""
         self.relay: Callable[[], Callable[[], AbstractContextManager[object]]] | None = None
-        """Returns what the actor is to start a `.remote()` call's execution in."""
+        """Called where a `.remote()` call is made. It returns a picklable function, which gives the context manager in
+        which the actor starts that call's execution."""

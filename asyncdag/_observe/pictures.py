@@ -1,4 +1,4 @@
-"""A diagram in the languages of Mermaid and Graphviz."""
+"""Renders a `Diagram` as a Mermaid flowchart, or as an image file through Graphviz."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import pathlib
 import re
 
-from .._graph.plans import Carries
+from .._plan.plan import Carries
 from .diagrams import RESULT, Diagram
 
 INK, ACTOR_FILL, LOOP_FILL, END_FILL = "#33415c", "#dfe7f5", "#f4f7fc", "#fdf0d0"
@@ -33,10 +33,12 @@ def to_mermaid(diagram: Diagram) -> str:
 
 
 def _for_mermaid(label: str) -> str:
+    """Quote a label, with a numeric entity in place of each character that Mermaid could take for markup."""
     return '"' + _MERMAID_MARKUP.sub(lambda match: f"#{ord(match[0])};", label) + '"'
 
 
 def draw(diagram: Diagram, path: str | os.PathLike[str]) -> None:
+    """Write an image of the diagram, in the format that the file's suffix names."""
     file = pathlib.Path(path)
     kind = file.suffix[1:].lower()
     if kind not in _FORMATS:
@@ -44,11 +46,11 @@ def draw(diagram: Diagram, path: str | os.PathLike[str]) -> None:
     try:
         import graphviz
     except ImportError as error:
-        error.add_note("draw needs Graphviz: pip install 'asyncdag[draw]', and the program dot.")
+        error.add_note("draw needs Graphviz: pip install graphviz, and the program dot.")
         raise
 
     def text(label: str) -> object:
-        return graphviz.escape(label.replace("&", "&amp;"))  # dot reads entities even in plain labels
+        return graphviz.escape(label.replace("&", "&amp;"))  # dot expands entities even in plain labels.
 
     look = {"fontname": "Helvetica", "fontsize": "11", "color": INK, "style": "rounded,filled"}
     picture = graphviz.Digraph(

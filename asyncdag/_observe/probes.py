@@ -1,6 +1,7 @@
-"""What is read from the loops of one process about one graph.
+"""Probes: functions that run in an actor's process, and read what its loops know about one graph.
 
-A probe runs off those loops while they go on, so it copies each table before it walks it.
+A probe arrives by a control call, and runs on another thread while the loops keep working. So it copies each table
+before it iterates over it.
 """
 
 from __future__ import annotations
@@ -14,57 +15,63 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import anyio
 
-from .._actor.calls import Call
-from .._actor.context import Activity
-from .._actor.loops import ActorLoop
-from .._actor.nodes import BoundNode
-from .._actor.processes import ActorProcess
-from .._actor.records import Record, Span, Tally
-from .._actor.runners import Join
-from .._graph.plans import Carries
-from .._graph.ranks import ranks_graph
 from .._interfaces import Gone
+from .._plan.plan import Carries
+from .._plan.ranks import ranks_graph_id
+from .._runtime.context import Activity
+from .._runtime.histograms import NodeCounters
+from .._runtime.records import GraphRecord, Span
 from .._transport import service
+from .._worker.actor_loop import ActorLoop
+from .._worker.actor_process import ActorProcess
+from .._worker.bound_node import BoundNode
+from .._worker.call import Call
+from .._worker.node_runner import Join
 from .stacks import place_in, running_frames, suspended_frames
 
 T = TypeVar("T")
 
-_TURN_SECONDS = 0.1
+_ITERATION_SECONDS = 0.1
+"""How long a probe waits for the loops to finish their current iterations. A blocked loop never does."""
 
 Probe: TypeAlias = Callable[[ActorLoop, int], Iterable[T]]
+"""Reads from one loop, given the id of a graph."""
 
 
-class Sighting(NamedTuple):
-    """A node of an attempt that has not finished."""
+class CallSnapshot(NamedTuple):
+    """The state of one unfinished node of one attempt, for `Graph.pending`."""
 
     deployment: int
+    """The port of the caller's deployment. With `attempt_id`, it identifies the attempt."""
     attempt_id: int
     node: int
     state: str
     place: tuple[str, int, str] | None = None
+    """The file, line and function that the call has reached in the user's code."""
     rank: int | None = None
 
 
 async def probe_actor(process: ActorProcess, probe: Probe[T], graph: int) -> list[T]:
+    """Run a probe on each of an actor's loops, and return everything that it finds."""
     loops = list(process.loops.values())
-    # A call sends its result before it does its books, so let each loop finish its turn, unless that is blocked.
-    turns = [concurrent.futures.Future[None]() for _ in loops]
-    for loop, turn in zip(loops, turns, strict=True):
-        service.post(loop.resources.loop, service.resolve, turn, None)
-    with anyio.move_on_after(_TURN_SECONDS):
-        for turn in turns:
-            await service.wait(turn)
+    # A call sends its result before it updates its counters, so first let each loop finish its current iteration.
+    iterations = [concurrent.futures.Future[None]() for _ in loops]
+    for loop, iteration in zip(loops, iterations, strict=True):
+        service.post(loop.resources.loop, service.resolve, iteration, None)
+    with anyio.move_on_after(_ITERATION_SECONDS):
+        for iteration in iterations:
+            await service.wait(iteration)
     return [found for loop in loops for found in probe(loop, graph)]
 
 
 async def probe_ranks(process: ActorProcess, probe: Probe[T], graph: int, seconds: float) -> list[list[T]]:
-    """On a mesh's rank 0: return what each rank's own calls show. One that has died or is silent shows nothing."""
+    """From a mesh's rank 0, run a probe on every rank. A rank that is dead, or takes over `seconds`, gives `[]`."""
     others = process.rank.others if process.rank else ()
-    found: list[list[T]] = [await probe_actor(process, probe, ranks_graph(graph)), *[[] for _ in others]]
+    found: list[list[T]] = [await probe_actor(process, probe, ranks_graph_id(graph)), *[[] for _ in others]]
 
     async def ask(rank: int) -> None:
         with contextlib.suppress(Gone), anyio.move_on_after(seconds):
-            found[rank] = await others[rank - 1].ask(probe_actor, probe, ranks_graph(graph))
+            found[rank] = await others[rank - 1].ask(probe_actor, probe, ranks_graph_id(graph))
 
     async with anyio.create_task_group() as tasks:
         for rank in range(1, len(found)):
@@ -72,68 +79,81 @@ async def probe_ranks(process: ActorProcess, probe: Probe[T], graph: int, second
     return found
 
 
-def _records(loop: ActorLoop, graph: int) -> list[Record]:
+def _records(loop: ActorLoop, graph: int) -> list[GraphRecord]:
+    """Return the loop's record of a graph, in a list that is empty if there is none."""
     return [record] if (record := loop.records.by_graph.get(graph)) else []
 
 
-def read_tallies(loop: ActorLoop, graph: int) -> Iterator[tuple[str, Tally]]:
+def read_counters_by_node(loop: ActorLoop, graph: int) -> Iterator[tuple[str, NodeCounters]]:
+    """The probe for `Graph.statistics`. Yield each node's name and a copy of its counters."""
     for record in _records(loop, graph):
-        for node, tally in record.tallies.copy().items():
-            yield node, Tally().add(tally)
+        for node, counters in record.counters_by_node.copy().items():
+            yield node, NodeCounters().add(counters)
 
 
-class Reading(NamedTuple):
-    """One node's figures on one loop."""
+class NodeSample(NamedTuple):
+    """One node's counters on one loop, and its number of unfinished calls, for Prometheus."""
 
     graph: int
     node: str
     record: str
-    tally: Tally
+    """The token of the loop's record of the graph. A new token means that the counters started again from zero."""
+    counters: NodeCounters
     in_flight: int
 
 
-async def read_graphs(process: ActorProcess, graphs: Collection[int]) -> list[Reading]:
+async def read_graphs(process: ActorProcess, graphs: Collection[int]) -> list[NodeSample]:
+    """Sample every node of these graphs, on each of an actor's loops."""
     readings = []
     for loop in list(process.loops.values()):
         in_flight: Counter[tuple[int, str]] = Counter()
-        for site in list(loop.sites.values()):
-            for runner in site.runners.values() if site.graph in graphs else ():
-                in_flight[site.graph, runner.node.name] += 0 if runner.node.is_internal else len(runner.calls)
+        for partition in list(loop.partitions.values()):
+            for runner in partition.runners.values() if partition.graph in graphs else ():
+                in_flight[partition.graph, runner.node.name] += 0 if runner.node.is_internal else len(runner.calls)
         for graph in graphs:
             for record in _records(loop, graph):
-                for node, tally in record.tallies.copy().items():
-                    readings.append(Reading(graph, node, record.token, Tally().add(tally), in_flight[graph, node]))
+                for node, counters in record.counters_by_node.copy().items():
+                    readings.append(
+                        NodeSample(graph, node, record.token, NodeCounters().add(counters), in_flight[graph, node])
+                    )
     return readings
 
 
 def take_spans(trace: int, loop: ActorLoop, graph: int) -> Iterator[Span]:
-    """Take a trace's spans, and drop those of earlier traces, which came too late."""
+    """The probe for `Graph.trace`. Remove and yield a trace's spans.
+
+    Spans of earlier traces are dropped: their calls ended after those traces had been collected.
+    """
     for record in _records(loop, graph):
         taken = {number: record.spans.pop(number, []) for number in list(record.spans) if number <= trace}
         yield from taken.get(trace, ())
 
 
-def sight_calls(loop: ActorLoop, graph: int) -> Iterator[Sighting]:
-    for site in list(loop.sites.values()):
-        for node, runner in site.runners.items() if site.graph == graph else ():
+def snapshot_calls(loop: ActorLoop, graph: int) -> Iterator[CallSnapshot]:
+    """The probe for `Graph.pending`. Yield each unfinished call, and each node that has only some of its inputs."""
+    for partition in list(loop.partitions.values()):
+        for node, runner in partition.runners.items() if partition.graph == graph else ():
             if runner.node.is_internal:
                 continue
-            batches, rank = _batch_tasks(runner.node), site.site.rank
-            port, number = (rank.caller.deployment, rank.number) if rank else (site.site.caller_port, None)
+            batches, rank = _batch_tasks(runner.node), partition.partition.rank
+            port, number = (rank.caller.deployment, rank.number) if rank else (partition.partition.caller_port, None)
             for attempt_id, call in runner.calls.copy().items():
                 if (task := batches.get(call) or call.task) is not None:
-                    yield Sighting(port, attempt_id, node, *_look_at(call, task), number)
+                    yield CallSnapshot(port, attempt_id, node, *_state_and_place(call, task), number)
             for attempt_id, join in runner.joins.copy().items():
-                yield Sighting(port, attempt_id, node, f"waiting for {_missing(runner.node, join)}", None, number)
+                yield CallSnapshot(
+                    port, attempt_id, node, f"waiting for {_missing_inputs(runner.node, join)}", None, number
+                )
 
 
 def _batch_tasks(node: BoundNode) -> dict[Activity, asyncio.Task[None] | None]:
-    """Return the task of the running batch that each call is in."""
+    """Map each of a node's calls that is in a running batch to that batch's task."""
     batches = set(node.batcher.running.copy().values()) if node.batcher else ()
     return {item.call: batch.task for batch in batches for item in batch.items.values()}
 
 
-def _look_at(call: Call, task: asyncio.Task[None]) -> tuple[str, tuple[str, int, str] | None]:
+def _state_and_place(call: Call, task: asyncio.Task[None]) -> tuple[str, tuple[str, int, str] | None]:
+    """Return the `state` and the `place` of a call's snapshot. `task` is the call's own, or its batch's."""
     if not call.started:
         return "waiting for its loop", None
     if frames := running_frames(task, call.resources.thread):
@@ -145,7 +165,8 @@ def _look_at(call: Call, task: asyncio.Task[None]) -> tuple[str, tuple[str, int,
     return f"waiting for {waiting}" if waiting else "running", place
 
 
-def _missing(node: BoundNode, join: Join) -> str:
+def _missing_inputs(node: BoundNode, join: Join) -> str:
+    """Name the sources that a node is still waiting for."""
     edges = [edge for edge, entry in zip(node.plan.inlets, join.inputs, strict=True) if entry is None]
     names = ["the execution before" if edge.carries is Carries.TURN else edge.source_name for edge in edges]
     return ", ".join(names) or "its loop"

@@ -1,4 +1,7 @@
-"""Where a task is in the user's code. It is read from another thread, so that a blocked loop need not help."""
+"""Finds the line of the user's code that a task has reached.
+
+These functions work from another thread, so they need no help from a loop that is blocked.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,12 @@ from collections.abc import Iterator
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 
 _NOT_THE_USERS = sys.stdlib_module_names | {"asyncdag"}
+_WRAPPERS = ("async_generator_asend", "async_generator_athrow", "anext_awaitable", "coroutine_wrapper")
+"""The names of CPython's internal awaitables that wrap a generator or a coroutine."""
 
 
 def running_frames(task: asyncio.Task[None], thread: int) -> list[FrameType]:
-    """Return the frames of a task that its thread is running now, outermost first. Of any other task, none."""
+    """Return a task's frames, outermost first, if its thread is running the task at this moment. Otherwise `[]`."""
     if asyncio.current_task(task.get_loop()) is not task:
         return []
     root = getattr(task.get_coro(), "cr_frame", None)
@@ -25,7 +30,7 @@ def running_frames(task: asyncio.Task[None], thread: int) -> list[FrameType]:
 
 
 def suspended_frames(awaited: object) -> Iterator[FrameType]:
-    """Follow a chain of awaits, outermost first."""
+    """Yield the frames of a suspended coroutine or generator and of all that it awaits, outermost first."""
     while awaited is not None:
         frame = None
         if isinstance(awaited, CoroutineType):
@@ -34,8 +39,8 @@ def suspended_frames(awaited: object) -> Iterator[FrameType]:
             frame, awaited = awaited.ag_frame, awaited.ag_await
         elif isinstance(awaited, GeneratorType):
             frame, awaited = awaited.gi_frame, awaited.gi_yieldfrom
-        elif type(awaited).__name__ in ("async_generator_asend", "async_generator_athrow"):
-            awaited = gc.get_referents(awaited)[0]  # no attribute leads to its generator
+        elif type(awaited).__name__ in _WRAPPERS:
+            awaited = gc.get_referents(awaited)[0]  # The wrapper has no attribute that leads to what it wraps.
         else:
             return
         if frame is not None:
@@ -43,7 +48,11 @@ def suspended_frames(awaited: object) -> Iterator[FrameType]:
 
 
 def place_in(frames: list[FrameType]) -> tuple[str, int, str] | None:
-    """Return the file, line and function of the innermost frame that is in no library, other than the method's own."""
+    """Return the file, line and function of the innermost frame that is the user's code, or `None`.
+
+    Frames of asyncdag and the standard library never count. Frames of an installed package count only if the outermost
+    remaining frame, which is normally the method's, is in the same package.
+    """
     frames = [frame for frame in frames if _package(frame) not in _NOT_THE_USERS]
     for frame in reversed(frames):
         if _package(frame) == _package(frames[0]) or "-packages" not in frame.f_code.co_filename:

@@ -1,4 +1,16 @@
-"""The library's own threads, for the work that must go on while users' loops block or close."""
+"""The library's own threads, and functions that run work on them and wait across threads.
+
+Some work must go on while users' loops are blocked or closed. A process has up to four threads for it, each with an
+event loop:
+
+- `Service` runs handshakes, heartbeats and other periodic work. It is the default wherever a thread can be chosen.
+- `Blocking` makes the backend's blocking calls, so that the service loop never blocks.
+- `Guest` runs sequential graphs.
+- `Background` runs the local backend's `.remote()` calls.
+
+`spawn`, `start` and `blocking` run work on these threads, and `wait` awaits the result from any loop. `post` schedules
+a callback on any loop, from any thread.
+"""
 
 from __future__ import annotations
 
@@ -12,24 +24,26 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from .._parts import ProcessPart, parts
+from .guest_loop import GuestLoop
 
 T = TypeVar("T")
 
 new_process_name = functools.partial(secrets.token_hex, 8)
 
 PROCESS = new_process_name()
-"""Names this process among all that its cluster will ever have. A forked child gets another."""
+"""A random name that no other process of the cluster will ever have. A forked child gets a new one."""
 
 TICK_SECONDS = 0.25
+"""How often the service loop calls the functions in `tickers()`."""
 
 logger = logging.getLogger("asyncdag")
 
 
 class LoopThread(ProcessPart):
-    """A thread that runs a loop. It starts on first use."""
+    """Base class of the library's daemon threads. Each runs one event loop, and is started on first use."""
 
     name: ClassVar[str]
 
@@ -37,28 +51,42 @@ class LoopThread(ProcessPart):
         self.loop: asyncio.AbstractEventLoop | None = None
         self.thread: threading.Thread | None = None
         self.tasks: set[asyncio.Task[object]] = set()
+        """The unfinished tasks that `spawn` has started on this loop."""
         self._lock = threading.Lock()
 
     def start(self) -> asyncio.AbstractEventLoop:
-        import uvloop
-
+        """Start the thread unless it has been started, and return its loop."""
         with self._lock:
             if self.loop is None:
-                new = uvloop.new_event_loop()
+                new = self._new_loop()
                 self.thread = threading.Thread(target=new.run_forever, name=self.name, daemon=True)
                 self.thread.start()
                 self.loop = new
                 self._started(new)
             return self.loop
 
+    def _new_loop(self) -> asyncio.AbstractEventLoop:
+        import uvloop
+
+        return uvloop.new_event_loop()
+
     def _started(self, new: asyncio.AbstractEventLoop) -> None:
-        pass
+        """Let a subclass act once, just after the thread has started."""
 
 
 class Background(LoopThread):
-    """Runs the executions that belong to none of the caller's loops. Users' values may be unpickled here."""
+    """Runs the local backend's `.remote()` calls. Users' values may be unpickled here."""
 
     name = "asyncdag-background"
+
+
+class Guest(LoopThread):
+    """Runs the attempts of sequential graphs. The loops that wait for those attempts do most of this loop's I/O."""
+
+    name = "asyncdag-guest"
+
+    def _new_loop(self) -> asyncio.AbstractEventLoop:
+        return GuestLoop()
 
 
 class Blocking(LoopThread):
@@ -68,7 +96,7 @@ class Blocking(LoopThread):
 
 
 class Service(LoopThread):
-    """Keeps links alive, so nothing that can block may run on it."""
+    """Runs handshakes, heartbeats and the tickers. Links depend on it to stay alive, so nothing here may block."""
 
     name = "asyncdag"
 
@@ -78,17 +106,18 @@ class Service(LoopThread):
 
     def _started(self, new: asyncio.AbstractEventLoop) -> None:
         post(new, self._tick)
-        atexit.register(_stop_threads)  # before `shutdown` is registered, so that it runs after that
+        # `atexit` runs its functions in reverse order. `shutdown` is registered later, and so still has the threads.
+        atexit.register(_stop_threads)
 
     def _tick(self) -> None:
         running = asyncio.get_running_loop()
         running.call_later(TICK_SECONDS, self._tick)
         for ticker in list(self.tickers):
-            running.call_soon(ticker)  # so that one which raises is logged, and stops no other
+            running.call_soon(ticker)  # Separately, so that a ticker that raises is logged and stops no other.
 
 
-THREADS = (Background, Service, Blocking)
-"""Each may wait for those after it."""
+THREADS = (Background, Guest, Service, Blocking)
+"""The threads in the order in which they are stopped. Work on one thread may wait for the threads after it."""
 
 
 def _running() -> list[LoopThread]:
@@ -96,7 +125,7 @@ def _running() -> list[LoopThread]:
 
 
 def _stop_threads() -> None:
-    # A uvloop that wakes once the interpreter has gone crashes the process.
+    """Stop the threads at exit, because a uvloop that wakes after the interpreter has gone crashes the process."""
     for one in _running():
         if one.loop is not None and one.thread is not None:
             post(one.loop, one.loop.stop)
@@ -104,29 +133,30 @@ def _stop_threads() -> None:
 
 
 def loop(of: type[LoopThread] = Service) -> asyncio.AbstractEventLoop:
+    """Return the loop of one of the library's threads, and start the thread if necessary."""
     return parts[of].loop or parts[of].start()
 
 
 def is_here() -> bool:
-    """Return whether this is one of the library's threads."""
+    """Return whether the calling code runs on one of the library's threads."""
     running = asyncio._get_running_loop()
     return any(one.loop is running for one in _running())
 
 
 def tickers() -> set[Callable[[], None]]:
-    """Return the functions that are called on the service loop at every tick."""
+    """Return the set of functions that the service loop calls every `TICK_SECONDS`. Callers may change the set."""
     return parts[Service].tickers
 
 
 def call_later(delay: float, callback: Callable[..., object], *args: object) -> None:
-    """From any thread or finaliser: have the service loop call something."""
+    """Schedule a callback on the service loop after a delay. Any thread or finaliser may call this function."""
     post(loop(), loop().call_later, delay, callback, *args)
 
 
 def post(target: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> bool:
-    """Have a loop call something, from any thread or finaliser. Return whether the loop was still open."""
+    """Schedule a callback on a loop, from any thread or finaliser. Return `False` if the loop has closed."""
     try:
-        # An empty context, so that nothing of the caller's is seen or kept alive.
+        # Use an empty context, so that the callback neither sees the caller's context variables nor keeps them alive.
         target.call_soon_threadsafe(callback, *args, context=contextvars.Context())
     except RuntimeError:
         return False
@@ -134,34 +164,18 @@ def post(target: asyncio.AbstractEventLoop, callback: Callable[..., object], *ar
 
 
 def spawn(coroutine: Coroutine[Any, Any, T], on: type[LoopThread] = Service) -> concurrent.futures.Future[T]:
-    """Run a coroutine on one of the library's loops. Cancelling the future cancels it, but only once it has begun."""
+    """Run a coroutine as a task on one of the library's loops, in an empty context.
+
+    Cancelling the returned future cancels the task. The coroutine always starts before the cancellation reaches it, so
+    its `finally` blocks run.
+    """
     owned = _owned(coroutine, parts[on].tasks)
-    owned.send(None)  # up to where it can catch a cancellation
+    owned.send(None)  # Advance the wrapper to its first `await`, where it can catch a cancellation.
     return contextvars.Context().run(asyncio.run_coroutine_threadsafe, owned, loop(on))
 
 
-def delegate(coroutine: Coroutine[Any, Any, T], on: type[LoopThread]) -> asyncio.Future[asyncio.Task[T]]:
-    """Run a coroutine on one of the library's loops. The future, which is the running loop's, gives the ended task.
-
-    Cancelling the future leaves the work alone. It takes half the time of `spawn` and `wait`.
-    """
-    here, there, tasks = asyncio.get_running_loop(), loop(on), parts[on].tasks
-    ended: asyncio.Future[asyncio.Task[T]] = here.create_future()
-
-    def begin() -> None:
-        tasks.add(task := asyncio.Task(coroutine, loop=there))
-        task.add_done_callback(end)
-
-    def end(task: asyncio.Task[T]) -> None:
-        post(here, lambda: None if ended.done() else ended.set_result(task))
-        tasks.discard(task)
-
-    post(there, begin)
-    return ended
-
-
 async def blocking(function: Callable[..., T], *args: object) -> T:
-    """Call what may block, off the running loop. Cancelling the wait leaves the call alone."""
+    """Call a blocking function on the `Blocking` thread, and return its result. Cancelling does not stop the call."""
 
     async def call() -> T:
         return function(*args)
@@ -170,7 +184,7 @@ async def blocking(function: Callable[..., T], *args: object) -> T:
 
 
 def start(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-    """Spawn work that is not expected to raise. If it does, that is logged."""
+    """Run a coroutine on the service loop, as `spawn` does, and log any exception that it raises."""
     future = spawn(coroutine)
     future.add_done_callback(_log_exception)
     return future
@@ -182,22 +196,39 @@ def _log_exception(future: concurrent.futures.Future[T]) -> None:
 
 
 async def _owned(coroutine: Coroutine[Any, Any, T], tasks: set[asyncio.Task[object]]) -> T:
+    """Await a coroutine, keeping its task in `tasks` meanwhile. An early cancellation is put off until it starts."""
     with contextlib.suppress(asyncio.CancelledError):
-        await asyncio.sleep(0)  # the task's first step goes on from here
+        await asyncio.sleep(0)  # `spawn` has run the code up to here. The task's first step resumes from here.
     task = asyncio.current_task()
     assert task is not None
-    if task.cancelling():  # newer Pythons cancel before that step, which would skip the coroutine's `finally`
+    # Newer Pythons can cancel the task before its first step, which would skip the coroutine's `finally` blocks.
+    if task.cancelling():
         task.uncancel()
         task.get_loop().call_soon(task.cancel)
     tasks.add(task)
     try:
         return await coroutine
+    except asyncio.CancelledError:
+        pass
     finally:
         tasks.discard(task)
+        del task  # Break a reference cycle: the task will hold the exception, whose traceback holds this frame.
+    # Raise a new exception, to avoid a reference cycle. The frames in the first one's traceback may hold the future,
+    # which holds the task.
+    raise asyncio.CancelledError
+
+
+def unhosted() -> contextlib.AbstractContextManager[None]:
+    """Return a context manager inside which this thread may block while it waits for the guest loop.
+
+    This works even in a signal handler that has interrupted `GuestLoop.host`. See `GuestLoop.unhosted`.
+    """
+    guest = parts[Guest].loop
+    return guest.unhosted() if isinstance(guest, GuestLoop) else contextlib.nullcontext()
 
 
 def cancel_all() -> None:
-    """Cancel all that was spawned, and block until it has ended."""
+    """Cancel every task that `spawn` has started, and block until all of them have ended."""
 
     async def cancel(tasks: set[asyncio.Task[object]]) -> None:
         others = tasks - {asyncio.current_task()}
@@ -209,23 +240,60 @@ def cancel_all() -> None:
         spawn(cancel(one.tasks), on=type(one)).result()
 
 
-async def turn() -> None:
-    """Wait until the service loop has finished what it is doing now."""
+async def checkpoint() -> None:
+    """Wait until the service loop has run the callbacks that it is running or has ready at this moment."""
     await wait(spawn(asyncio.sleep(0)))
 
 
+def _waiters_of(future: concurrent.futures.Future[Any]) -> dict[asyncio.Future[None], None]:
+    """Return the set of asyncio futures to wake when `future` is done.
+
+    All waits for one future share a single done callback. A `concurrent.futures.Future` cannot remove a callback, so a
+    callback for each wait would leak whenever a wait was cancelled.
+    """
+    waiters: dict[asyncio.Future[None], None] = {}
+
+    def wake_all(_: object) -> None:
+        for waiter in list(waiters):
+            post(waiter.get_loop(), wake, waiter)
+
+    found: dict[asyncio.Future[None], None] = vars(future).setdefault("_asyncdag_waiters", waiters)
+    if found is waiters:
+        future.add_done_callback(wake_all)
+    return found
+
+
 async def wait(future: concurrent.futures.Future[T]) -> T:
-    """Wait for another thread's work. Cancelling the wait leaves the work alone."""
+    """Wait for another thread's future, and return its result. Cancelling the wait does not cancel the future."""
     if not future.done():
-        here = asyncio.get_running_loop()
-        done = here.create_future()
-        future.add_done_callback(lambda _: post(here, wake, done))
-        await done
-    return future.result()
+        done, waiters = asyncio.get_running_loop().create_future(), _waiters_of(future)
+        try:
+            waiters[done] = None
+            # Check again after registering: either this thread sees the result, or the other thread sees the waiter.
+            if not future.done():
+                await done
+        finally:
+            waiters.pop(done, None)
+    try:
+        return future.result()
+    finally:
+        del future  # Break a reference cycle: the future holds the exception, whose traceback holds this frame.
 
 
-def wake(future: asyncio.Future[None]) -> None:
-    """Set a future's result, unless it has one or its loop has closed."""
+class Waiter(Protocol):
+    """The methods of `asyncio.Future` that are needed to wake a waiter, so that other objects can stand in for one."""
+
+    def done(self) -> bool: ...
+
+    def set_result(self, result: None, /) -> None: ...
+
+    def set_exception(self, error: BaseException, /) -> None: ...
+
+    def get_loop(self) -> asyncio.AbstractEventLoop: ...
+
+
+def wake(future: Waiter) -> None:
+    """Set a future's result to `None`, unless the future is done or its loop has closed."""
     if not future.done():
         try:
             future.set_result(None)
@@ -235,6 +303,6 @@ def wake(future: asyncio.Future[None]) -> None:
 
 
 def resolve(future: concurrent.futures.Future[T], value: T) -> None:
-    """Set a result, unless there is one."""
+    """Set a concurrent future's result, unless the future is done."""
     with contextlib.suppress(concurrent.futures.InvalidStateError):
         future.set_result(value)

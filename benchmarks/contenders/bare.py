@@ -1,7 +1,9 @@
 """The same work with no framework."""
 
 import asyncio
+import contextlib
 import multiprocessing
+import pickle
 import socket
 import subprocess
 import sys
@@ -13,42 +15,52 @@ import uvloop
 from benchmarks import values
 from benchmarks.contenders import Base
 from benchmarks.measure import check, timed
-from benchmarks.workloads import BATCH_SIZE, QUERIES, RANKS, SERVING_WINDOW, Embedder, check_vector, time_graph
+from benchmarks.workloads import (
+    BATCH_SIZE,
+    QUERIES,
+    RANKS,
+    SERVING_WINDOW,
+    AsyncNodes,
+    Embedder,
+    check_vector,
+    time_graph,
+)
 
-
-class Adder(asyncio.Protocol):
-    def connection_made(self, transport):
-        self.transport = transport
-
-    def data_received(self, data):
-        self.transport.write((int.from_bytes(data) + 1).to_bytes(8))
-
-
-class Asker(asyncio.Protocol):
-    def data_received(self, data):
-        self.answer.set_result(int.from_bytes(data))
+READ_SIZE = 16 * 1024
 
 
 class Floor(Base):
     async def graph(self, shape):
-        return await (self.copies(shape) if shape.array_bytes else self.socket_echo(shape))
+        return await (self.copies(shape) if shape.array_bytes else self.sockets(shape))
 
-    async def socket_echo(self, shape):
-        """Eight bytes each way between two uvloops. They sleep between messages, so a loop that polls can beat it."""
+    async def sockets(self, shape):
+        """A uvloop for each node, which starts a task for each pickle that a socket brings, and sends the result on.
+
+        The loops sleep between messages, so one that polls can beat them.
+        """
         loop = asyncio.get_running_loop()
-        ours, theirs = socket.socketpair()
+        with contextlib.ExitStack() as stack:
+            stack.callback(lambda: [loop.remove_reader(output) for output in outputs])
+            branches = [1] * shape.actors if shape.fan_out else [shape.actors]
+            feeds, outputs = zip(*[start_chain(stack, length, shape.method) for length in branches], strict=True)
+            answer, results = None, []
 
-        def call(x):
-            asker.answer = loop.create_future()
-            transport.write(x.to_bytes(8))
-            return asker.answer
+            def read(output):
+                results.append(pickle.loads(output.recv(READ_SIZE)))
+                if len(results) == len(outputs):
+                    answer.set_result(results.copy() if shape.fan_out else results[0])
+                    results.clear()
 
-        with subprocess.Popen([sys.executable, "-m", __name__], stdin=theirs) as server:
-            try:
-                transport, asker = await loop.create_unix_connection(Asker, sock=ours)
-                return await time_graph(call, shape)
-            finally:
-                server.kill()
+            def call(x):
+                nonlocal answer
+                answer, pickled = loop.create_future(), pickle.dumps(x)
+                for feed in feeds:
+                    feed.send(pickled)
+                return answer
+
+            for output in outputs:
+                loop.add_reader(output, read, output)
+            return await time_graph(call, shape)
 
     async def copies(self, shape):
         """The nodes' own work in one process, and a memcpy into used memory for each hop."""
@@ -79,6 +91,19 @@ class Floor(Base):
                     other.kill()
 
 
+def start_chain(stack, length, method):
+    """Start a process for each node. Return the sockets that lead into the first and out of the last."""
+    feed, end = socket.socketpair()
+    for _ in range(length):
+        source, (sink, end) = end, socket.socketpair()
+        with source, sink:
+            node = stack.enter_context(
+                subprocess.Popen([sys.executable, "-m", __name__, method], stdin=source, stdout=sink)
+            )
+        stack.callback(node.kill)
+    return feed, end
+
+
 async def reduce_checked(i):
     check(values.all_reduce(i), i + RANKS - 1)
 
@@ -103,11 +128,15 @@ class Ceiling(Base):
         return await timed(step, seconds=SERVING_WINDOW, items=BATCH_SIZE)
 
 
-async def answer_on_stdin():
-    loop = asyncio.get_running_loop()
-    await loop.create_unix_connection(Adder, sock=socket.socket(fileno=0))
+async def run_node(method):
+    loop, source, sink = asyncio.get_running_loop(), socket.socket(fileno=0), socket.socket(fileno=1)
+
+    async def call(pickled):
+        sink.send(pickle.dumps(await method(pickle.loads(pickled))))
+
+    loop.add_reader(source, lambda: asyncio.Task(call(source.recv(READ_SIZE)), loop=loop))
     await loop.create_future()
 
 
 if __name__ == "__main__":
-    uvloop.run(answer_on_stdin())
+    uvloop.run(run_node(getattr(AsyncNodes(), sys.argv[1])))

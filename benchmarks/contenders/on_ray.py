@@ -1,5 +1,7 @@
 """What the contenders that run on Ray share."""
 
+import os
+
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -8,7 +10,9 @@ from benchmarks.contenders import Base
 
 class OnRay(Base):
     async def start(self) -> None:
-        ray.init()  # RAY_ADDRESS names the runner's cluster.
+        # RAY_ADDRESS names the runner's cluster, whose workers have an environment of their own.
+        form = {name: os.environ[name] for name in ["ASYNCDAG_INTERPRETED"] if name in os.environ}
+        ray.init(runtime_env={"env_vars": form} if form else None)
 
     async def stop(self) -> None:
         ray.shutdown()

@@ -67,12 +67,3 @@ class Service:
         if len(refused := [refusal for refusal in refusals if refusal]) > 100:
             figures |= {"median": statistics.median(refused), "p99": statistics.quantiles(refused, n=100)[-1]}
         return figures
-
-    async def graph_with_metrics(self, shape):
-        from prometheus_client import CollectorRegistry
-
-        asyncdag.enable_prometheus(registry := CollectorRegistry())
-        figures = await self.graph(shape)
-        served = registry.get_sample_value("asyncdag_executions_total", {"graph": "pipeline", "outcome": "ok"})
-        check(served > figures["count"], True)
-        return figures

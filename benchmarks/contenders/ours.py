@@ -240,6 +240,19 @@ class AsyncDag(Awaiting, Meshes, Service, OnRay):
             return await time_embedding(graph.execute)
 
 
+class Metered(AsyncDag):
+    """Metrics cannot be turned off again, so they have a process of their own."""
+
+    async def graph(self, shape):
+        from prometheus_client import CollectorRegistry
+
+        asyncdag.enable_prometheus(registry := CollectorRegistry())
+        figures = await super().graph(shape)
+        served = registry.get_sample_value("asyncdag_executions_total", {"graph": "pipeline", "outcome": "ok"})
+        check(served > figures["count"], True)
+        return figures
+
+
 class Local(Base):
     async def start(self):
         asyncdag.init(local=True)

@@ -3,12 +3,17 @@
 import asyncio
 import collections
 import os
+import uuid
 
 import asyncdag
 
 
 class Hiccup(Exception):
     """Is raised by a first attempt, after its effect, and retried."""
+
+
+class Refusal(Exception):
+    """Is never retried."""
 
 
 class Book:
@@ -41,15 +46,20 @@ async def _book():
     return await asyncdag.current_state().create("book", Book, exist_ok=True)
 
 
+def _hiccup_if(is_due):
+    if is_due and asyncdag.current().attempt == 0:
+        raise Hiccup
+
+
 class Stage(asyncdag.Actor, concurrency_groups={"narrow": 2}, max_restarts=-1):
-    def __init__(self):
+    def __init__(self, name):
+        self.name = name
         self.kept = collections.deque(maxlen=4)
 
     async def write(self, token, label, *after):
         """Give the token, and the line of the book that this effect is on."""
         line = await (await _book()).write(token, label)
-        if token % 53 == 0 and label == "right" and asyncdag.current().attempt == 0:
-            raise Hiccup
+        _hiccup_if(token % 53 == 0 and label == "right")
         return token, line
 
     async def read(self, count):
@@ -60,6 +70,38 @@ class Stage(asyncdag.Actor, concurrency_groups={"narrow": 2}, max_restarts=-1):
 
     async def relay_to(self, pool, token):
         return await pool.write(token, "through a copy")
+
+    async def delegate_and_hiccup(self, other, token):
+        """Have an effect through a direct call, or now and then through a graph with retries of its own."""
+        if token % 16:
+            answer = await other.write(token, "nested")
+        else:
+            async with asyncdag.compile(lambda: other.write.bind(token, "nested"), retries=1) as graph:
+                answer = await graph.execute()
+        _hiccup_if(token % 3 == 0)
+        return answer
+
+    async def write_and_hiccup(self, token, label):
+        answer = await self.write(token, label)
+        _hiccup_if(token % 3 == 1)
+        return answer
+
+    async def draw(self, token):
+        """Give another result at each run."""
+        return {"token": token, "id": uuid.uuid4().hex}
+
+    async def sign(self, token, *after):
+        """Tell which replica this is, and which life of it."""
+        _hiccup_if(after and token % 3 == 0)
+        return self.name, os.getpid()
+
+    async def drain(self, token, rows):
+        total = sum(rows.pop() for _ in range(len(rows)))
+        _hiccup_if(token % 3 == 0)
+        return total
+
+    async def refuse(self):
+        raise Refusal
 
     async def inflate(self, token, *after):
         return inflated(token, large=token % 16 == 0)
@@ -106,11 +148,17 @@ class Stage(asyncdag.Actor, concurrency_groups={"narrow": 2}, max_restarts=-1):
         return [item async for item in items]
 
 
+def fails_alone(token, rank):
+    """Tell whether this rank's first attempt raises while the others finish, which rules out a retry."""
+    return token % 11 != 0 and token % 23 == rank
+
+
 class Shard(asyncdag.Actor, max_restarts=-1):
     """A rank of a mesh. Each answer has its life and a digest of its calls so far, on which all ranks must agree."""
 
     def __init__(self):
         self.history = 0
+        self.finished = collections.deque(maxlen=1024)
 
     def _take(self, token):
         self.history = hash((self.history, token))
@@ -126,6 +174,6 @@ class Shard(asyncdag.Actor, max_restarts=-1):
     async def write(self, token, data):
         agreed, rank = self._take(token), asyncdag.current_mesh().rank
         line = await (await _book()).write(token, rank)
-        if token % 11 == rank and asyncdag.current().attempt == 0:
-            raise Hiccup
-        return agreed, deflated(data), (token, line)
+        _hiccup_if(token % 11 == 0 or fails_alone(token, rank))
+        self.finished.append(token)
+        return agreed, deflated(data), (token, line), self.finished.count(token)

@@ -7,12 +7,14 @@ import re
 import traceback
 from unittest import mock
 
-from asyncdag._protocol.messages import ITEM, PUT, SKIP
-from asyncdag._state import clients
+import asyncdag
+from asyncdag._state import client
 from asyncdag._transport import service
-from asyncdag._transport.pipes import Pipe
-from asyncdag._transport.segments import Segment
-from asyncdag._transport.sockets import SocketLink
+from asyncdag._transport.shm.detacher import Detacher
+from asyncdag._transport.shm.segments import Segment
+from asyncdag._transport.sockets.pipe import Pipe
+from asyncdag._transport.sockets.socket_link import SocketLink
+from asyncdag._wire.messages import ITEM, PUT, SKIP
 
 _TRAFFIC_SECONDS = 20
 
@@ -43,16 +45,28 @@ def _queueing(strike):
     return [mock.patch.object(SocketLink, "send_fields", interrupted)]
 
 
+def _detaching(strike):
+    """As `_queueing`, for a large value."""
+    detach = Detacher.detach
+
+    def interrupted(detacher, kind, fields):
+        if _has_value(kind, fields):
+            strike()
+        return detach(detacher, kind, fields)
+
+    return [mock.patch.object(Detacher, "detach", interrupted)]
+
+
 def _copying(strike):
     """When half of a large value is in shared memory."""
     write = Segment.write
 
-    def interrupted(segment, at, piece):
-        half = len(piece) // 2
-        write(segment, at, piece[:half])
+    def interrupted(segment, at, subgraph):
+        half = len(subgraph) // 2
+        write(segment, at, subgraph[:half])
         if half > 1024:
             strike()
-        write(segment, at + half, piece[half:])
+        write(segment, at + half, subgraph[half:])
 
     return [mock.patch.object(Segment, "write", interrupted)]
 
@@ -84,10 +98,13 @@ def _writing(strike):
 
 def _in_a_state_call():
     """The driver audits effects by such calls, which are no execution's and so must not fail."""
-    return any(frame.f_code.co_filename == clients.__file__ for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_code.co_filename == client.__file__ for frame, _ in traceback.walk_stack(None))
 
 
-POINTS = {"queueing": _queueing, "copying": _copying, "writing": _writing}
+# Compiled code runs no signal handler, so it can be interrupted only where it calls interpreted code.
+POINTS = {"detaching": _detaching, "copying": _copying}
+if not asyncdag.compiled:
+    POINTS |= {"queueing": _queueing, "writing": _writing}
 
 
 async def interrupt_a_send(number, point, spared):

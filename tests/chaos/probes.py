@@ -13,20 +13,20 @@ import psutil
 
 import asyncdag
 from asyncdag import _parts
-from asyncdag._actor.loops import ActorLoop
-from asyncdag._actor.processes import locate
-from asyncdag._actor.sites import SiteRunner
-from asyncdag._caller.deployments.attempts import PENDING
-from asyncdag._caller.deployments.deployments import Deployment
-from asyncdag._caller.executions.scopes import Scopes
-from asyncdag._codec import values as codec
+from asyncdag._engine.deployments.attempt import PENDING
+from asyncdag._engine.deployments.deployment import Deployment
+from asyncdag._engine.scopes import Scopes
 from asyncdag._interfaces import Gone
-from asyncdag._state.clients import Client
-from asyncdag._state.finding import StateService
-from asyncdag._state.servers import Server
+from asyncdag._state.client import Client
+from asyncdag._state.server import Server
+from asyncdag._state.state_service import StateService
 from asyncdag._transport import service
-from asyncdag._transport.hubs import Hubs
-from asyncdag._transport.segments import Segments
+from asyncdag._transport.hub import Hubs
+from asyncdag._transport.shm.segments import Segments
+from asyncdag._wire import values as codec
+from asyncdag._worker.actor_loop import ActorLoop
+from asyncdag._worker.actor_process import locate
+from asyncdag._worker.partition_runner import PartitionRunner
 
 
 def part(kind):
@@ -139,14 +139,15 @@ async def holdings():
     for port in all_ports():
         if isinstance(port, ActorLoop):
             held["calls"] += port.resources.active
-            held["graphs"] += len(port.sites)
+            held["graphs"] += len(port.partitions)
             held["kept outputs"] += len(port.cache)
-            held["held values"] += sum(map(len, list(port.holdings.values())))
+            held["held values"] += sum(map(len, list(port.held_values.values())))
         elif isinstance(port, Client):
             held["state calls"] += len(port._pending)
         elif isinstance(port, Server):
-            held["scopes"] += len({*port._scopes, *port._open, *port._ledgers, *port._inquiries})
-            held["state calls"] += sum(map(len, list(port._unanswered.values()))) + len(port._unstored)
+            registry = port._registry
+            held["scopes"] += len({*port._scopes, *registry.open, *registry._ledgers, *registry._inquiries})
+            held["state calls"] += sum(map(len, list(port._unanswered.values()))) + len(port._commits.unstored)
     return dict(+held)
 
 
@@ -166,7 +167,7 @@ async def whereabouts():
                 for a in port.caller.queue.attempts()
                 if port.owns(a.route)
             ]
-        elif isinstance(port, SiteRunner):
+        elif isinstance(port, PartitionRunner):
             for runner in list(port.runners.values()):
                 lines += [f"{runner.node.name}, attempt {id}: {c.waiting!r}" for id, c in list(runner.calls.items())]
                 lines += [f"{runner.node.name}, attempt {id}: its inputs" for id in list(runner.joins)]

@@ -13,7 +13,7 @@ from . import interrupts, probes
 from .actors import Shard, Stage
 from .workloads import RANKS, Workloads
 
-LANES = 6
+CLIENTS = 6
 HANG_SECONDS = 60
 DIRECT = 2
 """How many sites the direct call of the mesh keeps on a rank, at most."""
@@ -29,7 +29,7 @@ class Chaos:
     def __init__(self, seed, executions, *, kills, cuts, interrupts, blocks, changes, ranks):
         self.seed = seed
         self.executions = executions
-        self.workers = {name: Stage.remote() for name in ("a", "b", "c")}
+        self.workers = {name: Stage.remote(name) for name in ("a", "b", "c")}
         self.mesh = asyncdag.mesh(Shard, RANKS).remote()
         self.work = Workloads(list(self.workers.values()), self.mesh)
         self.faults = collections.Counter()
@@ -53,8 +53,8 @@ class Chaos:
         self.work.cancels = True
         async with self.work.compiled(), asyncio.TaskGroup() as tasks:
             havoc = tasks.create_task(self._havoc())
-            for lane in range(LANES):
-                tasks.create_task(self._lane(random.Random(f"{self.seed}/{lane}"), havoc))
+            for client in range(CLIENTS):
+                tasks.create_task(self._client(random.Random(f"{self.seed}/{client}"), havoc))
         self.started, self.effects, self.outcomes = self.work.started, self.work.effects, self.work.outcomes.copy()
         self.work.expect("executions that ended", self.outcomes.total(), self.started)
         spread = {number: count for number, count in self.work.interrupted.items() if count > 1}
@@ -69,7 +69,7 @@ class Chaos:
             for round in self.work.rounds:
                 await round(random.Random(self.seed))
 
-    async def _lane(self, random, havoc):
+    async def _client(self, random, havoc):
         while self.work.started < self.executions or not havoc.done():
             round = random.choice(self.work.rounds)
             task = asyncio.create_task(round(random))
@@ -94,12 +94,14 @@ class Chaos:
 
     async def _kill(self, random):
         name = next(self._victims)
-        await probes.kill_9(self.actors[name])
+        with self.work.harming():
+            await probes.kill_9(self.actors[name])
         self.faults["kills of a worker" if name in self.workers else "kills of the state actor"] += 1
 
     async def _cut(self, random):
         place, choice = random.choice([*self.places.values()]), random.choice([None, *range(24)])
-        self.faults["cut links"] += await probes.inside(place, probes.cut_links, choice)
+        with self.work.harming():
+            self.faults["cut links"] += await probes.inside(place, probes.cut_links, choice)
 
     async def _interrupt(self, random):
         """Take the points and the processes in turn, so that even a short run tries each pair."""
@@ -107,7 +109,9 @@ class Chaos:
         pairs = list(itertools.product([*self.workers, "the driver"], interrupts.POINTS))
         name, point = pairs[number % len(pairs)]
         work = interrupts.interrupt_a_send, number, point, random.randrange(4)
-        if not await probes.inside(self.places[name], *work):
+        with self.work.harming():
+            has_struck = await probes.inside(self.places[name], *work)
+        if not has_struck:
             await self._explain_hang(f"No send of {name} could be interrupted while {point}.")
         self.faults["interrupted sends"] += 1
 

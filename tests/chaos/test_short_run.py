@@ -2,9 +2,12 @@ import pathlib
 import subprocess
 import sys
 
+import pytest
+
 ROOT = pathlib.Path(__file__).parents[2]
 
 
+@pytest.mark.both_forms
 def test_a_short_chaos_run_finds_nothing_wrong():
     faults = ["--kills", "5", "--cuts", "30", "--interrupts", "24", "--blocks", "10", "--changes", "10"]
     command = [sys.executable, "-m", "tests.chaos", "--executions", "3000", *faults, "--ranks", "6"]

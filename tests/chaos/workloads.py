@@ -7,7 +7,7 @@ import itertools
 
 import asyncdag
 
-from .actors import Book, Hiccup, deflated, inflated
+from .actors import Book, Hiccup, Refusal, deflated, fails_alone, inflated
 from .interrupts import number_in
 
 ROUND = 16
@@ -41,10 +41,25 @@ class Workloads:
             self.awaited,
             self.awaited_stream,
             self.meshed,
+            self.nested_retries,
+            self.one_value,
+            self.one_replica,
+            self.uncopied,
+            self.caught,
         ]
         self.interrupted = collections.Counter()
         """How many executions each interrupt has failed."""
         self._tokens = itertools.count(1)
+        self._harms_begun = self._harms_ended = 0
+
+    @contextlib.contextmanager
+    def harming(self):
+        """Mark a fault that may cost executions a retry. A round that overlaps none has stricter checks."""
+        self._harms_begun += 1
+        try:
+            yield
+        finally:
+            self._harms_ended += 1
 
     @contextlib.asynccontextmanager
     async def compiled(self):
@@ -112,12 +127,72 @@ class Workloads:
             answers = mesh.write.bind(token, asyncdag.scatter(mesh.inflate.bind(a.forward.bind(token))))
             return answers, b.read.options(after=answers).bind(RANKS)
 
-        once = (nested, pass_on_once, agent_once)
+        def inner(token):
+            return pool.write_and_hiccup.bind(token, "inner")
+
+        def delegating(token):
+            return c.delegate_and_hiccup.bind(a, token)
+
+        async def outer(token):
+            return await self.graphs["inner"].execute(token), await self.graphs["delegating"].execute(token)
+
+        def drawn(token):
+            """Every branch must have the same draw, even one whose key is a part of that draw."""
+            top = b.draw.bind(token)
+            left = a.forward.bind(top)
+            return top, left, b.forward.options(after=left).bind(top), pool.forward.options(key=top["id"]).bind(top)
+
+        async def drawn_and_awaited(token):
+            top = pool.draw.bind(token)
+            seen = [await top]
+            for stage in (a, b, c):
+                seen.append(await stage.forward.bind(top))
+            return *seen, top
+
+        async def drawn_and_glimpsed(token):
+            top = b.draw.bind(token)
+            glimpse = {"token": token, "id": await top["id"]}
+            return glimpse, await a.forward.bind(top), await c.forward.bind(top)
+
+        def signed(token):
+            routes = pool.sign, pool.sign.options(key=a.forward.bind(token))
+            first = [route.bind(token) for route in routes]
+            return first, [route.bind(token, a.forward.bind(first)) for route in routes]
+
+        async def signed_in_turn(token):
+            routes = pool.sign, pool.sign.options(key=token)
+            first = [await route.bind(token) for route in routes]
+            return first, [await route.bind(token, first) for route in routes]
+
+        async def signed_once(token):
+            return await signed_in_turn(3 * token + 1)  # No such token has a hiccup.
+
+        def drained(token):
+            rows = a.forward.options(copy=False).bind([token, 1, 2])
+            total = a.drain.bind(token, rows)
+            return total, b.forward.options(after=total).bind(rows)
+
+        async def drained_late(token):
+            rows = a.forward.options(copy=False).bind([token, 1, 2])
+            await b.forward.bind(token)
+            total = a.drain.bind(token, rows)
+            return await asyncdag.resolve((total, b.forward.options(after=total).bind(rows)))
+
+        async def forgiving(token):
+            """The write must happen, though its only reader fails for another input's sake."""
+            with contextlib.suppress(Refusal):
+                await c.forward.bind([pool.write.bind(token, "kept", b.forward.bind(token)), a.refuse.bind()])
+
+        retried = [diamond, pooled, locate, reduce, stream, forward, pass_on, agent, generate, ranked, inner, drawn]
+        retried += [drawn_and_awaited, drawn_and_glimpsed, signed, signed_in_turn, drained, drained_late, forgiving]
+        options = {pipeline: {} for pipeline in (nested, pass_on_once, agent_once, outer, signed_once)}
+        options |= {pipeline: {"retries": RETRIES, "retry_on": Hiccup} for pipeline in retried}
+        # A fault under a call that a node makes reaches the graph as that node's exception.
+        options[delegating] = {"retries": RETRIES, "retry_on": (Hiccup, *FAULTS)}
         async with contextlib.AsyncExitStack() as stack:
             self.graphs = {}
-            for pipeline in (diamond, pooled, locate, reduce, stream, forward, pass_on, agent, generate, ranked, *once):
-                options = {} if pipeline in once else {"retries": RETRIES, "retry_on": Hiccup}
-                self.graphs[pipeline.__name__] = await stack.enter_async_context(asyncdag.compile(pipeline, **options))
+            for pipeline, own in options.items():
+                self.graphs[pipeline.__name__] = await stack.enter_async_context(asyncdag.compile(pipeline, **own))
             yield
 
     def expect(self, what, got, wanted):
@@ -228,15 +303,61 @@ class Workloads:
     async def awaited_stream(self, random):
         await self.streamed(random, "generate")
 
+    async def nested_retries(self, random):
+        await self._share(random, "outer", ("inner", "nested"), ())
+
+    async def one_value(self, random):
+        """Only a function that has seen a mere part of a lost draw may fail for it."""
+        graph, excused = random.choice(
+            [("drawn", ()), ("drawn_and_awaited", ()), ("drawn_and_glimpsed", asyncdag.RecoveryFailed)]
+        )
+        for token, draws in _finished(await self._run(random, self.graphs[graph].execute, excused)):
+            self.expect(f"the draws in {graph}", list(draws), [{"token": token, "id": draws[0]["id"]}] * len(draws))
+
+    async def one_replica(self, random):
+        """Neither a hiccup nor a change of members moves an execution or its key. Without retries, nothing does."""
+        graph, excused = random.choice([("signed", ()), ("signed_in_turn", ()), ("signed_once", FAULTS)])
+        harms = self._harms_ended
+        for _, (first, second) in _finished(await self._run(random, self.graphs[graph].execute, excused)):
+            if harms == self._harms_begun:
+                self.expect(f"the replicas and lives in {graph}", second, first)
+            elif graph == "signed_once":
+                self.expect(f"the replicas in {graph}", [name for name, _ in second], [name for name, _ in first])
+
+    async def uncopied(self, random):
+        graph = random.choice(["drained", "drained_late"])
+        for token, result in _finished(await self._run(random, self.graphs[graph].execute)):
+            self.expect(f"a copy=False value in {graph}", result, (token + 3, [token, 1, 2]))
+
+    async def caught(self, random):
+        """An interrupt can fail the write too, and the wait that raised `Refusal` then stands for both."""
+        harms = self._harms_ended
+        async with asyncdag.open_state() as state:
+            book = await state.create("book", Book)
+            results = await self._run(random, self.graphs["forgiving"].execute)
+            self._audit(entries := await book.read(), [])
+        if harms == self._harms_begun:
+            missing = [token for token, _ in _finished(results) if (token, "kept") not in entries]
+            self.expect("executions that succeeded without their write", missing, [])
+
     async def meshed(self, random):
         """Direct calls, which are not retried, mix with those of a graph."""
+
+        async def ranked(token):
+            try:
+                return await self.graphs["ranked"].execute(token)
+            except Hiccup:
+                self.expect("some rank failed alone", any(fails_alone(token, rank) for rank in range(RANKS)), True)
+                raise
+
         counts, results = await asyncio.gather(
-            self._run(random, self.mesh.count, FAULTS), self._run(random, self.graphs["ranked"].execute)
+            self._run(random, self.mesh.count, FAULTS), self._run(random, ranked, Hiccup)
         )
         for _, agreed in _finished(counts):
             self.expect("the ranks' lives and histories", agreed, agreed[:1] * RANKS)
         for token, (answers, entries) in _finished(results):
-            agreed, shards, receipts = zip(*answers, strict=True)
+            agreed, shards, receipts, finishes = zip(*answers, strict=True)
+            self.expect("how often each rank finished one call in one life", finishes, (1,) * RANKS)
             self.expect("the ranks' lives and histories", agreed, agreed[:1] * RANKS)
             self.expect("what went from rank to rank", shards, tuple(range(token, token + RANKS)))
             self._audit(entries, [(token, *pair) for pair in enumerate(receipts)])
@@ -247,20 +368,21 @@ class Workloads:
 
     async def streamed(self, random, graph="stream"):
         received = collections.defaultdict(list)
+        excused = (*FAULTS, asyncdag.RecoveryFailed)
 
         async def read(token):
             try:
                 async with self.graphs[graph].stream(token) as items:
                     async for item in items:
                         received[token].append(item)
-            except FAULTS:
-                self.expect("a stream that failed had given an item", bool(received[token]), True)
+            except excused as error:
+                self.expect(f"{graph} had given an item before {error!r}", bool(received[token]), True)
                 raise
             self.expect("the length of a stream that ended", len(received[token]), ITEMS)
 
         async with asyncdag.open_state() as state:
             book = await state.create("book", Book)
-            await self._run(random, read, FAULTS)
+            await self._run(random, read, excused)
             receipts = [(token, *pair) for token, items in received.items() for pair in enumerate(items)]
             self._audit(await book.read(), receipts)
 

@@ -11,7 +11,7 @@ import ray
 from support import collect
 
 import asyncdag
-from asyncdag._protocol import handshake
+from asyncdag._wire import handshake
 from cluster.nodes import address_of, link_kinds, on, open_cluster, relayed
 
 

@@ -6,8 +6,8 @@ import contextlib
 from ray.cluster_utils import Cluster
 from support import Worker
 
-from asyncdag._actor.context import CURRENT
 from asyncdag._backends.ray import private
+from asyncdag._runtime.context import CURRENT
 from asyncdag._transport import service
 
 

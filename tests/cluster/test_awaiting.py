@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from awaiting.helpers import nothing_left
-from awaiting.test_random_programs import check_programs
+from engine.dynamic.helpers import nothing_left
+from engine.dynamic.test_random_programs import check_programs
 
 import asyncdag
 
@@ -46,7 +46,7 @@ async def test_a_held_array_reaches_late_readers_on_every_node(near, left, right
 async def test_a_lost_link_loses_what_was_held_and_a_retry_runs_no_finished_node_again(right, key, retries):
     async def pipeline():
         node = far.record.bind(key, "ran")
-        await node
+        await node[0]  # Only a part, or the caller's copy would take the value's place.
         relay.cut()
         return right.echo.bind(node)
 
@@ -58,3 +58,15 @@ async def test_a_lost_link_loses_what_was_held_and_a_retry_runs_no_finished_node
                 await graph.execute()
         assert await far.log(key) == ["ran"]
         await nothing_left(far)
+
+
+async def test_a_value_that_was_awaited_whole_outlasts_a_lost_link(right, key):
+    async def pipeline():
+        node = far.record.bind(key, "ran")
+        await node
+        relay.cut()
+        return right.echo.bind(node)
+
+    async with on("left").remote() as far, relayed(far) as relay, asyncdag.compile(pipeline) as graph:
+        assert await graph.execute() == "ran"
+        assert await far.log(key) == ["ran"]

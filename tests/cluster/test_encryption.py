@@ -1,7 +1,7 @@
 import pathlib
 
 import trustme
-from process.watching import Program
+from backends.watching import Program
 
 HERE = pathlib.Path(__file__).parent
 

@@ -13,10 +13,10 @@ import pytest
 from support import start
 
 import asyncdag
-from asyncdag._protocol import frames, handshake, messages
-from asyncdag._protocol.addresses import LOOP_PORT
-from asyncdag._transport import listeners
-from asyncdag._transport.connections import Connection, greet
+from asyncdag._transport import listener
+from asyncdag._transport.sockets.connection import Connection, greet
+from asyncdag._wire import frames, handshake, messages
+from asyncdag._wire.addresses import LOOP_PORT
 
 from .nodes import address_of, listening_for, relayed
 
@@ -134,7 +134,7 @@ async def test_silent_and_slow_peers_are_dropped_after_5_s_and_keep_nobody_out(a
 
     async with contextlib.AsyncExitStack() as stack:
         peers = []
-        for _ in range(listeners._MAX_STRANGERS + 1):
+        for _ in range(listener._MAX_HANDSHAKES + 1):
             began = time.monotonic()
             peers.append(await stack.enter_async_context(connected(address)))
             await peers[-1].read(handshake.CHALLENGE_SIZE)

@@ -10,7 +10,8 @@ from support import Worker
 import asyncdag
 from asyncdag import _parts
 from asyncdag._interfaces import Backend
-from asyncdag._transport import listeners, mappings
+from asyncdag._transport import listener as listener_module
+from asyncdag._transport.shm import mappings
 
 from .nodes import address_of, link_kinds, on
 
@@ -56,7 +57,7 @@ async def test_an_actor_listens_though_its_nodes_address_cannot_be_bound(cluster
 
 
 def test_an_address_that_can_be_bound_is_the_only_one():
-    with listeners._listen_on_tcp("127.0.0.1") as listening:
+    with listener_module._listen_on_tcp("127.0.0.1") as listening:
         assert listening.getsockname()[0] == "127.0.0.1"
 
 
@@ -67,9 +68,9 @@ def test_loopback_is_never_widened_to_every_interface(monkeypatch):
         tried.append(address[0])
         raise OSError(errno.EADDRNOTAVAIL, "Cannot assign requested address")
 
-    monkeypatch.setattr(listeners.socket, "create_server", refuse)
+    monkeypatch.setattr(listener_module.socket, "create_server", refuse)
     with pytest.raises(OSError, match="Cannot assign"):
-        listeners._listen_on_tcp("127.0.0.1")
+        listener_module._listen_on_tcp("127.0.0.1")
     assert tried == ["127.0.0.1"]
 
 

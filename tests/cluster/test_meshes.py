@@ -7,7 +7,8 @@ import time
 import numpy as np
 import pytest
 import ray
-from meshes.actors import Rank, footprint, rank, reduce_at_random
+from mesh.running.actors import Rank, footprint, rank, reduce_at_random
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import asyncdag
 
@@ -44,9 +45,26 @@ async def test_ten_thousand_all_reduces_across_two_nodes_from_three_processes_wi
     await gone()
 
 
+async def test_a_nodes_ranks_are_consecutive_whatever_the_order_of_the_bundles_and_after_a_restart(cluster):
+    def place():
+        return [int(os.environ[name]) for name in ("RANK", "GROUP_RANK", "LOCAL_RANK")], rank(), node()
+
+    group = ray.util.placement_group([{name: 1} for name in ("left", "right", "right", "left")])
+    ranks = Rank.options(max_restarts=1, scheduling_strategy=PlacementGroupSchedulingStrategy(group))
+    async with asyncdag.mesh(ranks, 4).remote() as mesh:
+        variables, numbers, nodes = zip(*(places := await mesh.apply(place)), strict=True)
+        assert variables == ([0, 0, 0], [1, 0, 1], [2, 1, 0], [3, 1, 1])
+        assert numbers == (0, 1, 2, 3)
+        assert nodes[0] == nodes[1] != nodes[2] == nodes[3]
+        with pytest.raises(asyncdag.ActorDiedError, match="rank 1 is gone"):
+            await mesh.apply(lambda: os._exit(1) if rank() == 1 else time.sleep(600))
+        assert await mesh.apply(place) == places
+    ray.util.remove_placement_group(group)
+
+
 def bytes_read():
     """Return how much this rank's loop has read from other nodes' links since it first asked."""
-    from asyncdag._protocol.frames import FrameParser
+    from asyncdag._wire.frames import FrameParser
 
     counted = vars(FrameParser).get("counted")
     if counted is None:
@@ -60,6 +78,7 @@ def bytes_read():
     return counted[0]
 
 
+@pytest.mark.interpreted
 async def test_large_values_are_scattered_from_rank_to_rank_and_not_by_way_of_rank_0(cluster):
     def pipeline():
         return second.apply.bind(np.sum, asyncdag.scatter(first.apply.bind(lambda: np.full(2**20, rank() + 1))))

@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from process.watching import Program
+from backends.watching import Program
 
 FILES = {
     "shapes/__init__.py": "",
@@ -26,6 +26,9 @@ FILES = {
             return -x
 
         class Mover(asyncdag.Actor, num_cpus=0, resources={"left": 1}):
+            def __init__(self, start=None):
+                assert start in (None, Point(0)), start
+
             async def move(self, point):
                 with LOCK:
                     return Point(point.x + 1)
@@ -59,6 +62,7 @@ FILES = {
                 (folder := pathlib.Path(__file__).parent).rename("out of reach")
             mover = Mover.remote()
             print("moved", await mover.move(Point(1)) == Point(2))
+            assert await Mover.remote(mover.move.remote(Point(-1))).echo("started") == "started"
             if sys.argv[1] == "working_dir":
                 assert await mover.negate_in_a_new_interpreter(1) == -1
             else:

@@ -7,14 +7,14 @@ import logging
 import psutil
 import pytest
 import ray
-from process.watching import Program, until
+from backends.watching import Program, until
 from ray._common.utils import get_system_memory
 from ray._private.utils import get_used_memory
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 from support import Worker, start
 
 import asyncdag
-from asyncdag._transport import dialling
+from asyncdag._transport.sockets import dialler
 
 from .nodes import add_node, address_of, on
 
@@ -84,14 +84,14 @@ async def test_a_node_that_goes(cluster, restarts, key):
 
 async def test_a_node_that_goes_silent_is_waited_on_until_ray_gives_it_up(cluster, monkeypatch):
     monkeypatch.setenv("ASYNCDAG_SILENCE_S", "3")
-    monkeypatch.setattr(dialling, "_PROCESS_CHECK_SECONDS", 0.1)
+    monkeypatch.setattr(dialler, "_PROCESS_CHECK_SECONDS", 0.1)
     findings = []
 
-    async def probe(address, thorough, probe=dialling.probe):
+    async def probe(address, thorough, probe=dialler.probe):
         findings.append(await probe(address, thorough))
         return findings[-1]
 
-    monkeypatch.setattr(dialling, "probe", probe)
+    monkeypatch.setattr(dialler, "probe", probe)
     async with spare_node(cluster) as node:
         worker = on_node(node.node_id)
         process = psutil.Process((await address_of(worker)).pid)
@@ -100,7 +100,7 @@ async def test_a_node_that_goes_silent_is_waited_on_until_ray_gives_it_up(cluste
             for one in frozen:
                 one.suspend()
             call = start(worker.echo())
-            await until(lambda: call.done() or findings.count(dialling.Health.NODE_SILENT) >= 3)
+            await until(lambda: call.done() or findings.count(dialler.Health.NODE_SILENT) >= 3)
             assert not call.done()
         finally:
             for one in frozen:

@@ -7,7 +7,7 @@ import pathlib
 import numpy as np
 import psutil
 import pytest
-from process.watching import is_alive, until
+from backends.watching import is_alive, until
 from shared_memory import MIB, filled, home, inodes, needed, segments
 
 import asyncdag

@@ -8,13 +8,13 @@ import signal
 import time
 
 import pytest
-from process.watching import until
+from backends.watching import until
 from support import start
 
 import asyncdag
-from asyncdag._transport import silence
-from asyncdag._transport.dialling import probe
-from asyncdag._transport.hubs import current_hub
+from asyncdag._transport.hub import current_hub
+from asyncdag._transport.sockets import silence
+from asyncdag._transport.sockets.dialler import probe
 
 from .nodes import on, relayed
 

@@ -219,6 +219,22 @@ async def test_leaving_a_block_stops_the_actor_unless_it_was_only_found(key):
         await made.whoami()
 
 
+async def test_get_if_exists_refuses_another_class_and_takes_one_that_is_defined_alike(key):
+    def start(name="Greeter", module="first", **methods):
+        cls = type(name, (asyncdag.Actor,), {"__module__": module, "greet": lambda self, who: who, **methods})
+        return cls.options(name=key, get_if_exists=True).remote()
+
+    async with start() as made:
+        with pytest.raises(ValueError, match=rf"Other under the name '{key}'.* class Greeter"):
+            start("Other")
+        with pytest.raises(ValueError, match="has no method 'wave'"):
+            start(wave=lambda self: None)
+        with pytest.raises(ValueError, match=r"greet\(who\) in place of the method greet\(\)"):
+            start(greet=lambda self: None)
+        assert start(module="second") == made
+        assert await made.greet("you") == "you"
+
+
 async def test_lifespan_surrounds_the_calls_of_each_loop_in_one_task(a, key):
     async with Witnessed.remote(a, key) as actor:
         for group in (None, "io", None, "io"):

@@ -100,3 +100,12 @@ async def test_a_wholly_dead_pool_raises_whatever_the_retries():
         for call in (graph.execute, replicas.whoami):
             with pytest.raises(asyncdag.ActorDiedError):
                 await call()
+
+
+async def test_a_pool_is_refused_as_a_replica(a, b):
+    inner = asyncdag.pool([a])
+    with pytest.raises(TypeError, match=r"is a pool.*asyncdag\.replicas"):
+        asyncdag.pool([b, inner])
+    with pytest.raises(TypeError, match="is a pool"):
+        await asyncdag.replicas(asyncdag.pool([b])).add(inner)
+    assert await asyncdag.pool(asyncdag.replicas(inner)).whoami() == "a"

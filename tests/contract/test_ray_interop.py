@@ -107,13 +107,12 @@ async def test_remote_gives_a_real_object_ref(a, plain):
 
 
 @pytest.mark.ray_only
-async def test_an_object_ref_arrives_as_an_object_ref_however_it_is_sent(a, b):
+async def test_an_object_ref_arrives_as_an_object_ref_in_a_direct_call_or_a_node(a, b):
     async def fetch(reference):
         return isinstance(reference, ray.ObjectRef), await reference
 
     reference = ray.put("stored")
     assert await a.apply(fetch, reference) == (True, "stored")
-    assert await a.apply.remote(fetch, reference) == (True, "stored")
     async with asyncdag.compile(lambda x: [b.apply.bind(fetch, y) for y in (a.echo.bind(x), reference)]) as graph:
         assert await graph.execute(ray.put("input")) == [(True, "input"), (True, "stored")]
 

@@ -1,5 +1,6 @@
 """What `compile` refuses."""
 
+import contextvars
 import threading
 import types
 
@@ -26,6 +27,9 @@ MISUSES = {
     "in a closure": lambda x: lambda: x,
     "in a set": lambda x: {x},
     "as a key": lambda x: {x: 1},
+    "identity": lambda x: x is None,
+    "type": lambda x: isinstance(x, int),
+    "repr": lambda x: f"{x!r}",
 }
 
 
@@ -35,6 +39,64 @@ async def test_a_placeholder_used_as_a_value_is_refused(a, misuse):
         await asyncdag.compile(lambda x: a.echo.bind(misuse(x)))
     with pytest.raises(asyncdag.CompileError):
         await asyncdag.compile(lambda x: misuse(a.echo.bind(x)))
+
+
+async def test_none_may_stand_for_no_node_even_if_a_node_returns_none(a, b):
+    def chain(x):
+        node = None
+        for actor in (a, b, a):
+            node = actor.echo.bind(x) if node is None else actor.echo.bind(node)
+        return node
+
+    async with asyncdag.compile(chain) as graph:
+        assert await graph.execute(0) == 0
+        assert await graph.execute(None) is None
+
+
+async def test_nodes_that_return_none_may_be_tested_ordered_and_returned(a):
+    def steps():
+        nodes, last = [], None
+        for _ in range(3):
+            nodes.append(last := (a.echo if last is None else a.echo.options(after=last)).bind(None))
+        return nodes
+
+    async with asyncdag.compile(steps) as graph:
+        assert await graph.execute() == [None] * 3
+
+
+async def test_a_node_that_only_orders_another_may_be_tested_and_return_none(a):
+    def steps():
+        last = None
+        for _ in range(3):
+            last = (a.echo if last is None else a.echo.options(after=last)).bind(None)
+
+    async with asyncdag.compile(steps) as graph:
+        assert await graph.execute() is None
+
+
+async def test_changing_a_propagated_variable_is_refused(a):
+    request, other = asyncdag.propagate(contextvars.ContextVar("request")), contextvars.ContextVar("other")
+
+    def sets(variable):
+        variable.set("alice")
+        return a.echo.bind(1)
+
+    def sets_and_resets():
+        token = request.set("alice")
+        a.echo.bind(1)
+        request.reset(token)
+
+    def changes():
+        request.get()["user"] = "alice"
+        return a.echo.bind(1)
+
+    request.set(before := {"user": "anonymous"})
+    for function in (lambda: sets(request), sets_and_resets, changes):
+        with pytest.raises(asyncdag.CompileError, match=r"'request'.*async def"):
+            await asyncdag.compile(function)
+        assert request.get() is before
+    async with asyncdag.compile(lambda: sets(other)) as graph:
+        assert await graph.execute() == 1
 
 
 async def test_a_wrong_signature_is_refused(a):

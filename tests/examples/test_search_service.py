@@ -292,4 +292,4 @@ def test_a_folder_that_cannot_be_searched_is_refused_by_name(tmp_path):
 
 def test_the_default_folder_is_the_docs():
     code = "from examples.search_service.documents import *; print(*{p.file for p in read_passages(DEFAULT_FOLDER)})"
-    assert "examples.md" in output_of("-c", code).split()
+    assert "howto/examples.md" in output_of("-c", code).split()

@@ -6,7 +6,7 @@ from chaos.probes import eventually, holdings, inside, kill_9
 from support import Boom, causes, settle, start
 
 import asyncdag
-from asyncdag._actor.context import CURRENT
+from asyncdag._runtime.context import CURRENT
 
 from .victims import Victim
 
@@ -22,7 +22,7 @@ async def kill_for_restart(victim):
 
 @pytest.mark.parametrize("kill", [kill_9, exit_process, kill_for_restart])
 async def test_a_death_fails_what_is_in_flight_and_everything_attaches_to_the_restart(a, phoenix, key, kill):
-    life = await a.apply(lambda other: other.process(), phoenix)
+    incarnation = await a.apply(lambda other: other.process(), phoenix)
     async with (
         asyncdag.compile(lambda x: a.echo.bind(phoenix.hold.bind(key, x))) as plain,
         asyncdag.compile(lambda x: phoenix.hold.bind(key, a.record.bind(key, x)), retries=1) as retrying,
@@ -37,7 +37,7 @@ async def test_a_death_fails_what_is_in_flight_and_everything_attaches_to_the_re
         await phoenix.open(key)
         assert await asyncio.gather(retried, plain.execute(3)) == [2, 3]
     assert await a.log(key) == [2]
-    assert life != await a.apply(lambda other: other.process(), phoenix) == await phoenix.process()
+    assert incarnation != await a.apply(lambda other: other.process(), phoenix) == await phoenix.process()
 
 
 async def test_a_final_death_gives_rays_reason_and_a_pool_goes_on_without_the_replica(a, key):

@@ -5,9 +5,9 @@ from chaos.probes import all_hubs, cut_links, inside, state_actor
 from support import Boom, Counter, settle, start
 
 import asyncdag
-from asyncdag._caller.deployments.deployments import Deployment
-from asyncdag._protocol import messages
+from asyncdag._engine.deployments.deployment import Deployment
 from asyncdag._transport import service
+from asyncdag._wire import messages
 
 
 async def cut_links_from(process):
@@ -18,7 +18,7 @@ async def cut_links_from(process):
 
 
 async def test_a_cut_link_fails_what_it_carried_and_is_dialled_again(a, key):
-    life = await a.process()
+    incarnation = await a.process()
     call, stream = start(a.hold(key)), a.count((key, "stream"))
     await anext(stream)
     await a.until(key, "start")
@@ -29,7 +29,7 @@ async def test_a_cut_link_fails_what_it_carried_and_is_dialled_again(a, key):
         async for _ in stream:
             pass
     await asyncio.gather(a.until(key, "cancelled"), a.until((key, "stream"), "closed"))
-    assert await a.process() == life
+    assert await a.process() == incarnation
 
 
 async def test_a_link_cut_between_two_actors_fails_the_execution_and_is_dialled_again(a, b, key):

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import threading
+import uuid
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -11,16 +13,16 @@ from chaos.probes import all_ports, eventually, holdings, inside, journal_owner,
 from support import Boom, Counter, Flaky, settle, start
 
 import asyncdag
-from asyncdag._caller.handles.handles import Handle
-from asyncdag._codec.payloads import size_of
-from asyncdag._codec.values import encode
-from asyncdag._protocol import messages
-from asyncdag._state import clients, owners
+from asyncdag._api.handles import Handle
+from asyncdag._state import client
 from asyncdag._state.journal import CALLED, CREATED
-from asyncdag._state.owners import Owner
-from asyncdag._state.servers import Server
+from asyncdag._state.owner import Owner
+from asyncdag._state.server import Server
 from asyncdag._transport import service
-from asyncdag._transport.hubs import current_hub
+from asyncdag._transport.hub import current_hub
+from asyncdag._wire import messages
+from asyncdag._wire.payloads import size_of
+from asyncdag._wire.values import encode
 
 
 class Box:
@@ -44,8 +46,30 @@ class Locked(Counter):
 
 
 class Fickle(Counter):
+    pids: ClassVar = []
+
     def add(self, amount=1):
-        return os.getpid()
+        self.pids.append(os.getpid())
+
+
+class Raffle:
+    """Its methods answer nothing, so only its contents can show that a replay went another way."""
+
+    def __init__(self):
+        self.names, self.drawn, self.ballast = set(), [], np.arange(100_000)
+
+    def enter(self, name):
+        self.names.add(name)
+        self.ballast[len(self.names)] += 1
+
+    def draw(self):
+        self.drawn.append(self.names.pop())
+
+    def stamp(self):
+        self.drawn.append((os.getpid(), uuid.uuid4()))
+
+    def read(self):
+        return self.names, self.drawn, int(self.ballast.sum())
 
 
 class Deadly(Counter):
@@ -104,6 +128,19 @@ async def test_state_comes_back_from_a_snapshot_and_the_log_after_it_each_time()
                 await call
 
 
+async def test_what_an_object_has_computed_with_hash_holds_in_the_next_incarnation():
+    class Hashes(list):
+        def add(self, word):
+            self.append(hash(word))
+            return len(set(self))
+
+    async with asyncdag.open_state() as state:
+        hashes = await state.create("hashes", Hashes)
+        assert await hashes.add("word") == 1
+        await kill_9(state_actor())
+        assert await hashes.add("word") == 1
+
+
 async def test_a_retried_node_gets_its_recorded_answers_from_a_restarted_state_actor(a, key):
     async def work(self):
         counter = await asyncdag.current_state().create("counter", Counter)
@@ -147,7 +184,7 @@ async def test_a_call_in_flight_at_the_death_takes_effect_once(monkeypatch, jour
         assert await call == await counter.read() == 1
 
 
-async def test_a_life_that_the_journal_has_left_is_fenced_off(monkeypatch):
+async def test_an_incarnation_that_the_journal_has_left_is_fenced_off(monkeypatch):
     def leave(owner):
         link = owner._link
         del link.on_lost[owner]
@@ -184,23 +221,25 @@ def move_journal(monkeypatch):
     lives = []
 
     async def move(owner):
-        monkeypatch.setattr(owners, "state_actor_name", lambda process: f"asyncdag-state-second-{process}")
+        monkeypatch.setattr(
+            "asyncdag._state.owner.state_actor_name", lambda process: f"asyncdag-state-second-{process}"
+        )
         lives.extend([owner.endpoint, owner._spawn()])
         monkeypatch.undo()
         owner.endpoint = lives[-1]
         owner._link.close()
 
     yield lambda: service.wait(service.spawn(move(journal_owner())))
-    for life in lives:  # the owner then starts one that others can find by its name
-        asyncdag.kill(Handle(life))
+    for incarnation in lives:  # the owner then starts one that others can find by its name
+        asyncdag.kill(Handle(incarnation))
 
 
 async def test_of_two_lives_at_once_only_the_one_with_the_journal_answers(move_journal):
     async with asyncdag.open_state() as state:
         counter = await state.create("fenced", Counter)
         assert await counter.add() == 1
-        old, old_life = state_actor(), journal_owner()._life
-        link = current_hub().dialled[old_life, None]
+        old, old_incarnation = state_actor(), journal_owner()._incarnation
+        link = current_hub().dialled[old_incarnation, None]
         await move_journal()
         new = state_actor(f"second-{service.PROCESS}")
 
@@ -228,7 +267,7 @@ async def test_of_two_lives_at_once_only_the_one_with_the_journal_answers(move_j
 
 
 async def test_what_cannot_be_rebuilt_raises_recovery_failed_for_that_object_alone():
-    flaws = {Awaiting: "async def", Locked: "does not pickle", Unreadable: "not unpickle", Fickle: "another answer"}
+    flaws = {Awaiting: "async def", Locked: "does not pickle", Unreadable: "not unpickle", Fickle: "outside itself"}
     async with asyncdag.open_state() as state:
         objects = {cls: await state.create(cls.__name__, cls) for cls in (*flaws, Counter)}
         idle = start(objects[Awaiting].idle())
@@ -244,6 +283,26 @@ async def test_what_cannot_be_rebuilt_raises_recovery_failed_for_that_object_alo
         assert await objects[Counter].add() == 2
         await state.destroy("Locked")
         assert await (await state.create("Locked", Locked)).read() == 0
+
+
+async def test_an_object_comes_back_with_the_contents_that_it_had_under_another_hash_seed():
+    vowels = set("aeiou")
+
+    class ByValue(Raffle):
+        kinds: ClassVar = {"vowels": set("aeiouy")}
+
+        def sift(self, name):
+            self.drawn.append((name in vowels, name in self.kinds["vowels"]))
+
+    async with asyncdag.open_state() as state:
+        raffle = await state.create("raffle", ByValue)
+        await asyncio.gather(*(raffle.enter(f"name {number}") for number in range(100)))
+        await asyncio.gather(raffle.stamp(), *(raffle.draw() for _ in range(10)))
+        await asyncio.gather(raffle.enter("late"), raffle.sift("a"))
+        assert [record[2] for record in journal_of(state) if record[0] == CALLED][-2:] == ["enter", "sift"]
+        before = await raffle.read()
+        await kill_9(state_actor())
+        assert await raffle.read() == before
 
 
 async def test_an_execution_is_recomputed_in_a_new_scope_only_if_it_has_its_own_and_a_retry(a, b, key):
@@ -295,8 +354,8 @@ async def test_what_happened_to_scopes_while_the_state_actor_was_down_holds_afte
     assert not journal_of(state) and not journal_of(inner)
 
 
-async def test_a_call_that_ends_every_life_of_the_state_actor_is_given_up(monkeypatch):
-    monkeypatch.setattr(clients, "_MAX_DEATHS", 2)
+async def test_a_call_that_ends_every_incarnation_of_the_state_actor_is_given_up(monkeypatch):
+    monkeypatch.setattr(client, "_MAX_DEATHS", 2)
     async with asyncdag.open_state() as state:
         deadly = await state.create("deadly", Deadly, 7)
         with pytest.raises(asyncdag.RecoveryFailed, match=r"died 2 times while deadly\.explode"):

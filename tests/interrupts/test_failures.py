@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 
 import asyncdag
-from asyncdag._actor.calls import Call
 from asyncdag._parts import parts
-from asyncdag._protocol import frames
-from asyncdag._transport import copying, lending, mappings, pools, segments, writing
+from asyncdag._transport.shm import lender, mappings, parallel_copy, pools, segments
+from asyncdag._transport.sockets import write_scheduler
+from asyncdag._wire import frames
+from asyncdag._worker.call import Call
 
 from .injecting import Injector, frame_of
 from .workloads import LARGE, PLACES, Direct, Mirror, ends
@@ -25,7 +26,7 @@ def is_step_of_finishing(frame, event, argument):
     """Return whether the end of `Mirror.inject` is about to call something, directly or not."""
     if event not in ("call", "c_call") or getattr(argument, "__name__", "") == "__exit__":  # unlocking cannot fail
         return False
-    finishing = frame_of(Call._finish, frame.f_back if event == "call" else frame)
+    finishing = frame_of(Call.finish, frame.f_back if event == "call" else frame)
     return finishing is not None and finishing.f_locals["self"].node.name == "Mirror.inject"
 
 
@@ -43,11 +44,14 @@ async def fail_a_finish(workload, graph, meeting):
     assert graph._executor.admission.free == PLACES
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("route", ["small", "shared memory", "socket"])
 async def test_a_failure_at_any_step_of_finishing_ends_the_call_and_frees_its_slot(route, monkeypatch):
     if route == "socket":
         monkeypatch.setenv("ASYNCDAG_SHM_BYTES", "0")
-    monkeypatch.setattr(writing, "BATCH_SECONDS", -1)  # or it would depend on timing whether the write is a step
+    monkeypatch.setattr(
+        write_scheduler, "BATCH_SECONDS", -1
+    )  # or it would depend on timing whether the write is a step
     workload, reader = Direct(0 if route == "small" else LARGE), Mirror.remote()
 
     def describe(value):
@@ -67,7 +71,7 @@ async def test_a_failure_at_any_step_of_finishing_ends_the_call_and_frees_its_sl
 
 @pytest.mark.parametrize("startable", [0, 1])
 async def test_a_large_copy_is_whole_though_its_threads_cannot_start(startable, monkeypatch):
-    mirror, value = Mirror.remote(), np.random.default_rng(0).integers(2**62, size=copying.SLICE_BYTES // 2)
+    mirror, value = Mirror.remote(), np.random.default_rng(0).integers(2**62, size=parallel_copy.SLICE_BYTES // 2)
     await mirror.echo(0)
     tries, start = itertools.count(), threading.Thread.start
 
@@ -77,7 +81,7 @@ async def test_a_large_copy_is_whole_though_its_threads_cannot_start(startable, 
         start(thread)
 
     with monkeypatch.context() as patch:
-        patch.setattr(copying, "_THREADS", 4)
+        patch.setattr(parallel_copy, "_THREADS", 4)
         patch.setattr(threading.Thread, "start", start_a_few)
         assert np.array_equal(await mirror.echo(value), value)
     assert next(tries) > startable
@@ -91,7 +95,7 @@ async def test_a_value_that_its_receiver_has_no_memory_for_fails_only_its_own_ca
         return bytearray(size)
 
     monkeypatch.setenv("ASYNCDAG_SHM_BYTES", "0")
-    monkeypatch.setattr(frames, "bytearray", allocate, raising=False)
+    monkeypatch.setattr(frames, "_allocate", allocate)
     mirror = Mirror.options(max_concurrency=100).remote()
     before, hit, after = await asyncio.gather(*map(mirror.echo, [1, bytes(2**21), 2]), return_exceptions=True)
     assert (before, after) == (1, 2) and isinstance(hit, asyncdag.Error) and "no memory" in str(hit)
@@ -104,9 +108,9 @@ def refusing(code):
     return refuse
 
 
-def drop_descriptors(side, size, count):
+def drop_descriptors(side, size):
     """Do what the kernel does for a process that has no descriptor left."""
-    return side.recv(size), [], socket.MSG_CTRUNC, None
+    return side.recv(size), []
 
 
 def no_mapping_in(function):
@@ -125,10 +129,10 @@ class Forgetful(dict):
 
 SHORTAGES = {
     "no descriptor at the sender": (mappings, "anonymous_file", refusing(errno.EMFILE)),
-    "no mapping at the sender": (segments, "Mapping", no_mapping_in(pools.Pool.take)),
+    "no mapping at the sender": (segments, "Mapping", no_mapping_in(pools.SegmentPool.take)),
     "no room for a descriptor on its way": (socket, "send_fds", refusing(errno.ETOOMANYREFS)),
-    "no descriptor at the receiver": (socket, "recv_fds", drop_descriptors),
-    "no mapping at the receiver": (segments, "Mapping", no_mapping_in(lending.Borrower.find)),
+    "no descriptor at the receiver": (mappings, "receive_descriptor", drop_descriptors),
+    "no mapping at the receiver": (segments, "Mapping", no_mapping_in(lender.Borrower.find)),
 }
 
 

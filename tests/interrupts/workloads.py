@@ -30,6 +30,13 @@ class Mirror(asyncdag.Actor, max_concurrency=PLACES):
             await self.barriers[meeting].wait()
         return value
 
+    async def dawdle(self, value):
+        """Note the start and the end of a call that takes long enough for another to overtake it."""
+        self.kept.append(value)
+        await asyncio.sleep(0.001)
+        self.kept.append(value)
+        return value
+
     async def received(self):
         return self.kept
 
@@ -108,6 +115,20 @@ class Joined(Workload):
         left, right = next(self._numbers), self.new_value()
         pair, near = await self.graph.execute(left, right, meeting)
         self.check([*pair, near], [left, right, left])
+
+
+class Sequential(Workload):
+    def __init__(self):
+        super().__init__(sequential=True)
+        self.mirror = Mirror.remote(keeps=True)
+
+    def describe(self, value, meeting):
+        return [self.mirror.dawdle.bind(value)]
+
+    async def check_order(self):
+        (await ends(asyncio.create_task(self.call()), "a later call")).result()
+        events = await self.mirror.received()
+        assert events == sorted(events)
 
 
 async def ends(task, what):

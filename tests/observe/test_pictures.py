@@ -96,7 +96,7 @@ def test_draw_takes_its_format_from_the_name_and_writes_nothing_else(graph, tmp_
 
 def test_without_the_extra_draw_names_it_and_notebooks_still_get_a_picture(graph, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "graphviz", None)
-    with pytest.raises(ImportError, match=r"asyncdag\[draw\]"):
+    with pytest.raises(ImportError, match="pip install graphviz"):
         graph.draw(tmp_path / "graph.svg")
     assert {"Worker", "group compute", "Worker.add", "unused", "result"} <= set(texts(graph._repr_svg_()))
 

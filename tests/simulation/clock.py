@@ -26,3 +26,13 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
     def _write_to_self(self):
         pass
+
+    # It stands in for the guest loop too. It is never busy, and has no sockets for a host to read.
+
+    descriptor, expected = None, 0
+
+    def add_reader(self, descriptor, callback):
+        pass
+
+    def host(self, work):
+        return work()

@@ -3,12 +3,12 @@
 import asyncio
 import collections
 
-from asyncdag._caller.deployments.loops import CallerLoop
-from asyncdag._caller.executions.scopes import Scopes
-from asyncdag._caller.pools.pools import Pools
-from asyncdag._graph.plans import Carries
+from asyncdag._engine.deployments.caller_loop import CallerLoop
+from asyncdag._engine.scopes import Scopes
 from asyncdag._parts import parts
-from asyncdag._protocol.messages import Ack, Item, Put
+from asyncdag._plan.plan import Carries
+from asyncdag._pool.pool import Pools
+from asyncdag._wire.messages import Ack, Item, Put
 
 from .plans import BATCH_SIZE
 from .world import EDGE_WINDOW, STREAM_WINDOW
@@ -43,30 +43,32 @@ def check_nothing_is_left(world, graphs):
     for loop in world.live_loops():
         resources = loop.resources
         assert not resources.active and not resources.tasks
-        assert resources.limiter.free == resources.hub.life.actor.spec().limits[resources.group]
+        assert resources.limiter.free == resources.hub.incarnation.actor.spec().limits[resources.group]
         assert len(loop.cache) == 0, "outputs are still kept"
-        for site in loop.sites.values():
-            check_site(site)
+        for partition in loop.partitions.values():
+            check_partition(partition)
     for executor in (graph._executor for graph in graphs):
-        assert executor.closed or executor.admission.free == executor.max_in_flight
-        assert not executor.unadmitted
+        assert executor.closed or executor.admission.free == executor.admission.limits.max_in_flight
+        assert not executor.admission.reasons
         for deployment in executor.deployments():
             assert deployment.closed or not deployment.retired
             assert not deployment.attempts.by_id
             assert deployment.closed or not any(
-                r.abandoned.room < EDGE_WINDOW for r in deployment.installer.routes.values()
+                r.abandoned.credit < EDGE_WINDOW for r in deployment.installer.routes.values()
             )
     caller = world.caller.resident(CallerLoop)
     assert not caller.queue.attempts() and not caller.retrying
     assert not any(actor.endpoint.busy for actor in world.actors)
-    assert not any(member.claims for pool in parts[Pools].snapshot() for member in pool.members)
+    assert not any(member.leases for pool in parts[Pools].snapshot() for member in pool.members)
     assert not parts[Scopes].broken, "a scope is still open"
 
 
-def check_site(site):
-    assert not site._inboxes and not site._cancelled
-    assert not any(outlet.room <= EDGE_WINDOW // 2 for outlet in site.site.edges.outlets.values()), "credit is lost"
-    for runner in site.runners.values():
+def check_partition(partition):
+    assert not partition._inboxes and not partition._cancelled
+    assert not any(outlet.credit <= EDGE_WINDOW // 2 for outlet in partition.partition.edges.outlets.values()), (
+        "credit is lost"
+    )
+    for runner in partition.runners.values():
         assert not runner.calls
         if batcher := runner.node.batcher:
             assert batcher.places.free == BATCH_SIZE and not batcher.running
@@ -76,6 +78,6 @@ def check_site(site):
 
 def check_all_is_freed(world):
     """The graphs have been closed."""
-    assert not any(loop.sites for loop in world.live_loops())
+    assert not any(loop.partitions for loop in world.live_loops())
     assert all(port < 1 << 32 for hub in world.hubs.values() for port in hub.ports)
     assert len(asyncio.all_tasks()) == 2, "a task is left, besides this one and the one that waits for it"

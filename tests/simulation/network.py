@@ -3,10 +3,10 @@
 import collections
 import functools
 
-from asyncdag._codec.payloads import BufferPayload, own
-from asyncdag._protocol.messages import TYPES
-from asyncdag._transport.hubs import Hub
-from asyncdag._transport.links import Link
+from asyncdag._transport.hub import Hub
+from asyncdag._transport.link import Link
+from asyncdag._wire.messages import TYPES
+from asyncdag._wire.payloads import BufferPayload, own
 
 DELAYS = (0, 0, 0, 0.001, 0.001, 0.002, 0.01, 0.05)
 """Few and coarse, so that messages often arrive together."""
@@ -91,9 +91,9 @@ class MemoryLink(Link):
 class MemoryHub(Hub):
     """The library's hub, for which a connection is already a link."""
 
-    def __init__(self, loop, name, life=None):
+    def __init__(self, loop, name, incarnation=None):
         super().__init__(loop, name, poll_seconds=0.0)
-        self.life = life
+        self.incarnation = incarnation
 
     def links(self):
         return [*self.dialled.values(), *self.accepted.values()]

@@ -5,7 +5,7 @@ import collections
 import functools
 
 import asyncdag
-from asyncdag._protocol.messages import (
+from asyncdag._wire.messages import (
     Ack,
     Cancel,
     Connect,
@@ -51,17 +51,17 @@ class Faults:
 
     def _strike(self, link):
         random = self._world.random
-        life = random.choice((link.hub.life, link.far.hub.life, None))
-        if life is None:
+        incarnation = random.choice((link.hub.incarnation, link.far.hub.incarnation, None))
+        if incarnation is None:
             self.cuts += 1
             link.cut()
         else:
             self.deaths += 1
-            self.final_deaths += not life.actor.restarts
-            if life.serves and random.random() < 0.3:
-                life.stop()
+            self.final_deaths += not incarnation.actor.restarts
+            if incarnation.serves and random.random() < 0.3:
+                incarnation.stop()
             else:
-                life.actor.kill()
+                incarnation.actor.kill()
 
 
 class Scenario:

@@ -6,8 +6,8 @@ import functools
 import pytest
 
 import asyncdag
-from asyncdag._codec.payloads import size_of
-from asyncdag._protocol.messages import Item, Put
+from asyncdag._wire.messages import Item, Put
+from asyncdag._wire.payloads import size_of
 
 from .world import EDGE_WINDOW, World
 
@@ -66,7 +66,7 @@ class Stalled:
         return [self.world.add_actor(make, {None: SLOTS}).handle for _ in range(2)]
 
     def _count(self, link, message):
-        if type(message) in (Put, Item) and link.far.hub.life is self.world.actors[-1].life:
+        if type(message) in (Put, Item) and link.far.hub.incarnation is self.world.actors[-1].incarnation:
             self.sent += size_of(message.payload)
 
     async def check(self, call, executions=EXECUTIONS):

@@ -6,8 +6,8 @@ import functools
 import pytest
 
 import asyncdag
-from asyncdag._actor.edges import Outlet
-from asyncdag._actor.runners import NodeRunner
+from asyncdag._runtime.edges import Outlet
+from asyncdag._worker.node_runner import NodeRunner
 
 from .world import EDGE_WINDOW, Hang, World
 
@@ -58,6 +58,7 @@ def test_full_windows_do_not_deadlock_a_join(method, replicas):
         assert run_branches(seed, method, replicas) == [(value, value) for value in VALUES]
 
 
+@pytest.mark.interpreted
 def test_the_simulation_finds_the_deadlock_if_a_full_window_holds_back_everything(monkeypatch):
     monkeypatch.setattr(Outlet, "holds_back", lambda outlet, attempt_id: outlet.full)
     monkeypatch.setattr(NodeRunner, "_check_joins", lambda runner: None)

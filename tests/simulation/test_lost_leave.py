@@ -8,8 +8,8 @@ import functools
 import pytest
 
 import asyncdag
-from asyncdag._actor.sites import SiteRunner
-from asyncdag._protocol.messages import Leave, PeerLost
+from asyncdag._wire.messages import Leave, PeerLost
+from asyncdag._worker.partition_runner import PartitionRunner
 
 from .world import Hang, World
 
@@ -49,11 +49,12 @@ def test_the_producer_takes_the_lost_link_for_a_leave():
     assert {lose_the_leave(seed) for seed in SEEDS} - {None} == {42}
 
 
+@pytest.mark.interpreted
 def test_the_simulation_finds_the_hang_if_the_producer_does_not(monkeypatch):
     def only_report(runner, port, link):
-        runner.site.link.send_now(PeerLost(runner.site.caller_port, runner.site.port, port))
+        runner.partition.link.send_now(PeerLost(runner.partition.caller_port, runner.partition.port, port))
 
-    monkeypatch.setattr(SiteRunner, "_lost", only_report)
+    monkeypatch.setattr(PartitionRunner, "_lost", only_report)
     with pytest.raises(Hang, match="its slowest reader"):
         for seed in SEEDS:
             lose_the_leave(seed)

@@ -12,24 +12,24 @@ import types
 
 import pytest
 
-from asyncdag._actor.loops import ActorLoop
-from asyncdag._actor.processes import locate
-from asyncdag._actor.resources import ActorIdentity, LoopResources
-from asyncdag._caller.deployments.endpoints import Endpoint
-from asyncdag._caller.executions.scopes import Scopes
-from asyncdag._caller.handles.handles import Handle
-from asyncdag._caller.handles.stopping import Inventory
-from asyncdag._caller.pools.pools import Pools
-from asyncdag._codec.values import Picklers, ValuePickler
-from asyncdag._graph.foreign import ForeignGraphs
-from asyncdag._graph.specs import describe_class
+from asyncdag._api.handles import Handle
+from asyncdag._api.inventory import Inventory
+from asyncdag._engine.deployments.endpoint import Endpoint
+from asyncdag._engine.scopes import Scopes
 from asyncdag._interfaces import Gone, SessionStarter
 from asyncdag._parts import parts
-from asyncdag._protocol import addresses, credit
-from asyncdag._protocol.addresses import LOOP_PORT, Address
-from asyncdag._transport import dialling, writing
-from asyncdag._transport.hubs import Hubs
+from asyncdag._plan.foreign import ForeignGraphs
+from asyncdag._plan.specs import describe_class
+from asyncdag._pool.pool import Pools
+from asyncdag._runtime.resources import ActorIdentity, LoopResources
+from asyncdag._transport.hub import Hubs
 from asyncdag._transport.service import THREADS
+from asyncdag._transport.sockets import dialler, poller
+from asyncdag._wire import addresses, credit
+from asyncdag._wire.addresses import LOOP_PORT, Address
+from asyncdag._wire.values import Picklers, ValuePickler
+from asyncdag._worker.actor_loop import ActorLoop
+from asyncdag._worker.actor_process import locate
 
 from .clock import VirtualLoop
 from .network import DELAYS, MemoryHub, MemoryLink
@@ -44,21 +44,21 @@ class Hang(AssertionError):
     pass
 
 
-class Life:
+class Incarnation:
     """Stands for an actor's process."""
 
     def __init__(self, world, actor):
         self.actor = actor
-        self.address = Address(f"life{len(world.lives)}", "", 0, "", "", 0, b"", b"")
+        self.address = Address(f"life{len(world.incarnations)}", "", 0, "", "", 0, b"", b"")
         self.over = False
         self.loops = {}
         self._stopping = None
         identity = ActorIdentity(actor.id, {}, actor.make())
         for group, limit in actor.spec().limits.items():
-            hub = MemoryHub(world.loop, f"{self.address.life}/{group}", self)
+            hub = MemoryHub(world.loop, f"{self.address.incarnation}/{group}", self)
             hub.ports[LOOP_PORT] = self.loops[group] = ActorLoop(LoopResources(hub, identity, group, limit))
             world.hubs[hub.name] = hub
-        world.lives[self.address.life] = self
+        world.incarnations[self.address.incarnation] = self
 
     def stop(self):
         """End in an orderly way, as when the backend moves an actor."""
@@ -96,31 +96,31 @@ class SimulatedActor:
         self._spec = describe_class(make.func, limits, restarts)
         self.endpoint = Endpoint(self)
         self.handle = Handle(self.endpoint)
-        self.life = Life(world, self)
+        self.incarnation = Incarnation(world, self)
 
     def spec(self):
         return self._spec
 
     def kill(self):
-        if not self.life.over:
-            self.life.end()
+        if not self.incarnation.over:
+            self.incarnation.end()
             if self.restarts:
                 self._world.loop.call_later(self._world.random.choice((0, 0.01, 1)), self._restart)
 
     def _restart(self):
-        self.life = Life(self._world, self)
+        self.incarnation = Incarnation(self._world, self)
 
     async def ask(self, function, *args, patient=False):
         await self._world.delay()
-        while self.life.over and patient and self.restarts:
+        while self.incarnation.over and patient and self.restarts:
             await self._world.delay()
-        if self.life.over:
+        if self.incarnation.over:
             raise Gone
-        life = self.life
+        incarnation = self.incarnation
         if function is locate:
-            answer = life.address if life.serves else None, False, None
+            answer = incarnation.address if incarnation.serves else None, False, None
         else:
-            answer = await function(life, *args)
+            answer = await function(incarnation, *args)
         await self._world.delay()
         return answer
 
@@ -130,7 +130,7 @@ class World:
         self.random = random.Random(seed)
         self.loop = VirtualLoop()
         self.context = contextvars.Context()
-        self.actors, self.lives, self.hubs = [], {}, {}
+        self.actors, self.incarnations, self.hubs = [], {}, {}
         self.caller = None
         self.watchers = []
         """Each is called with the link and the message, whenever one leaves."""
@@ -145,7 +145,12 @@ class World:
             watcher(link, message)
 
     def live_loops(self):
-        return [loop for life in self.lives.values() if not life.over for loop in life.loops.values()]
+        return [
+            loop
+            for incarnation in self.incarnations.values()
+            if not incarnation.over
+            for loop in incarnation.loops.values()
+        ]
 
     async def delay(self):
         await asyncio.sleep(self.random.choice(DELAYS))
@@ -156,11 +161,11 @@ class World:
 
     async def _dial(self, address, group, name):
         await self.delay()
-        if self.lives[address.life].over:
+        if self.incarnations[address.incarnation].over:
             raise Gone
         if not name:  # only to see whether it answers
             return types.SimpleNamespace(close=lambda: None)
-        far_hub = self.hubs[f"{address.life}/{group}"]
+        far_hub = self.hubs[f"{address.incarnation}/{group}"]
         near, far = MemoryLink(self.hubs[name], far_hub.name, address, self), MemoryLink(far_hub, name, None, self)
         near.far, far.far = far, near
         near.id = far.id = str(next(self._connections))
@@ -193,7 +198,12 @@ class World:
                 self._stop()
 
     def _waits(self):
-        runners = [r for loop in self.live_loops() for site in loop.sites.values() for r in site.runners.values()]
+        runners = [
+            r
+            for loop in self.live_loops()
+            for partition in loop.partitions.values()
+            for r in partition.runners.values()
+        ]
         calls = [(r.node.name, attempt, call.waiting) for r in runners for attempt, call in r.calls.items()]
         joins = [(r.node.name, list(r.joins)) for r in runners if r.joins]
         return f"Calls: {calls}. Joins: {joins}."
@@ -226,11 +236,10 @@ class World:
             (credit, "EDGE_WINDOW", EDGE_WINDOW),
             (credit, "STREAM_WINDOW", STREAM_WINDOW),
             (credit, "ITEM_COST", ITEM_COST),
-            (writing, "WriteScheduler", functools.partial(writing.WriteScheduler, clock=self.loop.time)),
-            (writing, "perf_counter", self.loop.time),
+            (poller, "perf_counter", self.loop.time),
             (addresses, "new_port", itertools.count(1 << 32, 1 << 32).__next__),
-            (dialling, "dial", self._dial),
-            (dialling, "dial_once", self._dial_once),
+            (dialler, "dial", self._dial),
+            (dialler, "dial_once", self._dial_once),
         ]:
             for module in importers(owner, name):
                 patch.setattr(module, name, value)

@@ -80,11 +80,11 @@ async def soon(awaitable):
         return await awaitable
 
 
-async def round_trips(*workers):
-    """Give what must not happen its chance to. The workers' default loops may be blocked."""
+async def round_trips(*workers, group="wide"):
+    """Give what must not happen its chance to. With a `group`, the workers' default loops may be blocked."""
     for _ in range(10):
         for worker in workers:
-            await worker.echo.options(concurrency_group="wide")()
+            await worker.echo.options(concurrency_group=group)()
 
 
 @contextlib.asynccontextmanager
@@ -97,11 +97,11 @@ async def stalled(worker, board):
     await soon(blocking)
 
 
-async def steady(board, *workers):
-    """Return once `Load`s have been sent, and no more are."""
+async def steady(board, *workers, group="wide"):
+    """Return once `Load`s have been sent, and no more are. Only the sender's own loop shows that it is idle."""
     while True:
         before = board.sent
-        await round_trips(*workers)
+        await round_trips(*workers, group=group)
         if 0 < before == board.sent:
             return
 

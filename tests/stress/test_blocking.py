@@ -8,9 +8,9 @@ import threading
 import psutil
 import pytest
 import ray
+from backends.watching import is_alive, until
 from chaos.probes import state_actor
 from cluster.nodes import address_of
-from process.watching import is_alive, until
 from ray.dag import InputNode
 from support import Counter, Worker, start
 
@@ -63,7 +63,7 @@ async def test_unrelated_work_goes_on_while_the_gcs_is_paused(needs_the_gcs):
             async with asyncio.timeout(20):
                 for number in range(500):
                     assert await sequential.execute(number) == number + 1
-                    await service.turn()
+                    await service.checkpoint()
                 assert await bystander.echo.options(concurrency_group="wide")("on a new link") == "on a new link"
         await stuck
 
@@ -89,7 +89,7 @@ async def test_a_sequential_graph_of_plain_ray_actors_unpickles_nothing_on_the_s
     with InputNode() as value:
         dag = plain.echo.bind(value)
     async with asyncdag.compile(dag, sequential=True) as graph:
-        assert await graph.execute(Spy()) == service.Background.name
+        assert await graph.execute(Spy()) == service.Guest.name
 
 
 async def test_a_ray_task_that_used_shared_state_leaves_no_state_actor():

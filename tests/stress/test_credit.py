@@ -6,7 +6,7 @@ import pytest
 from support import Boom, Counter, cancel, collect, start
 
 import asyncdag
-from asyncdag._actor import runners
+from asyncdag._worker import node_runner
 
 from .gauges import MIB, Load, Watched, round_trips, soon, stalled, steady
 
@@ -168,7 +168,7 @@ async def test_the_results_of_cancelled_executions_do_not_pile_up_for_a_stalled_
         async with stalled(reader, board):
             for _ in range(20):
                 executions = [start(graph.execute()) for _ in range(at_once)]
-                await steady(board, source)
+                await steady(board, source, group=None)
                 for execution in executions:
                     await cancel(execution)
             peak = board.peak
@@ -183,7 +183,7 @@ async def test_cancelled_streams_do_not_pile_up_for_a_stalled_reader(source, rea
         async with stalled(reader, board):
             for _ in range(20):
                 execution = start(graph.execute(length // size))
-                await steady(board, source)
+                await steady(board, source, group=None)
                 await cancel(execution)
             peak = board.peak
         assert await soon(graph.execute(20)) == 20 * size
@@ -292,9 +292,9 @@ async def test_a_join_behind_a_barrier_takes_up_more_than_the_window(source, rea
 async def test_a_sequential_node_that_waits_for_later_executions_lets_them_by(source, reader, board, wait, monkeypatch):
     count = overflowing(MIB)
     if wait == "unseen":
-        monkeypatch.setattr(runners, "_GRACE_SECONDS", 1)
+        monkeypatch.setattr(node_runner, "_GRACE_SECONDS", 1)
     else:
-        monkeypatch.setattr(runners, "_GRACE_SECONDS", 3600)
+        monkeypatch.setattr(node_runner, "_GRACE_SECONDS", 3600)
 
     def pipeline():
         size = reader.use.bind(source.make_and_arrive.bind(MIB))

@@ -9,9 +9,9 @@ import pytest
 from support import cancel, start
 
 import asyncdag
-from asyncdag._actor.loops import ActorLoop
-from asyncdag._actor.sites import SiteRunner
-from asyncdag._protocol.messages import Connect, Install
+from asyncdag._wire.messages import Connect, Install
+from asyncdag._worker.actor_loop import ActorLoop
+from asyncdag._worker.partition_runner import PartitionRunner
 
 from .gauges import soon
 
@@ -37,7 +37,7 @@ def orders(monkeypatch):
         monkeypatch.setitem(receiver.handlers, kind, lambda *args: (seen.append(kind), handle(*args)))
 
     watch(ActorLoop, Install)
-    watch(SiteRunner, Connect)
+    watch(PartitionRunner, Connect)
     return seen
 
 
@@ -202,3 +202,24 @@ async def test_cancelled_waiters_and_calls_to_other_objects_have_no_guard_evalua
         await cancel(waiter)
     await depot.put(WAITERS)
     assert evaluations_each(board) == 1
+
+
+async def test_a_reader_that_cannot_start_raises_before_its_stream_fills_the_memory(monkeypatch):
+    monkeypatch.setattr("asyncdag._transport.settings.backlog_cap", lambda: 50_000)
+
+    class Numbers(asyncdag.Actor):
+        async def count(self, stop):
+            for number in range(stop):
+                yield number
+
+        async def total(self, numbers, start=0):
+            return start + sum([number async for number in numbers])
+
+    def twice(stop):
+        stream = actor.count.bind(stop)
+        return actor.total.bind(stream, actor.total.bind(stream))
+
+    async with Numbers.remote() as actor, asyncdag.compile(twice) as graph:
+        assert await graph.execute(100) == 9900
+        with pytest.raises(asyncdag.Error, match="cannot start until a stream has ended"):
+            await graph.execute(5000)

@@ -131,7 +131,8 @@ class Quitter(Grinder, max_concurrency=1):
 
 
 async def test_a_call_that_stops_its_own_actor_does_not_wait_for_the_calls_behind_it(board):
-    assert await soon(Quitter.remote(board).quit_behind(6, 32 * MIB)) == "stopping"
+    quitter = Quitter.remote(board)  # Dropping the handle would stop it too, without regard for its calls to itself.
+    assert await soon(quitter.quit_behind(6, 32 * MIB)) == "stopping"
     await board.until("weigh", "run", 6)
 
 

@@ -4,7 +4,7 @@ Each line with an ignore is a mistake that both must flag: they are told to repo
 """
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, assert_type
 
@@ -95,6 +95,9 @@ async def calling(model: Model) -> None:
     assert_type(await model.split.options(concurrency_group="compute")("a"), list[str])
     assert_type(model.split.remote("a"), ray.ObjectRef[list[str]])
     assert_type(await model.split.remote("a"), list[str])
+    assert_type(model.summarise.remote(model.split.remote("a")), ray.ObjectRef[Summary])
+    assert_type(Model.remote(ray.put("small")), Model)
+    assert_type(Model.options(num_cpus=1).remote("small", model.size.remote()), Model)
     await model.split(1)  # type: ignore
     await model.split("a", 1)  # type: ignore
     await model.summarise("a")  # type: ignore
@@ -198,6 +201,47 @@ class Writer(asyncdag.Actor):
     @asyncdag.batch(max_size=8, max_wait=0.01)
     async def write(self, prompts: list[str]) -> AsyncIterator[list[str | type[StopAsyncIteration]]]:
         yield [StopAsyncIteration for _ in prompts]
+
+
+class Reader(Model):
+    @asyncdag.method
+    def lines(self, text: str) -> Iterator[str]:
+        yield from text.splitlines()
+
+    @asyncdag.method(concurrency_group="compute")
+    def sizes(self, text: str) -> Generator[int, None, None]:
+        yield len(text)
+
+    @asyncdag.method
+    def longest(self, lines: Iterator[str]) -> str:
+        return max(lines, key=len)
+
+    @asyncdag.batch(max_size=8, max_wait=0.01)
+    def spell(self, words: list[str]) -> Iterator[list[str]]:
+        yield words
+
+    @asyncdag.batch(max_size=8, max_wait=0.01)
+    async def score(self, texts: list[str]) -> list[float]:
+        return await Model.score(self, texts)
+
+    async def on_self(self) -> None:
+        assert_type(await self.score("a"), float)
+        assert_type(await self.parse("a"), int)
+        assert_type(await anext(self.spell("a")), str)
+        assert_type(Reader.lines(self, "a"), Iterator[str])
+        await self.score(["a"])  # type: ignore
+
+
+async def plain_generators(reader: Reader) -> None:
+    assert_type(await anext(reader.lines("a")), str)
+    assert_type(await anext(reader.sizes.options(concurrency_group="compute")("a")), int)
+    assert_type(reader.lines.bind("a"), AsyncIterator[str])
+    assert_type(reader.count.bind(reader.lines.bind("a")), int)
+    assert_type(reader.longest.bind(reader.lines.options(copy=False).bind("a")), str)
+    reader.longest.bind(reader.lines.bind("a"))  # type: ignore
+    reader.count.bind(reader.lines.options(copy=False).bind("a"))  # type: ignore
+    reader.lines.remote("a")  # type: ignore
+    await reader.lines("a")  # type: ignore
 
 
 async def pools(model: Model, writer: Writer) -> None:

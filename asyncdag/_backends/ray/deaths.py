@@ -1,4 +1,4 @@
-"""The ways in which Ray says that an actor has died."""
+"""The ways in which Ray reports that an actor has died, and a check for the one death that Ray does not report."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from . import private
 
 _FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 0.5, 4.0
 
-DEATHS = (
+DEATH_ERRORS = (
     exceptions.RayActorError,
     exceptions.OutOfMemoryError,
     exceptions.RuntimeEnvSetupError,
@@ -25,22 +25,26 @@ DEATHS = (
     exceptions.LocalRayletDiedError,
     exceptions.WorkerCrashedError,
 )
-"""They have no common base but `RayError`, which much else has too."""
+"""The errors that report the death of an actor or a worker. Their only common base, `RayError`, is too broad."""
 
 
 def reason(error: Exception) -> str:
-    """Return Ray's account of a death, less its table of ids."""
+    """Return Ray's explanation of a death, without its table of ids. It is empty if the actor is only unavailable."""
     if isinstance(error, exceptions.ActorUnavailableError):
         return ""
+    if isinstance(error, exceptions.UnserializableException) or getattr(error, "actor_init_failed", False):
+        # Keep the whole text, which holds a traceback, such as that of a failed reference passed to `__init__`.
+        return f"it could not be started. Ray says:\n{str(error).rstrip()}"
     lines = [line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
-    has_heading = isinstance(error, exceptions.RayActorError) and len(lines) > 1
-    return " ".join(lines[1:] if has_heading else lines)
+    has_header = isinstance(error, exceptions.RayActorError) and len(lines) > 1
+    return " ".join(lines[1:] if has_header else lines)
 
 
-async def raise_when_placeless(handle: ActorHandle) -> NoReturn:
-    """Wait until an actor's placement group has been removed, which for most actors is for ever.
+async def raise_when_group_removed(handle: ActorHandle) -> NoReturn:
+    """Raise `ActorPlacementGroupRemoved` once the actor's placement group is removed. For most actors that is never.
 
-    Unless the actor was running then and has no restart left, Ray tells nobody, and keeps trying to place it.
+    Ray reports the removal only if the actor was running at the time and has no restarts left. Otherwise Ray keeps
+    trying to place the actor, and calls to it would wait for ever.
     """
     pause, group = _FIRST_CHECK_SECONDS, None
     while True:

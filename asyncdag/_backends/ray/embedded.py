@@ -1,4 +1,4 @@
-"""A Ray of this process's own, which listens on loopback and leaves no process behind."""
+"""The private Ray instance that `init` starts when there is no cluster to join."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ import ray
 from . import private
 
 
-class Embedded:
+class EmbeddedRay:
+    """A single-machine Ray that this process owns. It listens only on loopback, and leaves no process behind."""
+
     def __init__(self, options: Mapping[str, Any]) -> None:
         dashboard = bool(options.get("include_dashboard"))
         with private.loopback_only(dashboard=dashboard):
@@ -29,7 +31,8 @@ class Embedded:
 
 
 def _start_reaper() -> subprocess.Popen[bytes]:
-    import psutil  # Ray ships it
+    """Run `reaper.py` in a Unix session of its own, so that it can clean up even if this process is killed."""
+    import psutil  # Ray bundles psutil.
 
     raylet = psutil.Process(private.raylet_pid())
     pids = [str(process.pid) for process in (raylet, *raylet.children())]

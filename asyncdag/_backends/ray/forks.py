@@ -1,4 +1,4 @@
-"""Parting a forked child from what Ray has set up in its parent."""
+"""Fork hooks that keep a child process from inheriting Ray's SIGTERM handler and its connections to the raylet."""
 
 from __future__ import annotations
 
@@ -7,20 +7,36 @@ import os
 import signal
 import socket
 import threading
+from collections.abc import Iterator
 
 from ..._parts import ProcessPart
 from . import private
 
+_KEEP_MODE_TYPE = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
+"""The socket type with which to wrap an existing descriptor without changing its blocking mode.
 
-class Forks(ProcessPart):
+With any other type, Python would make the descriptor non-blocking if the program has set a default socket timeout.
+"""
+
+
+class ForkHooks(ProcessPart):
+    """Registers this process's fork hooks, and holds their state."""
+
     def __init__(self) -> None:
         self.sockets_folder: str | None = None
-        """Where the raylet listens, while there is a session."""
+        """The folder that holds the raylet's socket, or `None` while there is no session."""
         self._forking = threading.local()
         os.register_at_fork(before=self._before, after_in_parent=self._unblock, after_in_child=self._in_child)
 
+    def watch(self, folder: str) -> None:
+        """Keep children from inheriting connections to the sockets in `folder`. Ray leaves those open across `exec`."""
+        self.sockets_folder = folder
+        for descriptor in _connections_to(folder):
+            os.set_inheritable(descriptor, False)
+
     def _before(self) -> None:
-        # Python forgets a signal that reaches a handler during a fork, so a short-lived `Pool` would wait for ever.
+        # Block SIGTERM until the child has reset its handler. Python discards a signal that reaches a Python handler
+        # during a fork, so a short-lived `multiprocessing.Pool` would wait for ever for a child that it had terminated.
         self._forking.mask = None
         if private.handles_sigterm():
             self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -31,29 +47,35 @@ class Forks(ProcessPart):
 
     def _in_child(self) -> None:
         if self._forking.mask is not None:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # in a driver's child, Ray's handler would end the cluster
+            # In a child of the Ray driver, Ray's handler would shut down the cluster.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._unblock()
         if self.sockets_folder is not None:
-            _hang_up(self.sockets_folder)
+            _disconnect_from_raylet(self.sockets_folder)
 
 
-def _hang_up(folder: str) -> None:
-    """Let go of the connections to the raylet, which learns of a process's death only when they close."""
+def _disconnect_from_raylet(folder: str) -> None:
+    """Drop this child's copies of the connections to the raylet.
+
+    The raylet learns of a process's death only when the connection closes, so an open copy would hide the parent's
+    death.
+    """
     with open(os.devnull, "rb") as nothing:
-        for descriptor in map(int, os.listdir("/dev/fd")):
-            with contextlib.suppress(OSError):
-                if os.path.dirname(_peer_path(descriptor)) == folder:
-                    os.dup2(nothing.fileno(), descriptor, inheritable=False)  # closed, its number could be used again
+        for descriptor in _connections_to(folder):
+            # Replace the descriptor instead of closing it. Ray still has its number, which a new file could reuse.
+            os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
+
+def _connections_to(folder: str) -> Iterator[int]:
+    """Yield this process's descriptors that are connected to a Unix socket in `folder`."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if os.path.dirname(_peer_path(descriptor)) == folder:
+                yield descriptor
 
 
 def _peer_path(descriptor: int) -> str:
-    # A default timeout would make the socket non-blocking, for the parent too. This runs with no other thread about.
-    timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(None)
-    try:
-        borrowed = socket.socket(fileno=descriptor)
-    finally:
-        socket.setdefaulttimeout(timeout)
+    borrowed = socket.socket(socket.AF_UNIX, _KEEP_MODE_TYPE, fileno=descriptor)
     try:
         peer = borrowed.getpeername()
     finally:

@@ -1,9 +1,13 @@
-"""The modules of a driver's own folders, for the workers that lack those folders.
+"""Makes the modules in the Ray driver's own folders importable in workers that lack those folders.
 
-Ray puts the script's folder and the current one on its workers' path, but not if there is a `working_dir`, and another
-node may not have them. So an actor looks for the script's folder in the `working_dir`. And the driver leaves its
-modules' sources with the job, where an actor that cannot find one gets a copy. By value, their classes would be cut off
-from their modules, and fail on a global such as a lock.
+Ray puts the script's folder and the current folder on its workers' `sys.path`. But it does not do so if the job has a
+`working_dir`, and another machine may not have those folders at all. This module fills both gaps:
+
+- A worker looks for the script's folder within the `working_dir`.
+- The Ray driver stores its modules' source code in the GCS, and a worker that cannot find a module imports that copy.
+
+Pickling these modules' classes by value would be worse. The classes would get copies of their modules' globals, and a
+global such as a lock cannot be pickled.
 """
 
 from __future__ import annotations
@@ -26,25 +30,30 @@ from ..._parts import ProcessPart
 from . import private
 
 _Copy: TypeAlias = tuple[str, bytes] | None
-"""The file's path and its source. A namespace package has no file."""
+"""A module as it is stored in the GCS: its file's path and its source code, or `None` for a namespace package."""
 
 _INDEX = "."
+"""The GCS key for the Ray driver's top-level module names and its folders. Every other key is a module's name."""
 _START_FOLDER = os.getcwd()
 
 
 def driver_folders() -> list[str]:
+    """Return the script's folder, if that is on `sys.path`, and then the current folder at the time of import."""
     script_folder = os.path.dirname(os.path.realpath(sys.argv[0]))
     return [*([script_folder] if script_folder in sys.path else []), _START_FOLDER]
 
 
-class Sources(ProcessPart, importlib.abc.MetaPathFinder):
+class SourceSharing(ProcessPart, importlib.abc.MetaPathFinder):
+    """Publishes modules' source code in the Ray driver. In a worker, it is the import finder for that code."""
+
     def __init__(self) -> None:
         self._packages: set[str] = set()
-        """The top-level names in the driver's folders. No other import that fails costs a question to Ray."""
+        """The top-level names in the Ray driver's folders. Only these imports can cost a request to the GCS."""
         self._seen: set[str] = set()
+        """In the Ray driver, the modules that have been published or found not to be publishable."""
 
     def join(self) -> None:
-        """Begin with the job that this process is connected to."""
+        """Join the current job: publish the modules if this is the Ray driver, or else install the finder."""
         if not private.in_worker():
             folders = driver_folders()
             self._packages, self._seen = _names_in(folders) - {"asyncdag", "__main__"}, set()
@@ -53,14 +62,15 @@ class Sources(ProcessPart, importlib.abc.MetaPathFinder):
         elif self not in sys.meta_path and (index := private.get_for_job(_INDEX)):
             self._packages, script_folder, start_folder = marshal.loads(index)
             sys.meta_path.insert(0, self)
-            # It comes first, as in the driver. A `working_dir` is the worker's current folder.
+            # Put the script's folder first on the path, as it is in the Ray driver. If the job has a `working_dir`,
+            # that is the worker's current folder, so look for the script's folder relative to it.
             shipped = os.path.abspath(os.path.relpath(script_folder, start_folder))
             folder = script_folder if script_folder in sys.path else shipped
             if script_folder != start_folder and os.path.isdir(folder):
                 sys.path.insert(0, folder)
 
     def offer(self, name: str) -> None:
-        """In the driver: see that workers can import a module, which may have been loaded only since the last time."""
+        """In the Ray driver, make sure that a module is published, even if it was imported after `join`."""
         if self._is_new(name) and ray.is_initialized():
             self._publish()
 
@@ -76,7 +86,11 @@ class Sources(ProcessPart, importlib.abc.MetaPathFinder):
                 self._seen.add(name)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        """In a worker: find a module that every other finder misses, or takes a folder of data for."""
+        """In a worker, fall back on the published copy of a module that the other finders cannot load.
+
+        The copy is also used if the other finders see only a namespace package, which may be a data folder of the same
+        name.
+        """
         if name.partition(".")[0] not in self._packages:
             return None
         others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
@@ -91,6 +105,7 @@ class Sources(ProcessPart, importlib.abc.MetaPathFinder):
 
 
 def _names_in(folders: list[str]) -> set[str]:
+    """Return the top-level module names that the entries of these folders could provide."""
     names: set[str] = set()
     for folder in folders:
         with contextlib.suppress(OSError):
@@ -99,7 +114,7 @@ def _names_in(folders: list[str]) -> set[str]:
 
 
 def _copy(name: str, file: str | None, folders: list[str]) -> _Copy:
-    """Raises `OSError` unless the module is one that these folders hold, as Python source."""
+    """Return what to publish for a module. Raise `OSError` unless one of `folders` holds it as Python source."""
     for folder in folders:
         stem = pathlib.Path(folder, *name.split("."))
         if file is None and stem.is_dir():
@@ -111,6 +126,8 @@ def _copy(name: str, file: str | None, folders: list[str]) -> _Copy:
 
 
 class _Loader(importlib.abc.SourceLoader):
+    """Loads a module from published source code, under the path that the file has in the Ray driver."""
+
     def __init__(self, file: str, source: bytes) -> None:
         self._file = file
         self._source = source

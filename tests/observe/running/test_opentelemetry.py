@@ -5,7 +5,7 @@ from opentelemetry import baggage, context, trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from support import Boom, cancel, collect, start
+from support import Boom, Worker, cancel, collect, start
 
 import asyncdag
 from asyncdag._observe.observers import Observers
@@ -125,6 +125,31 @@ async def test_setup_runs_once_in_an_actors_process_and_never_in_the_callers(a):
     first = await a.apply(installs)
     assert await a.apply.options(concurrency_group="compute")(installs) == first
     assert installs() == here
+
+
+async def test_setup_runs_once_in_an_actor_with_several_callers_of_which_the_first_has_none(a, b, on_ray):
+    async def ask(shared):
+        asyncdag.enable_opentelemetry(install)
+        return await shared.apply(installs)
+
+    asyncdag.enable_opentelemetry()
+    async with Worker.remote() as shared, Worker.remote() as further:
+        assert not await shared.apply(lambda: isinstance(trace.get_tracer_provider(), TracerProvider))
+        assert [await caller.apply(ask, shared) for caller in (a, b, a)] == [1, 1, 1]
+        # A caller with no setup does not make the actor forget the one that it passes on.
+        assert await shared.apply(lambda other: other.apply(installs), further) == 1
+
+
+async def test_a_setup_that_raises_fails_the_call_and_the_next_setup_runs(on_ray):
+    def broken():
+        raise Boom("no exporter")
+
+    async with Worker.remote() as worker:
+        asyncdag.enable_opentelemetry(broken)
+        with pytest.raises(Boom, match="no exporter"):
+            await worker.echo()
+        asyncdag.enable_opentelemetry(install)
+        assert await worker.apply(installs) == 1
 
 
 def test_a_setup_that_is_no_function_is_refused():

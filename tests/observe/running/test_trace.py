@@ -17,18 +17,20 @@ class Timeline:
         names = {(e["pid"], e.get("tid")): e["args"]["name"] for e in events if e["ph"] == "M"}
         self.slices = [e for e in events if e["ph"] == "X"]
         self.tracks = collections.defaultdict(list)
-        for piece in self.slices:
-            self.tracks[names[piece["pid"], None], names[piece["pid"], piece["tid"]]].append(piece)
-        for pieces in self.tracks.values():
-            assert all(one["ts"] + one["dur"] < two["ts"] for one, two in itertools.pairwise(pieces))
+        for subgraph in self.slices:
+            self.tracks[names[subgraph["pid"], None], names[subgraph["pid"], subgraph["tid"]]].append(subgraph)
+        for subgraphs in self.tracks.values():
+            assert all(one["ts"] + one["dur"] < two["ts"] for one, two in itertools.pairwise(subgraphs))
         starts, ends = ({e["id"]: e for e in events if e["ph"] == phase} for phase in "sf")
         assert starts.keys() == ends.keys()
         assert all(starts[flow]["ts"] < ends[flow]["ts"] for flow in starts)
         self.arrows = [(self._around(starts[flow]), self._around(ends[flow])) for flow in starts]
 
     def _around(self, event):
-        (piece,) = [s for s in self.slices if s["tid"] == event["tid"] and s["ts"] < event["ts"] < s["ts"] + s["dur"]]
-        return piece
+        (subgraph,) = [
+            s for s in self.slices if s["tid"] == event["tid"] and s["ts"] < event["ts"] < s["ts"] + s["dur"]
+        ]
+        return subgraph
 
 
 @pytest.fixture
@@ -47,7 +49,7 @@ async def test_each_loop_has_a_track_and_each_edge_an_arrow(a, b, key, path):
             await graph.execute()
         await graph.execute()
     timeline = Timeline(path)
-    assert {track: [piece["name"] for piece in pieces] for track, pieces in timeline.tracks.items()} == {
+    assert {track: [subgraph["name"] for subgraph in subgraphs] for track, subgraphs in timeline.tracks.items()} == {
         ("Worker", "default loop"): ["Worker.count"],
         ("Worker#2", "default loop"): ["Worker.collect"],
         ("Worker", "group compute"): ["Worker.echo"],
@@ -123,11 +125,11 @@ async def test_an_awaiting_graph_has_an_arrow_from_each_held_value_to_its_reader
     async with asyncdag.compile(pipeline) as graph, graph.trace(path):
         await graph.execute()
     timeline = Timeline(path)
-    order = {piece["ts"]: f"{piece['name'][7:]} {number}" for number, piece in enumerate(timeline.slices)}
+    order = {subgraph["ts"]: f"{subgraph['name'][7:]} {number}" for number, subgraph in enumerate(timeline.slices)}
     assert [(order[source["ts"]], order[target["ts"]]) for source, target in timeline.arrows] == [
         ("echo 1", "add 2"),
         ("add 2", "whoami 3"),
         ("echo 0", "add 4"),
         ("add 4", "whoami 5"),
     ]
-    assert len({piece["args"]["execution"] for piece in timeline.slices}) == 1
+    assert len({subgraph["args"]["execution"] for subgraph in timeline.slices}) == 1

@@ -1,1 +1,0 @@
-"""Inside an actor: loops, limits, context, calls, streams and batches."""

@@ -1,0 +1,729 @@
+"""`Handle` and `BoundMethod`, through which users call actors, and `get_actor`, `pool`, `stop` and `kill`."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar, cast
+
+from .._engine.deployments.endpoint import Callee, Endpoint, Endpoints
+from .._engine.execution import name_after_parent
+from .._engine.executor import Executor
+from .._engine.fixed.driver import FixedDriver
+from .._engine.stream import Stream
+from .._errors import BindError, CompileError
+from .._interfaces import ActorRef
+from .._parts import parts
+from .._plan.capture import make_template
+from .._plan.foreign import is_node
+from .._plan.keys import OpenKey, parse
+from .._plan.placeholders import TRACE, Binding, record_binding
+from .._plan.shapes import BINDER, MethodUse
+from .._plan.specs import MethodSpec
+from .._plan.templates import Hole
+from .._pool.broadcasts import call_all
+from .._pool.directory import Membership
+from .._pool.pool import Pool, PoolOrigin, Pools
+from .._runtime.context import CURRENT
+from .._runtime.resources import LoopResources
+from .._transport import service
+from .._wire.failures import Failure
+from .._worker.scatter import OUTSIDE_A_MESH, Scatter
+from .inventory import current_inventory, mark_dead, send_earlier_calls, stop_actor, stop_or_kill
+from .remote_calls import call_executor, submit
+
+A = TypeVar("A")
+
+_OPTIONS = ("concurrency_group", "after", "copy", "readonly", "spread", "key")
+_binder, _trace = BINDER.get, TRACE.get  # Looked up once, to save creating a bound method on every call.
+
+
+@dataclass(slots=True, repr=False, eq=False)
+class BoundMethod:
+    """An actor's method, as an attribute of a handle gives it.
+
+    Call it for a direct call, use `bind` for a node of a graph, or use `remote` for a call through Ray. All three count
+    against the same concurrency limit. A bound method can be passed to other actors.
+    """
+
+    _target: Callee
+    _spec: MethodSpec
+    _group: str | None = None
+    _after: tuple[object, ...] = ()
+    _copy: bool = True
+    _readonly: bool | None = None
+    """`None` leaves the choice to the method's decorator."""
+    _spread: bool = False
+    _key: int | OpenKey | None = None
+    """The digest of the routing key, or an `OpenKey` if the key contains nodes whose values are not known yet."""
+    _executors: dict[bool, Executor] = field(default_factory=dict)
+    """The executors of direct calls, by whether the arguments are packed into one `(args, kwargs)` input."""
+    _use: MethodUse | None = None
+    """The cached result of `_describe`."""
+
+    def __repr__(self) -> str:
+        return f"<method {self._name}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        options = self._copy, self._readonly, self._spread, self._key
+        return _bound_method, (Handle(self._target), self._spec.name, self._group, *options)
+
+    @property
+    def _name(self) -> str:
+        return f"{self._target.spec.name}.{self._spec.name}"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the method directly, over a link to the actor.
+
+        The call starts when it is awaited. Its arguments are copied when it is sent, so do not change them until it
+        returns. An exception from the method is raised as itself, with the remote traceback as its cause. A direct call
+        is never retried.
+
+        Cancelling the call returns at once, and cancels the method at its next `await`.
+
+        Returns:
+            A coroutine for the method's result. For a generator method, `async def` or plain `def`, the same kind of
+            async iterator as `Graph.stream` returns.
+
+        Raises:
+            TypeError: The arguments do not fit the method, or `after` or `key` was given a node.
+            CompileError: `compile` is tracing a plain `def`, where `bind` must be used.
+            ActorDiedError: The actor has died, was stopped, or could not start.
+            LinkLostError: The link to the actor was lost. The method may or may not have run.
+
+        Example:
+            ```python
+            import asyncdag
+
+
+            class Numbers(asyncdag.Actor):
+                async def double(self, number):
+                    return 2 * number
+
+                async def count(self, stop):
+                    for number in range(stop):
+                        yield number
+
+
+            numbers = Numbers.remote()
+            print(await numbers.double(21))
+            print([number async for number in numbers.count(3)])
+            ```
+
+            ```text
+            42
+            [0, 1, 2]
+            ```
+        """
+        spec = self._spec
+        if kwargs or len(args) not in spec.counts:
+            spec.check(self._target.spec.name, args, kwargs)
+        if _trace() is not None:
+            raise CompileError(f"{self._name} was called while a graph was being built. Use .bind(...) for a node.")
+        packed = bool(kwargs) or len(args) != 1
+        executor = self._executors.get(packed) or self._executor(packed)
+        inputs = ((args, kwargs),) if packed else args
+        driver = FixedDriver(executor, (self._target,), inputs)
+        if self._key is not None:
+            key = self._key_digest()
+            if (choice := driver.runner.choice) is not None:
+                choice.keys = {0: key}
+        return Stream(driver.stream(self), self._name) if spec.streams else driver.run()
+
+    def _key_digest(self) -> int | None:
+        """Return the routing key's digest, for a call that is not a node. Such a call's key cannot contain nodes."""
+        if isinstance(self._key, OpenKey):
+            raise TypeError(
+                f"The key has {self._key.sources[0]!r} in it, so {self._name} must be used with .bind(...)."
+            )
+        return self._key
+
+    async def broadcast(self, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call the method on every replica of a pool that is not dead or being removed.
+
+        If calls fail, the first exception is raised once all the calls have ended, with a note of the replicas that
+        failed. Cancelling the broadcast cancels the calls.
+
+        Returns:
+            A list with each replica's result. On the handle of a single actor, a list of one.
+
+        Raises:
+            TypeError: The arguments do not fit the method, or the method is a generator.
+
+        Example:
+            ```python
+            import asyncdag
+
+
+            class Model(asyncdag.Actor):
+                def __init__(self, name):
+                    self.name = name
+
+                async def load(self, version):
+                    return f"{self.name} has {version}"
+
+
+            models = asyncdag.pool([Model.remote("a"), Model.remote("b")])
+            print(await models.load.broadcast("v2"))
+            ```
+
+            ```text
+            ['a has v2', 'b has v2']
+            ```
+        """
+        if self._spec.streams:
+            raise TypeError(
+                f"{self._name} is a stream, which cannot be broadcast. Call each of asyncdag.replicas(pool)."
+            )
+        self._spec.check(self._target.spec.name, args, kwargs)
+        group, name = self._call_group(), self._spec.name
+        return await call_all(
+            self._target, lambda one: BoundMethod(one, one.spec.methods[name], group)(*args, **kwargs)
+        )
+
+    def _executor(self, packed: bool) -> Executor:
+        executor = self._executors[packed] = call_executor(self._target, self._spec, self._call_group(), packed)
+        return executor
+
+    def _call_group(self) -> str | None:
+        """Return the concurrency group for a call that is not a node. Such a call cannot have `after`."""
+        if self._after:
+            raise TypeError(f"after= orders the nodes of a graph, so {self._name} must be used with .bind(...).")
+        return self._spec.group if self._group is None else self._group
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the method through Ray, starting at once.
+
+        An `ObjectRef` that is itself an argument reaches the method as its value. One inside a list or any other object
+        stays a reference.
+
+        One process's `remote` calls to a loop run in the order in which it made them, if the class has no public
+        `async def` method or the handle is a mesh. On a pool, the replica is chosen at once.
+
+        Returns:
+            A Ray `ObjectRef` for the result. The local backend returns a future, which can be awaited or given to
+            another `remote`.
+
+        Raises:
+            TypeError: The arguments do not fit the method, or the method is a generator.
+            Error: An argument or a propagated variable cannot be pickled.
+
+        Example:
+            ```python
+            import asyncdag
+
+
+            class Math(asyncdag.Actor):
+                def double(self, number):
+                    return 2 * number
+
+
+            math = Math.remote()
+            reference = math.double.remote(1)
+            print(await math.double.remote(reference))
+            ```
+
+            ```text
+            4
+            ```
+        """
+        self._spec.check(self._target.spec.name, args, kwargs)
+        if self._spec.streams:
+            raise TypeError(f"{self._name} is a stream, which has no ObjectRef. Iterate over a direct call instead.")
+        return submit(self._target, self._spec, self._call_group(), self._key_digest(), args, kwargs)
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Make a node that calls this method, in a function that is given to `compile`.
+
+        An argument may be an input of the graph or another node, also inside lists, tuples and dict values. Any other
+        argument is a constant, and is copied at once.
+
+        Returns:
+            The node, which stands for the method's result. Pass it to another `bind`, or return it. `node[key]` and
+            `node.attribute` select a part of the result, so that only that part travels. In an `async def`, a node can
+            also be awaited.
+
+        Raises:
+            CompileError: The arguments do not fit the method, in which case the error is also a `TypeError`.
+
+        Example:
+            ```python
+            import asyncdag
+
+
+            class Math(asyncdag.Actor):
+                async def divide(self, number, by):
+                    return divmod(number, by)
+
+                async def total(self, numbers):
+                    return sum(numbers)
+
+
+            math = Math.remote()
+
+
+            def digit_sum(number):
+                digits = math.divide.bind(number, by=10)
+                return math.total.bind([digits[0], digits[1]])
+
+
+            async with asyncdag.compile(digit_sum) as graph:
+                print(await graph.execute(42))
+            ```
+
+            ```text
+            6
+            ```
+        """
+        spec = self._spec if self._copy else self._spec.as_node(copy=False)
+        if kwargs or len(args) not in spec.counts:
+            try:
+                spec.check(self._target.spec.name, args, kwargs)
+            except TypeError as error:
+                raise BindError(str(error)) from None
+        if (binder := _binder()) is not None and _trace() is None:
+            # A function that awaits is running, so the node joins its execution.
+            node = binder.bind(self._use or self._describe(), args, kwargs, self._after)
+            if self._key is not None and self._target.pooled:
+                binder.set_key(node, self._key)
+            return node
+        # Otherwise the node is a placeholder, for a fixed graph.
+        where = f"the arguments of {self._name}"
+        if not self._target.spec.ranks and Scatter in map(type, (*args, *kwargs.values())):
+            raise BindError(f"{OUTSIDE_A_MESH} to {self._name}.")
+        templates = tuple([make_template(value, where) for value in args])
+        named = {name: make_template(value, where) for name, value in kwargs.items()}
+        key = self._key
+        after = tuple(map(Hole, (*self._after, *key.sources) if isinstance(key, OpenKey) else self._after))
+        return record_binding(Binding((self._target, spec), templates, named, after, *self._options(), key))
+
+    def _options(self) -> tuple[str | None, bool, bool, bool]:
+        """Return a node's options: its concurrency group, `copy`, `readonly` and `spread`."""
+        return self._group, self._copy, self._spec.readonly if self._readonly is None else self._readonly, self._spread
+
+    def _describe(self) -> MethodUse:
+        """Describe this method and its options for the nodes of a function that awaits, and cache the description."""
+        target, spec = self._target, self._spec.as_node(self._copy)
+        options = *self._options(), self._key is not None and target.pooled
+        key = f"{target.serial} {spec.name} {options}"
+        self._use = MethodUse(key, (target, spec), self._name, target, spec.streams, *options)
+        return self._use
+
+    def options(self, **options: Any) -> BoundMethod:
+        """Return this method with options set for its calls and nodes. The handle is unchanged.
+
+        These two options apply to direct calls and `remote` as well as to `bind`:
+
+        - `concurrency_group`: the group on whose loop the method runs, overriding `@method` and `compile`. It applies
+          to `broadcast` too.
+        - `key`: on a pool, use the same replica for the same key, in every process. A key is a `str`, `bytes`, an
+          `int`, a `float`, a UUID, an enum member or a tuple of those, and `None` is no key. For `bind`, it may be or
+          contain inputs and nodes.
+
+        The others are for `bind` only:
+
+        - `after`: a node, or a list of nodes, that must succeed before this one starts. Their results are not passed.
+        - `copy`: if false, readers on the same loop get the result itself, and not a copy. Use this for a GPU tensor,
+          or for a value that does not pickle. A plain `def` generator then gives the generator object in place of a
+          stream.
+        - `readonly`: promises that the method does not write to its arguments, so that it can share one copy of a large
+          array with other such readers.
+        - `spread`: on a pool, the node picks its own replica, and does not share the execution's. Use this to balance a
+          fan-out over the whole pool.
+
+        Args:
+            **options: Any of the options above.
+
+        Returns:
+            A new bound method.
+
+        Raises:
+            TypeError: An option is unknown.
+            CompileError: The actor has no such concurrency group, or `after` was given something that is not a node.
+
+        Example:
+            ```python
+            import asyncdag
+
+
+            class Store(asyncdag.Actor):
+                async def write(self, value):
+                    self.value = value
+
+                async def read(self):
+                    return self.value
+
+
+            store = Store.remote()
+
+
+            def write_then_read(value):
+                return store.read.options(after=store.write.bind(value)).bind()
+
+
+            async with asyncdag.compile(write_then_read) as graph:
+                print(await graph.execute("saved"))
+            ```
+
+            ```text
+            saved
+            ```
+        """
+        if unknown := [name for name in options if name not in _OPTIONS]:
+            raise TypeError(f"{unknown[0]!r} is not an option of {self._name}. They are: {', '.join(_OPTIONS)}.")
+        group = options.get("concurrency_group", self._group)
+        self._target.spec.check_group(self._spec.name, group)
+        after = options.get("after")
+        nodes = () if after is None else tuple(after) if isinstance(after, list | tuple) else (after,)
+        for node in nodes:
+            if not is_node(node):
+                raise BindError(f"after= takes a node or a list of nodes, not {type(node).__name__}.")
+        copy = bool(options.get("copy", self._copy))
+        readonly = bool(options["readonly"]) if "readonly" in options else self._readonly
+        spread = bool(options.get("spread", self._spread))
+        key = parse(options["key"], is_node) if "key" in options else self._key
+        return BoundMethod(self._target, self._spec, group, (*self._after, *nodes), copy, readonly, spread, key)
+
+
+def _bound_method(handle: Handle, name: str, group: str | None, *options: Any) -> BoundMethod:
+    """Unpickle a `BoundMethod`. Its `after` is left behind, since nodes mean nothing outside their own graph."""
+    return BoundMethod(handle._target, handle._target.spec.methods[name], group, (), *options)
+
+
+class Handle:
+    """A reference to an actor, a pool or a mesh. Its public attributes are the actor's public methods, and no others.
+
+    Handles can be compared, hashed, and passed to or returned from actors. Any loop or thread may use one.
+
+    Leaving `async with Model.remote() as handle` stops the actor, as `stop` does. If an exception leaves the block
+    while the actor has yet to start, the actor gets 5 seconds and is then killed. Only the handle from the `remote`
+    that started an actor stops it: a copy does not, nor does a handle from `get_actor` or from a `get_if_exists` that
+    found the actor. A pool's block stops the replicas that were given to the pool as such original handles.
+    """
+
+    def __init__(self, target: Callee, made: bool = False, copied: bool = False) -> None:
+        self._target = target
+        self._made = made
+        """Whether this handle came from the call that started its actor or made its pool, and so owns the target."""
+        self._copied = copied
+        """Whether this is a pool's handle that has been unpickled."""
+
+    def __getattr__(self, name: str) -> BoundMethod:
+        if name.startswith("_"):
+            raise AttributeError(f"{name!r} is private, so a handle cannot reach it.")
+        spec = self._target.spec
+        if name not in spec.methods:
+            raise AttributeError(f"{spec.name} has no method {name!r}. It has: {', '.join(spec.methods) or 'none'}.")
+        method = vars(self)[name] = BoundMethod(self._target, spec.methods[name])
+        return method
+
+    def __getitem__(self, function: object) -> BoundMethod:
+        """On a mesh, `mesh[Trainer.step]` is `mesh.step`, in a form that lets type checkers infer the results' type."""
+        name = getattr(function, "__name__", None)
+        if not self._target.spec.ranks or not isinstance(name, str):
+            raise TypeError(
+                f"{self!r} cannot be indexed by {function!r}. Only a mesh can be, by a method of its class."
+            )
+        return cast(BoundMethod, getattr(self, name))
+
+    __iter__ = None  # Otherwise Python would try to iterate by calling `__getitem__`.
+
+    def __dir__(self) -> list[str]:
+        return list(self._target.spec.methods)
+
+    def __repr__(self) -> str:
+        target = self._target
+        if isinstance(target, Pool):
+            return f"<pool of {len(target.replicas)} {target.spec.name}>"
+        kind = f"mesh of {target.spec.ranks}" if target.spec.ranks else "actor"
+        return f"<{target.spec.name} {kind} {target.replicas[0].ref.id[:8]}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Handle) and self._target.is_like(other._target)
+
+    def __hash__(self) -> int:
+        return hash(self._target.likeness)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        target = self._target
+        return (_revive_pool, target.share()) if isinstance(target, Pool) else (_revive, (target.replicas[0].ref,))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        made = actors_owned_by(self)
+        if made and isinstance(self._target, Pool):
+            self._target.stopped = True
+        starting = [endpoint.ref for endpoint in made if endpoint.address is None and endpoint.death is None]
+        # The exception may be a timeout on an actor that will never start, which an orderly stop would await for ever.
+        if exc_info[0] is not None and starting:
+            await service.wait(service.spawn(stop_or_kill(starting)))
+        await _stop(made)
+
+
+def actors_owned_by(handle: Handle) -> list[Endpoint]:
+    """Return the actors that are stopped on leaving the handle's `async with` block."""
+    target = handle._target
+    if not handle._made:
+        return []
+    if isinstance(target, Pool):
+        return [member.endpoint for member in target.members if member.made]
+    return list(target.replicas)
+
+
+def _revive(ref: ActorRef) -> Handle:
+    """Unpickle an actor's handle, starting a session if this process has none."""
+    current_inventory()
+    return handle_for(ref)
+
+
+def _revive_pool(origin: PoolOrigin, membership: Membership, directory: ActorRef | None) -> Handle:
+    """Unpickle a pool's handle, starting a session if this process has none."""
+    current_inventory()
+    return Handle(parts[Pools].revive(origin, membership, directory), copied=True)
+
+
+def handle_for(ref: ActorRef) -> Handle:
+    """Return a handle that does not own its actor: leaving its `async with` block stops nothing."""
+    return Handle(parts[Endpoints].of(ref))
+
+
+def target_of(handle: object, function_name: str) -> Callee:
+    """Return the endpoint or pool behind a handle. `function_name` is for the error if the user gave no handle."""
+    if not isinstance(handle, Handle):
+        raise TypeError(
+            f"{function_name} takes handles of asyncdag actors, from .remote(), not {type(handle).__name__}."
+        )
+    return handle._target
+
+
+def get_actor(name: str, namespace: str | None = None) -> Any:
+    """Find a running actor by the `name` option that it was started with.
+
+    The handle does not keep the actor alive, and leaving `async with` on it does not stop the actor.
+
+    Args:
+        name: The actor's name.
+        namespace: Where to look. The default is this process's namespace, which is `"asyncdag"` unless `init` was given
+            another or Ray was already initialised.
+
+    Returns:
+        The actor's handle.
+
+    Raises:
+        ValueError: No actor has that name.
+
+    Example:
+        ```python
+        import asyncdag
+
+
+        class Registry(asyncdag.Actor):
+            async def ping(self):
+                return "pong"
+
+
+        async with Registry.options(name="registry").remote():
+            print(await asyncdag.get_actor("registry").ping())
+        ```
+
+        ```text
+        pong
+        ```
+    """
+    return handle_for(current_inventory().backend.find(name, namespace))
+
+
+def pool(handles: Iterable[A]) -> A:
+    """Combine replicas of an actor into one handle, which balances the load among them.
+
+    Each direct call and each execution goes to the least busy live replica, and all of an execution's nodes on the pool
+    use that same replica. "Least busy" counts only this process's work. A replica that is dead, failing or slow is
+    avoided. A method's options `key` and `spread`, and its `broadcast`, choose replicas in other ways.
+
+    Use `replicas` to change the members while the pool serves. `stop`, `kill` and `async with` apply to the replicas
+    that the pool has at that time.
+
+    Args:
+        handles: The replicas: actors, or meshes of one size, with the same methods and concurrency groups.
+
+    Returns:
+        A handle that is used like a single replica's.
+
+    Raises:
+        ValueError: There are no replicas, or their methods, groups or numbers of ranks differ.
+        TypeError: One of the handles is itself a pool, or is not a handle.
+
+    Example:
+        ```python
+        import asyncio
+
+        import asyncdag
+
+
+        class Model(asyncdag.Actor):
+            def __init__(self, name):
+                self.name = name
+
+            async def who(self):
+                return self.name
+
+
+        models = asyncdag.pool(Model.remote(name) for name in "ab")
+        async with asyncdag.compile(lambda: models.who.bind()) as graph:
+            print(sorted(await asyncio.gather(graph.execute(), graph.execute())))
+        ```
+
+        ```text
+        ['a', 'b']
+        ```
+    """
+    given = list(handles)
+    targets = [target_of(handle, "pool") for handle in given]
+    for handle, target in zip(given, targets, strict=True):
+        if isinstance(target, Pool):
+            raise TypeError(
+                f"pool takes actors and meshes, but {handle!r} is a pool, whose members can change. Use that pool "
+                "itself, or give the members that it has now: asyncdag.pool(asyncdag.replicas(other))."
+            )
+    replicas = {replica.key: replica for target in targets for replica in target.serving}
+    if not replicas:
+        raise ValueError("The pool is empty. Give it at least one actor.")
+    made = {endpoint for handle in given for endpoint in actors_owned_by(cast(Handle, handle))}
+    current_inventory()
+    name_after_parent(new := parts[Pools].make(list(replicas.values()), made))
+    return cast(A, Handle(new, made=True))
+
+
+async def stop(handle: object) -> None:
+    """Stop an actor gracefully, and wait until it has ended.
+
+    The actor finishes its running calls, however long they take, and then leaves its `lifespan`. Calls that you made
+    earlier, on this loop or with `remote`, count as running even if they are still on their way. Later calls raise
+    `ActorDiedError`, so await a graph's executions before you stop its actors. An open stream is a running call, so
+    close it first. A stopped actor is not restarted.
+
+    If leaving `lifespan` raises an exception, `stop` raises it. Stopping a dead actor does nothing. A call that stops
+    its own actor does not wait. If `stop` is cancelled, the actor goes on stopping.
+
+    Args:
+        handle: An actor, a mesh or a pool. All of a pool's replicas stop, and the pool takes no new ones.
+
+    Raises:
+        TypeError: `handle` is not a handle.
+
+    Example:
+        ```python
+        import asyncio
+
+        import asyncdag
+
+
+        class Worker(asyncdag.Actor):
+            async def work(self):
+                await asyncio.sleep(0.01)
+                return "finished"
+
+
+        worker = Worker.remote()
+        call = asyncio.create_task(worker.work())
+        await asyncdag.stop(worker)
+        print(await call)
+        ```
+
+        ```text
+        finished
+        ```
+    """
+    target = target_of(handle, "stop")
+    if isinstance(target, Pool):
+        target.stopped = True
+        # A new copy of a pool holds its calls back until it has the current membership. Let those calls go first.
+        if target.follower is not None:
+            await target.catch_up()
+            await service.checkpoint()
+    await _stop(target.replicas)
+
+
+async def _stop(endpoints: Iterable[Endpoint]) -> None:
+    """Stop these actors concurrently. When all have ended, raise the first failure to leave a lifespan."""
+    alive = [endpoint for endpoint in endpoints if endpoint.death is None]
+    if (activity := CURRENT.get()) is not None:
+        # A call that stops its own actor cannot wait, as the actor waits for that call.
+        for itself in [endpoint for endpoint in alive if Handle(endpoint) == activity.resources.actor.handle()]:
+            alive.remove(itself)
+            service.post(activity.resources.loop, _stop_own_actor, activity.resources, itself)
+    stopping = await _begin_stopping(alive) if alive else []
+    failures = [await service.wait(future) for future in stopping]
+    for failure in failures:
+        if failure is not None:
+            raise failure.error()
+
+
+def _stop_own_actor(resources: LoopResources, endpoint: Endpoint) -> None:
+    resources.start_task(_begin_stopping([endpoint]), f"{endpoint.spec.name} (stopping)")
+
+
+async def _begin_stopping(endpoints: list[Endpoint]) -> list[concurrent.futures.Future[Failure | None]]:
+    """Let this loop send its earlier calls, and then begin to stop each actor, even if this is cancelled."""
+    try:
+        await asyncio.sleep(0)  # Let the calls start whose tasks have been created but have not run yet.
+        await send_earlier_calls({endpoint.ref.id for endpoint in endpoints})
+    finally:
+        stopping = [service.spawn(stop_actor(endpoint.ref)) for endpoint in endpoints]
+    return stopping
+
+
+def kill(handle: object, restart: bool = False) -> None:
+    """Kill an actor, without waiting for it to end.
+
+    Its running calls fail with `ActorDiedError`, and its `lifespan` may never be left. Use `stop` for a graceful end.
+
+    Args:
+        handle: An actor, a mesh or a pool. All of a pool's replicas are killed.
+        restart: If true, the actor is restarted as after a crash, provided that `max_restarts` allows it. Otherwise it
+            is dead for good.
+
+    Raises:
+        TypeError: `handle` is not a handle.
+
+    Example:
+        ```python
+        import asyncdag
+
+
+        class Counter(asyncdag.Actor, max_restarts=1):
+            def __init__(self):
+                self.count = 0
+
+            async def add(self):
+                self.count += 1
+                return self.count
+
+
+        counter = Counter.remote()
+        print(await counter.add(), await counter.add())
+        asyncdag.kill(counter, restart=True)
+        print(await counter.add())  # The restarted actor has run __init__ again.
+        ```
+
+        ```text
+        1 2
+        1
+        ```
+    """
+    target = target_of(handle, "kill")
+    target.catch_up_now()
+    for endpoint in target.replicas:
+        if restart and endpoint.spec.restarts and endpoint.death is None:
+            for same_actor in parts[Endpoints].known(endpoint.ref.id):
+                same_actor.killed_for_restart()
+        else:
+            mark_dead(endpoint.ref.id, "it was killed with asyncdag.kill")
+        endpoint.ref.kill(restart)

@@ -1,1 +1,0 @@
-"""Executions of a function that awaits. Its nodes go in pieces, each an attempt at a plan that is cached by shape."""

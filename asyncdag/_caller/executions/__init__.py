@@ -1,1 +1,0 @@
-"""Executions: admission, scopes, retries, streams and map."""

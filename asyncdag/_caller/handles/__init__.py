@@ -1,1 +1,0 @@
-"""Actor classes, handles and pools."""

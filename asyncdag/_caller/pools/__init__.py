@@ -1,1 +1,0 @@
-"""Pools: their members, and how a change of those reaches the copies in other processes."""

@@ -1,1 +1,0 @@
-"""Values and exceptions to bytes and back. No I/O."""

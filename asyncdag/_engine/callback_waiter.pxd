@@ -1,0 +1,2 @@
+cdef class CallbackWaiter:
+    cdef public object callback

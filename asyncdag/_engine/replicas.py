@@ -1,0 +1,93 @@
+"""The interface through which the engine uses a pool, and `Pins`, the replicas that one execution keeps to.
+
+`_pool` implements the protocols. A *lease* is a hold on a replica: the pool does not finish removing a replica until
+all of its leases have been released.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Protocol
+
+from .deployments.endpoint import Callee, Endpoint
+
+
+class Replica(Protocol):
+    """One actor, as a member of one pool."""
+
+    endpoint: Endpoint
+    slot: int
+    """The replica's number in messages."""
+    leases: int
+    """How many leases there are on the replica. Whoever holds one may take another by incrementing this count."""
+
+    def release_lease(self) -> None: ...
+
+    def note_failure(self, key: int | None) -> None:
+        """Record that a node raised on this replica. `key` is the digest of the key that chose the replica, if any."""
+
+    def note_end(self, key: int | None, finished: bool, slowness: float | None) -> None:
+        """Record that an attempt has `finished` on this replica, or else was cancelled.
+
+        `slowness` comes from `Pace.compare`, and is `None` if the attempt was not timed.
+        """
+
+
+class ReplicaSet(Protocol):
+    """A pool: a `Callee` whose `pooled` is true."""
+
+    def acquire_lease(self, avoid: Collection[Replica], key: int | None) -> Replica:
+        """Choose a replica and lease it: the replica of `key` if there is a key, else preferably not one in `avoid`."""
+
+    def acquire_twin_lease(self, other: Replica) -> Replica | None:
+        """Lease this pool's member for the same actor as `other`, a member of another pool. There may be none."""
+
+    def is_like(self, other: Callee) -> bool: ...
+
+
+class Pins:
+    """The replicas that all the runners of one execution share: one for each pool, and one for each key on a pool.
+
+    Only an execution that runs as several subgraphs needs pins. Each pin holds a lease on its replica.
+    """
+
+    __slots__ = ("_pinned", "in_flight", "used", "with_actors")
+
+    def __init__(self, with_actors: bool) -> None:
+        self.with_actors = with_actors
+        """Whether the execution is also tied to the actors that are in no pool, as an attempt at a fixed graph is."""
+        self._pinned: dict[tuple[ReplicaSet, int | None], Replica] = {}
+        self.in_flight: Counter[Replica] = Counter()
+        """How many of the execution's attempts are in flight on each pinned replica."""
+        self.used: dict[Endpoint, str] = {}
+        """For each actor on which an ended attempt may have left state: the incarnation that has the state."""
+
+    def has_lost(self, endpoint: Endpoint) -> bool:
+        """Return whether some of the execution's state was in an incarnation of this actor that has ended."""
+        incarnation = self.used.get(endpoint)
+        return incarnation is not None and (endpoint.address is None or endpoint.address.incarnation != incarnation)
+
+    def of(self, pool: ReplicaSet) -> Replica | None:
+        """Return the replica that is pinned for a pool's nodes that have no key."""
+        return self._pinned.get((pool, None))
+
+    def holds(self, replica: Replica) -> bool:
+        return replica in self._pinned.values()
+
+    def acquire_lease(self, pool: ReplicaSet, avoid: Collection[Replica], key: int | None) -> Replica:
+        """Take one more lease on the replica that is pinned for a pool and a key, first choosing one if need be."""
+        if (replica := self._pinned.get((pool, key))) is None:
+            replica = self._pinned[pool, key] = pool.acquire_lease(avoid, key)
+        replica.leases += 1
+        return replica
+
+    def leave(self, pool: ReplicaSet, key: int | None, replica: Replica) -> None:
+        """Unpin a replica, unless another runner has done so already."""
+        if self._pinned.get((pool, key)) is replica:
+            del self._pinned[pool, key]
+            replica.release_lease()
+
+    def release(self) -> None:
+        while self._pinned:
+            self._pinned.popitem()[1].release_lease()

@@ -1,1 +1,0 @@
-"""Placeholders, tracing, plans and retry decisions. No I/O."""

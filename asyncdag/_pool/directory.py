@@ -1,0 +1,189 @@
+"""The directory: the actor through which a pool's maker and its copies keep the same membership.
+
+A process starts one directory for all of its pools, when it first pickles a pool. Every process that has the pool
+long-polls the directory with `exchange`. Each poll brings the process's own membership, so the maker's poll is what
+publishes a change. The directory has no state that the polls do not bring again, so it can be restarted.
+
+`exchange`, `confirm` and `leave` run in the directory's process, as control calls.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import anyio
+
+from .._interfaces import ActorConfig, ActorRef, Backend
+from .._parts import ProcessPart, parts
+from .._plan.specs import describe_class
+from .._transport import settings
+from .._wire.values import capture
+from .._worker.actor_process import ActorProcess
+
+SILENCE_SECONDS = 5.0
+"""A process that has had no poll open for this long is forgotten, so that `confirm` does not wait for it."""
+_IDLE_SECONDS, _DRAINING_SECONDS = 30.0, 1.0
+"""How long a poll stays open. The shorter time is for a process that is draining a member: a removal may be waiting for
+that process, so its death must be noticed soon."""
+
+
+class Membership(NamedTuple):
+    """A pool's serving replicas. The version counts the changes that the maker has made."""
+
+    version: int
+    refs: Sequence[ActorRef]
+
+
+class FollowerReport(NamedTuple):
+    """What a process tells the directory in each poll."""
+
+    number: int
+    """Counts the follower's polls, so that a report which arrives late does not replace a newer one."""
+    membership: Membership
+    draining: frozenset[str]
+    """The actor ids of the removed members on which the process still has work."""
+
+
+@dataclass
+class _FollowerEntry:
+    """What the directory knows about one process that follows a pool."""
+
+    report: FollowerReport
+    open_polls: int = 0
+    seen_at: float = field(default_factory=time.monotonic)
+
+
+class _PoolEntry:
+    """What the directory knows about one pool: its newest membership, and its followers by name."""
+
+    def __init__(self, membership: Membership) -> None:
+        self.membership = membership
+        self.followers: dict[str, _FollowerEntry] = {}
+        self._changed = asyncio.Event()
+
+    def notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def wait(self, condition: Callable[[], bool], seconds: float) -> None:
+        """Wait until `condition` holds, testing it at each `notify`, but for no longer than `seconds`."""
+        with anyio.move_on_after(seconds):
+            while not condition():
+                await self._changed.wait()
+
+
+class _PoolTable(ProcessPart):
+    """All the state of the directory's process: an entry for each pool."""
+
+    def __init__(self) -> None:
+        self.born = time.monotonic()
+        self._by_pool: dict[str, _PoolEntry] = {}
+
+    def of(self, pool: str, membership: Membership) -> _PoolEntry:
+        """Return a pool's entry, first making it or updating it from `membership` if need be."""
+        self.prune()
+        entry = self._by_pool.setdefault(pool, _PoolEntry(membership))
+        if membership.version > entry.membership.version:
+            entry.membership = membership
+            entry.notify()
+        return entry
+
+    def leave(self, pool: str, name: str) -> None:
+        if entry := self._by_pool.get(pool):
+            entry.followers.pop(name, None)
+            entry.notify()
+        self.prune()
+
+    def prune(self) -> None:
+        """Forget the followers that are silent, and then the pools that have none, whose entries keep actors alive."""
+        since = time.monotonic() - SILENCE_SECONDS
+        for pool, entry in list(self._by_pool.items()):
+            entry.followers = {name: f for name, f in entry.followers.items() if f.open_polls or f.seen_at > since}
+            if not entry.followers:
+                del self._by_pool[pool]
+
+
+async def exchange(process: object, pool: str, name: str, report: FollowerReport, waits: bool) -> Membership:
+    """Record the report of the follower `name`, and return the pool's newest membership.
+
+    With `waits` this is a long poll. It returns when there is a newer membership than the follower's, when the same
+    follower polls again or leaves, or after a timeout.
+    """
+    entry = parts[_PoolTable].of(pool, report.membership)
+    follower = entry.followers.setdefault(name, _FollowerEntry(report))
+    if report.number >= follower.report.number:
+        follower.report = report
+        entry.notify()
+
+    def has_news() -> bool:
+        superseded = follower.report is not report or entry.followers.get(name) is not follower
+        return superseded or not waits or entry.membership.version > report.membership.version
+
+    follower.open_polls += 1
+    try:
+        await entry.wait(has_news, _DRAINING_SECONDS if report.draining else _IDLE_SECONDS)
+    finally:
+        follower.open_polls -= 1
+        follower.seen_at = time.monotonic()
+    return entry.membership
+
+
+async def confirm(process: ActorProcess, pool: str, membership: Membership, removed: str | None) -> None:
+    """Return when every follower that is not silent has this membership, and no more work on the `removed` actor."""
+    table = parts[_PoolTable]
+
+    def is_confirmed() -> bool:
+        reports = [follower.report for follower in entry.followers.values()]
+        return all(
+            report.membership.version >= membership.version and removed not in report.draining for report in reports
+        )
+
+    rejoined_at = table.born + SILENCE_SECONDS
+    # The directory has just restarted, so give its followers time to find it again.
+    if time.monotonic() < rejoined_at and await process.ref.restarts():
+        await anyio.sleep(max(rejoined_at - time.monotonic(), 0))
+    entry = table.of(pool, membership)
+    while not is_confirmed():
+        await entry.wait(is_confirmed, _DRAINING_SECONDS)
+        entry = table.of(pool, membership)
+
+
+async def leave(process: object, pool: str, name: str) -> None:
+    parts[_PoolTable].leave(pool, name)
+
+
+class PoolDirectory:
+    """The directory's actor class. It has no methods to call, because every request is a control call."""
+
+    def lifespan(self, group: str | None) -> contextlib.AbstractAsyncContextManager[None]:
+        return contextlib.nullcontext()
+
+
+class Directories:
+    """Starts the session's directory when it is needed. The actor ends when no pool in any process refers to it."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._lock = threading.RLock()
+        self._ref: Callable[[], ActorRef | None] = lambda: None
+
+    def own(self) -> ActorRef:
+        """Return the session's directory, starting one if there is none. This may block."""
+        with self._lock:
+            if (ref := self._ref()) is None:
+                spec = describe_class(PoolDirectory, {None: 1}, restarts=True)
+                config = ActorConfig(spec, capture((PoolDirectory, (), {})), settings.exported(), id)
+                ref = self._backend.spawn(config, {"max_restarts": -1, **self._backend.nearby()})
+                self._ref = weakref.ref(ref)
+            return ref
+
+    def close(self) -> None:
+        if (ref := self._ref()) is not None:
+            ref.kill(restart=False)

@@ -1,1 +1,0 @@
-"""What links carry: messages, frames, the handshake and credit. No I/O."""

@@ -1,0 +1,1 @@
+# The functions that `packer` returns are called for each result.
