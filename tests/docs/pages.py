@@ -1,14 +1,20 @@
 """The pages of the manual, and the programs in them."""
 
+import contextlib
 import dataclasses
+import doctest
 import pathlib
 import re
+import textwrap
+
+from asyncdag._parts import parts
+from asyncdag._runtime.propagation import Propagation
 
 ROOT = pathlib.Path(__file__).parents[2]
 README = ROOT / "README.md"
-PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
-FENCE = re.compile(r"^```(?P<language>\w*)\n(?P<body>.*?)^```$", re.MULTILINE | re.DOTALL)
+FENCE = re.compile(r"^(?P<indent> *)```(?P<language>\w*)\n(?P<body>.*?)^(?P=indent)```$", re.MULTILINE | re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,14 +37,33 @@ class Block:
 
 
 def blocks(page):
-    text = page.read_text()
+    return blocks_in(page.read_text(), page)
+
+
+def blocks_in(text, page, lines_before=0):
     fences = list(FENCE.finditer(text))
     for fence, following in zip(fences, [*fences[1:], None], strict=False):
         if fence["language"] == "python":
             shown = following and following["language"] == "text" and text[fence.end() : following.start()].isspace()
-            yield Block(
-                page, text.count("\n", 0, fence.start()) + 1, fence["body"], following["body"] if shown else None
-            )
+            line = lines_before + text.count("\n", 0, fence.start()) + 1
+            output = textwrap.dedent(following["body"]) if shown else None
+            yield Block(page, line, textwrap.dedent(fence["body"]), output)
+
+
+def assert_prints(block, printed):
+    if block.output is not None and not doctest.OutputChecker().check_output(block.output, printed, doctest.ELLIPSIS):
+        assert printed == block.output
+
+
+@contextlib.contextmanager
+def forgetting_propagation():
+    """`propagate` holds for good, and later tests share this process."""
+    propagated = parts[Propagation].variables
+    before = list(propagated)
+    try:
+        yield
+    finally:
+        propagated[:] = before
 
 
 def prose(page):

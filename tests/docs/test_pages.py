@@ -6,7 +6,7 @@ import pytest
 
 import asyncdag
 
-from .pages import PAGES, README, ROOT, prose
+from .pages import PAGES, ROOT, prose
 
 
 def links(page):
@@ -31,11 +31,19 @@ def test_relative_links_resolve(page):
     assert [link for link in links(page) if not resolves(page, link)] == []
 
 
-def test_the_readme_links_to_every_page():
-    linked = {README, *(ROOT / link.partition("#")[0] for link in links(README))}
-    assert [page.name for page in PAGES if page not in linked] == []
+def test_the_manuals_index_links_to_every_page():
+    index = ROOT / "docs" / "index.md"
+    linked = {index, *(index.parent / link.partition("#")[0] for link in links(index))}
+    assert [page.name for page in PAGES if index.parent in page.parents and page not in linked] == []
 
 
 def test_the_reference_has_an_entry_for_every_public_name():
-    entries = {name for heading in headings(ROOT / "docs" / "reference.md") for name in re.findall(r"`(\w+)`", heading)}
+    entries = re.findall(r"^::: asyncdag\.(\w+)$", (ROOT / "docs" / "reference" / "api.md").read_text(), re.MULTILINE)
     assert [name for name in asyncdag.__all__ if name not in entries] == []
+
+
+def test_nothing_tells_users_to_install_this_projects_name_from_pypi():
+    """That name belongs to someone else."""
+    files = [*PAGES, *(file for folder in ("asyncdag", "examples") for file in (ROOT / folder).rglob("*.py"))]
+    command = re.compile(r"(install|add)( -\S+)* ['\"]?asyncdag\b|\basyncdag\[")
+    assert [file.name for file in files if command.search(file.read_text())] == []

@@ -1,4 +1,4 @@
-"""Runs the code in README.md, CONTRIBUTING.md and docs/*.md.
+"""Runs the code in README.md, CONTRIBUTING.md and the pages under docs/.
 
 For writers:
 
@@ -15,17 +15,14 @@ For writers:
 To run one page's blocks: `pytest tests/docs -k streams.md`.
 """
 
-import doctest
 import runpy
 import sys
 
 import pytest
 
 import asyncdag
-from asyncdag._actor.propagation import Propagation
-from asyncdag._parts import parts
 
-from .pages import PAGES, ROOT, blocks
+from .pages import PAGES, ROOT, assert_prints, blocks, forgetting_propagation
 
 BLOCKS = [block for page in PAGES if page.exists() for block in blocks(page)]
 PROGRAMS = [block for block in BLOCKS if not block.is_suite]
@@ -40,16 +37,10 @@ def check(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", [path.name])
         capsys.readouterr()
         runpy.run_path(str(path), run_name="__main__")
-        printed = capsys.readouterr().out
-        if block.output is not None and not doctest.OutputChecker().check_output(
-            block.output, printed, doctest.ELLIPSIS
-        ):
-            assert printed == block.output
+        assert_prints(block, capsys.readouterr().out)
 
-    propagated = parts[Propagation].variables
-    before = list(propagated)
-    yield check
-    propagated[:] = before  # `propagate` holds for good, and later tests share this process
+    with forgetting_propagation():
+        yield check
 
 
 @pytest.mark.parametrize("block", [block for block in PROGRAMS if not block.needs_ray], ids=str)
