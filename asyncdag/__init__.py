@@ -64,7 +64,7 @@ from ._api.decorators import batch, method
 from ._api.graphs.compiler import compile
 from ._api.graphs.graph import Graph
 from ._api.graphs.metrics import enable_prometheus
-from ._api.handles import get_actor, kill, pool, stop
+from ._api.handle_functions import get_actor, kill, pool, stop
 from ._api.replicas import replicas
 from ._engine.dynamic.nodes import resolve
 from ._errors import (

@@ -216,6 +216,10 @@ class Backend(ForeignGraphs, abc.ABC):
         """Return whether an unresponsive process is still running, as opposed to suspended, dead or cut off."""
         return True
 
+    async def draining_nodes(self) -> set[str]:
+        """Return the ids of the Ray nodes that are about to be taken away."""
+        return set()
+
     def is_exit(self, error: BaseException) -> bool:
         """Return whether an exception is the one that a method raises to end its actor, as `exit_actor` does."""
         return False

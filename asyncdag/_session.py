@@ -22,7 +22,7 @@ from ._interfaces import Backend, SessionStarter
 from ._parts import ProcessPart, parts
 from ._plan.foreign import ForeignGraphs
 from ._pool.directory import Directories
-from ._pool.pool import Pools
+from ._pool.registry import Pools
 from ._state.state_service import OwnerPort, StateService
 from ._transport import service, settings
 from ._transport.hub import Hubs

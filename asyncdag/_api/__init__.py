@@ -22,12 +22,14 @@ Modules:
 - `actor`: `Actor` and `Launcher`.
 - `decorators`: `method` and `batch`.
 - `typed_methods`: the types that those decorators show to type checkers.
-- `handles`: `Handle` and `BoundMethod`, with `pool`, `get_actor`, `stop` and `kill`.
+- `handles`: `Handle` and `BoundMethod`.
+- `handle_functions`: `get_actor`, `pool`, `stop` and `kill`.
 - `remote_calls`: both ends of a `.remote()` call.
 - `batch_calls`: an actor's calls to its own batch methods.
 - `inventory`: `Inventory`, and the steps that stop an actor.
 - `replicas`: `replicas`, through which users change a pool's members.
-- `replica_changes`, `autoscaler`: starting and stopping replicas, and doing so to follow the load.
+- `replica_changes`, `autoscaler`, `health`: starting and stopping replicas, and doing so for their load and health.
+- `sticky_calls`: the calls of a sticky broadcast.
 - `contents`: copying and comparing users' data without pickling it.
 - `graphs`: `compile` and `Graph`.
 """

@@ -3,91 +3,226 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
+import functools
 import logging
 import time
 
+import anyio
+
+from .._pool import changes
 from .._pool.loads import measure
 from .._pool.member import Member
 from .._pool.pool import Pool
 from .._pool.scaler import Scaler
 from .._transport import service
+from .._wire.failures import Cause, Failure
+from .health import Check, HealthWatch
+from .inventory import mark_dead
 from .replica_changes import Factory, grow, retire
 
 _SAMPLE_SECONDS = 0.25
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0
 """The bounds of the exponential backoff after a replica has failed to start."""
+_MAX_FAILED_STARTS = 3
+"""After this many rounds of failed starts, calls stop waiting through the backoff."""
+_GRACE_SECONDS = 5.0
+"""How long a replica that has failed its checks gets to finish its calls, before it is killed."""
 
 logger = logging.getLogger("asyncdag")
 
 
 class Autoscaler:
-    """Keeps one pool's size in step with its load, and replaces dead replicas.
+    """Keeps one pool's size in step with its load, and replaces the replicas that are dead or unhealthy.
 
-    It runs on the loop that entered `Replicas.autoscale`, and not on the service loop, because the factory is the
-    user's code and may block.
+    The pool's *size* counts the replicas that serve and will stay, those that are starting, and those that are *owed*:
+    decided on, but not started yet, because of a backoff or because draining replicas take up the `maximum`.
+
+    The autoscaler runs on the loop that entered `Replicas.autoscale`, and not on the service loop, because the factory
+    and the check are the user's code and may block.
     """
 
-    def __init__(self, pool: Pool, factory: Factory, scaler: Scaler) -> None:
+    def __init__(self, pool: Pool, factory: Factory, scaler: Scaler, check: Check | None) -> None:
         self._pool = pool
         self._factory = factory
         self._scaler = scaler
+        self._health = HealthWatch(pool, check)
+        self._loop = asyncio.get_running_loop()
+        self._woken = asyncio.Event()
+        self._owed = 0
         self._starting: list[asyncio.Task[None]] = []
-        self._pause, self._paused_until = _FIRST_PAUSE_SECONDS, 0.0
+        self._doomed: list[Member] = []
+        """The replicas on draining nodes. Each serves until its replacement does, if the `maximum` allows that."""
+        self._leaving: dict[Member, concurrent.futures.Future[None]] = {}
+        """The replicas that have been retired, each with the future of its stop."""
+        self._spare: list[Member] = []
+        """Those of the leaving replicas that were merely not needed. Until they are stopped, they can be taken back."""
+        self._failed_starts, self._paused_until = 0, 0.0
+
+    def wake(self) -> None:
+        if not (self._starting or self._owed):
+            service.post(self._loop, self._woken.set)
 
     def cancel_starts(self) -> None:
-        """Cancel the replicas that are still starting. Any thread may call this."""
+        self._owed, self._spare = 0, []
         for task in self._starting:
-            if task.get_loop() is asyncio._get_running_loop():
+            if self._loop is asyncio._get_running_loop():
                 task.cancel()
             else:
-                service.post(task.get_loop(), task.cancel)
+                service.post(self._loop, task.cancel)
 
     async def run(self) -> None:
         """Sample the load and adjust the pool, until cancelled."""
+        pool = self._pool
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._health.watch_nodes(), name="asyncdag draining nodes")
             while True:
+                self._woken.clear()
                 try:
-                    loads = await service.wait(service.spawn(measure(self._pool)))
+                    self._health.start_checks(tasks)
+                    loads = await self._measure()
                     # `Replicas.replace` holds this lock while it runs, and the autoscaler does nothing meanwhile.
-                    if not self._pool.stopped and self._pool.reshaping.try_acquire():
+                    if pool.is_autoscaled and pool.reshaping.try_acquire():
                         try:
                             self._adjust(loads, tasks)
                         finally:
-                            self._pool.reshaping.release()
+                            pool.reshaping.release()
                 except Exception:
-                    logger.exception("The autoscaler of a pool of %s failed, and will try again.", self._pool.spec.name)
-                await asyncio.sleep(_SAMPLE_SECONDS)
+                    logger.exception("The autoscaler of a pool of %s failed, and will try again.", pool.spec.name)
+                with anyio.move_on_after(_SAMPLE_SECONDS):
+                    await self._woken.wait()
+
+    async def _measure(self) -> dict[Member, int]:
+        """Return each member's calls in flight, not counting its health check."""
+        began = time.monotonic()
+        loads = await service.wait(service.spawn(measure(self._pool)))
+        return {member: max(load - self._health.was_checked(member, began), 0) for member, load in loads.items()}
 
     def _adjust(self, loads: dict[Member, int], tasks: asyncio.TaskGroup) -> None:
-        """Retire the dead replicas, and move towards the size that the scaler wants.
+        """Take one step towards the size that the scaler wants, in healthy replicas.
 
-        The pool grows to that size at once, but shrinks by one replica at a time: first one that is still starting,
-        then one that is not ready, then the least busy. Dead replicas stay while none is alive, because a pool cannot
-        be empty.
+        The pool grows to that size at once, but shrinks by one replica at a time: first one that is owed or starting,
+        then one that is not ready, then the least busy.
         """
-        serving = self._pool.router.members
-        alive = [member for member in serving if member.endpoint.death is None]
-        self._starting = starting = [task for task in self._starting if not task.done()]
-        size, now = len(alive) + len(starting), time.monotonic()
-        wanted = self._scaler.decide(now, sum(loads.values()), size)
-        leaving = [member for member in serving if member not in alive] if alive else []
-        if wanted > size and now >= self._paused_until:
-            starting += [tasks.create_task(self._grow()) for _ in range(wanted - size)]
-        elif wanted < size and starting:
-            starting.pop().cancel()
-        elif wanted < size:
-            leaving.append(min(alive, key=lambda member: (member.state == "ready", loads.get(member, 0), -member.slot)))
-        for member in leaving:
-            retire(self._pool, member)
+        pool, now = self._pool, time.monotonic()
+        self._starting = [task for task in self._starting if not task.done()]
+        self._leaving = {member: stopped for member, stopped in self._leaving.items() if not stopped.done()}
+        self._spare = [member for member in self._spare if member in self._leaving]
+        staying = self._sort_out_unhealthy()
+        size = len(staying) + len(self._starting) + self._owed
+        demand = pool.demand() + (pool.follower.copies.demand if pool.follower else 0.0)
+        wanted = self._scaler.decide(now, sum(loads.values()) + demand, size)
+        if wanted >= size or self._owed:
+            self._owed = max(self._owed + wanted - size, 0)
+        elif self._starting:
+            self._starting.pop().cancel()
+        else:
+            self._spare.append(min(staying, key=lambda one: (one.state == "ready", loads.get(one, 0), -one.slot)))
+            self._retire(self._spare[-1])
+        if now >= self._paused_until:
+            self._start_owed(tasks)
+        self._retire_doomed()
+        # The dead stay while the pool has nothing else, so that their deaths explain the failures of later calls.
+        for member in pool.router.members if staying or not wanted else ():
+            if member.endpoint.death is not None:
+                self._retire(member)
 
-    async def _grow(self) -> None:
-        """Add one replica. Tell the scaler how long that took, or back off if it failed."""
+    def _sort_out_unhealthy(self) -> list[Member]:
+        """Owe a replacement for each replica that has turned unhealthy. Return the live replicas that are to stay."""
+        alive = [member for member in self._pool.router.members if member.endpoint.death is None]
+        self._doomed = [member for member in self._doomed if member in alive]
+        staying = []
+        for member in alive:
+            if member in self._doomed:
+                continue
+            if self._health.has_failed(member):
+                service.start(_kill_unless_stopped(member, self._retire(member)))
+                self._owed += 1
+            elif member in self._health.on_draining_nodes:
+                self._doomed.append(member)
+                self._owed += 1
+            else:
+                staying.append(member)
+        return staying
+
+    def _room(self) -> int:
+        """Return how many more replicas the `maximum` allows, counting those that are draining or being stopped."""
+        members = [*[member for member in self._pool.members if not member.joining], *self._leaving]
+        joining = {member.endpoint for member in self._pool.members if member.joining}
+        actors = {member.endpoint for member in members if member.endpoint.death is None} - joining
+        return self._scaler.maximum - len(actors) - len(self._starting)
+
+    def _start_owed(self, tasks: asyncio.TaskGroup) -> None:
+        if self._pool.start_failure is not None:
+            self._pool.set_autoscaler(self)  # Calls wait again, for the next try.
+        while self._owed and (taken_back := self._take_back()) is not None:
+            self._starting.append(task := tasks.create_task(self._grow(taken_back)))
+            task.add_done_callback(functools.partial(self._delist_unless_joined, taken_back))
+            self._owed -= 1
+        for _ in range(min(self._owed, self._room())):
+            self._owed -= 1
+            self._starting.append(tasks.create_task(self._grow(None)))
+
+    def _take_back(self) -> Member | None:
+        """Enlist a spare replica again, if one is still draining, and return its new member.
+
+        That is quicker than a start. It also avoids a deadlock at the `maximum`, when the execution that keeps the
+        replica from being stopped is itself waiting for the pool to have a replica.
+        """
+        with self._pool.lock:
+            while self._spare:
+                spare = self._spare.pop()
+                is_back = any(one.endpoint is spare.endpoint and not one.draining for one in self._pool.members)
+                if not (spare.stopping or spare.endpoint.death or is_back):
+                    return changes.enlist(self._pool, spare.endpoint, spare.made)
+        return None
+
+    def _delist_unless_joined(self, member: Member, task: object) -> None:
+        if member.joining:  # The task may have been cancelled before its first step.
+            self._pool.delist(member)
+
+    def _retire_doomed(self) -> None:
+        """Retire each doomed replica whose replacement serves, or one whose place its replacement needs."""
+        is_stuck = self._owed and self._room() <= 0 and not (self._starting or self._leaving)
+        for _ in range(
+            max(len(self._doomed) - len(self._starting) - self._owed, 1 if is_stuck and self._doomed else 0)
+        ):
+            self._retire(self._doomed.pop(0))
+
+    def _retire(self, member: Member) -> concurrent.futures.Future[None]:
+        stopped = self._leaving[member] = retire(self._pool, member)
+        return stopped
+
+    async def _grow(self, taken_back: Member | None) -> None:
+        """Add one replica. Tell the scaler how long a start took, or back off if it failed."""
         began = time.monotonic()
         try:
-            await grow(self._pool, self._factory)
-        except Exception:
-            logger.exception("A new replica for a pool of %s could not start.", self._pool.spec.name)
-            self._paused_until = time.monotonic() + self._pause
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+            await (grow(self._pool, self._factory) if taken_back is None else changes.join(self._pool, taken_back))
+        except Exception as error:
+            self._owed += 1
+            if self._pool.is_autoscaled:
+                logger.exception("A new replica for a pool of %s could not start.", self._pool.spec.name)
+                self._back_off(error)
         else:
-            self._scaler.start_seconds, self._pause = time.monotonic() - began, _FIRST_PAUSE_SECONDS
+            self._failed_starts = 0
+            if taken_back is None:
+                self._scaler.start_seconds = time.monotonic() - began
+
+    def _back_off(self, error: Exception) -> None:
+        if (now := time.monotonic()) < self._paused_until:  # Another start of the same round has failed already.
+            return
+        self._paused_until = now + min(_FIRST_PAUSE_SECONDS * 2 ** min(self._failed_starts, 10), _LONGEST_PAUSE_SECONDS)
+        self._failed_starts += 1
+        if self._failed_starts >= _MAX_FAILED_STARTS:
+            text = f"This pool of {self._pool.spec.name} has no live replica, and its autoscaler cannot start one:"
+            self._pool.set_autoscaler(
+                self, Failure(Cause.DIED, text, Failure.raised(error, "the autoscaler").exception)
+            )
+
+
+async def _kill_unless_stopped(member: Member, stopped: concurrent.futures.Future[None]) -> None:
+    with anyio.move_on_after(_GRACE_SECONDS):
+        await service.wait(stopped)
+        return
+    mark_dead(member.endpoint.ref.id, "it failed its health checks, and was killed")
+    await service.blocking(member.endpoint.ref.kill, False)

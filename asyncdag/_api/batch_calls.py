@@ -26,6 +26,7 @@ from .._transport import service
 from .._wire.payloads import ByReference, Payload
 from .._worker.actor_loop import STARTING
 from .._worker.actor_process import ActorProcess, process_of
+from .._worker.batch_sizes import measure, size_function
 from .._worker.batches import Arguments, Batch, Batcher, check_results, is_ending, with_defaults
 from .._worker.generators import items_of
 from .._worker.self_calls import SelfCall
@@ -104,6 +105,8 @@ class _Item:
 
     def _run_batch_of_one(self) -> Any:
         args, kwargs = with_defaults(batch_signature(self._member.__wrapped__), self._arguments)
+        if (size := size_function(self._member)) is not None:
+            measure(self._name, size, args, kwargs)  # An actor would refuse an item that has no valid size.
         method = self._member.on_lists(self._instance)
         return method(*[[value] for value in args], **{name: [value] for name, value in kwargs.items()})
 

@@ -6,12 +6,13 @@ overloads tell type checkers what the method looks like on a handle.
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, overload
 
 from .._plan.callables import is_method
-from .._plan.specs import BATCH_MARK, GROUP_MARK, READONLY_MARK, Batching
+from .._plan.specs import BATCH_MARK, GROUP_MARK, READONLY_MARK, SIZE_MARK, Batching
 from .actor import check_count
 from .typed_methods import (
     Async,
@@ -98,12 +99,16 @@ def method(function: Any = None, /, *, concurrency_group: str | None = None, rea
     return mark if function is None else mark(function)
 
 
-def batch(*, max_size: int, max_wait: float) -> BatchDecorator:
+def batch(*, max_size: int, max_wait: float, size: Callable[..., float] | None = None) -> BatchDecorator:
     """Mark a method that handles many calls at once: it takes a list for each parameter, and returns a list.
 
     Callers and nodes pass one item and get one result. The method gets the items that are waiting on its loop, from all
     callers and graphs. A batch starts when it has `max_size` items, or `max_wait` seconds after its first item, once
     its loop is below its concurrency limit. A batch counts as one call against that limit.
+
+    With `size`, `max_size` bounds the sum of the items' sizes, such as their tokens, and not their number. An item that
+    is larger than `max_size` runs alone. If `size` raises, or gives anything but a number of 0 or more, only that
+    item's call fails.
 
     An exception in the returned list fails that item alone. An exception that the method raises fails every item, and
     so does a list of the wrong length. A cancelled item is dropped while it waits, and a running batch is cancelled
@@ -116,14 +121,16 @@ def batch(*, max_size: int, max_wait: float) -> BatchDecorator:
     does `super().method(items)` in a batch method that overrides it.
 
     Args:
-        max_size: The largest number of items in a batch.
+        max_size: The largest number of items in a batch or, with `size`, the largest sum of their sizes.
         max_wait: For how many seconds the first item waits for others.
+        size: A plain function, such as `len`, that returns an item's size. It runs in the actor, and takes one call's
+            arguments, without `self`.
 
     Returns:
         The decorator.
 
     Raises:
-        TypeError: `max_size` is not a whole number.
+        TypeError: `max_size` is not a whole number, or `size` is not a plain function.
         ValueError: `max_size` is below 1, or `max_wait` is not a finite number of 0 or more.
 
     Example:
@@ -149,4 +156,7 @@ def batch(*, max_size: int, max_wait: float) -> BatchDecorator:
     """
     if not isinstance(max_wait, int | float) or not 0 <= max_wait < math.inf:
         raise ValueError(f"max_wait must be a number of seconds, 0 or more, not {max_wait!r}.")
-    return _marker({BATCH_MARK: Batching(check_count("max_size", max_size), max_wait)})
+    if size is not None and (not callable(size) or inspect.iscoroutinefunction(size)):
+        raise TypeError(f"size must be a plain function that returns an item's size, such as len, not {size!r}.")
+    # The size is in a tuple so that even `None` is set, and hides the size of a method that this one wraps.
+    return _marker({BATCH_MARK: Batching(check_count("max_size", max_size), max_wait), SIZE_MARK: (size,)})

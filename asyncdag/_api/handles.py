@@ -1,4 +1,4 @@
-"""`Handle` and `BoundMethod`, through which users call actors, and `get_actor`, `pool`, `stop` and `kill`."""
+"""`Handle` and `BoundMethod`, through which users call actors."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import asyncio
 import concurrent.futures
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 from .._engine.deployments.endpoint import Callee, Endpoint, Endpoints
-from .._engine.execution import name_after_parent
 from .._engine.executor import Executor
 from .._engine.fixed.driver import FixedDriver
 from .._engine.stream import Stream
@@ -23,20 +22,20 @@ from .._plan.placeholders import TRACE, Binding, record_binding
 from .._plan.shapes import BINDER, MethodUse
 from .._plan.specs import MethodSpec
 from .._plan.templates import Hole
-from .._pool.broadcasts import call_all
-from .._pool.directory import Membership
-from .._pool.pool import Pool, PoolOrigin, Pools
+from .._pool.broadcasts import call_all, call_all_and_remember
+from .._pool.changes import check_is_maker
+from .._pool.pool import Pool
+from .._pool.registry import Pools, SharedPool, share
 from .._runtime.context import CURRENT
 from .._runtime.resources import LoopResources
 from .._transport import service
 from .._wire.failures import Failure
 from .._worker.scatter import OUTSIDE_A_MESH, Scatter
-from .inventory import current_inventory, mark_dead, send_earlier_calls, stop_actor, stop_or_kill
+from .inventory import current_inventory, send_earlier_calls, stop_actor, stop_or_kill
 from .remote_calls import call_executor, submit
+from .sticky_calls import CapturedBroadcast
 
-A = TypeVar("A")
-
-_OPTIONS = ("concurrency_group", "after", "copy", "readonly", "spread", "key")
+_OPTIONS = ("concurrency_group", "after", "copy", "readonly", "spread", "key", "sticky")
 _binder, _trace = BINDER.get, TRACE.get  # Looked up once, to save creating a bound method on every call.
 
 
@@ -58,6 +57,9 @@ class BoundMethod:
     _spread: bool = False
     _key: int | OpenKey | None = None
     """The digest of the routing key, or an `OpenKey` if the key contains nodes whose values are not known yet."""
+    _sticky: bool = False
+    _copied: bool = False
+    """As `Handle._copied`."""
     _executors: dict[bool, Executor] = field(default_factory=dict)
     """The executors of direct calls, by whether the arguments are packed into one `(args, kwargs)` input."""
     _use: MethodUse | None = None
@@ -67,7 +69,7 @@ class BoundMethod:
         return f"<method {self._name}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        options = self._copy, self._readonly, self._spread, self._key
+        options = self._copy, self._readonly, self._spread, self._key, self._sticky
         return _bound_method, (Handle(self._target), self._spec.name, self._group, *options)
 
     @property
@@ -146,11 +148,19 @@ class BoundMethod:
         If calls fail, the first exception is raised once all the calls have ended, with a note of the replicas that
         failed. Cancelling the broadcast cancels the calls.
 
+        After `options(sticky=True)`, a broadcast that succeeds is remembered. It is repeated on each replica that is
+        added or restarted, before that replica gets work from any process. The pool keeps the latest sticky broadcast
+        of each method, with a copy of its arguments, and repeats them in the order in which they were made. A replica
+        on which a repeat raises counts as dead. Only the process that made the pool can make a sticky broadcast.
+
         Returns:
-            A list with each replica's result. On the handle of a single actor, a list of one.
+            A list with each replica's result. On the handle of a single actor, a list of one. An autoscaled pool that
+            has no replica gives an empty list, and starts none. A sticky broadcast leaves out a replica that dies
+            during its call, or that the cluster has no room for, provided that another replica has had the call.
 
         Raises:
             TypeError: The arguments do not fit the method, or the method is a generator.
+            Error: The broadcast is sticky, and another process made the pool.
 
         Example:
             ```python
@@ -178,7 +188,10 @@ class BoundMethod:
                 f"{self._name} is a stream, which cannot be broadcast. Call each of asyncdag.replicas(pool)."
             )
         self._spec.check(self._target.spec.name, args, kwargs)
-        group, name = self._call_group(), self._spec.name
+        group, name = self._call_group(broadcasts=True), self._spec.name
+        if self._sticky and isinstance(pool := self._target, Pool):
+            check_is_maker(pool, self._copied, "make a sticky broadcast")
+            return await call_all_and_remember(pool, CapturedBroadcast(self._name, name, group, args, kwargs))
         return await call_all(
             self._target, lambda one: BoundMethod(one, one.spec.methods[name], group)(*args, **kwargs)
         )
@@ -187,8 +200,14 @@ class BoundMethod:
         executor = self._executors[packed] = call_executor(self._target, self._spec, self._call_group(), packed)
         return executor
 
-    def _call_group(self) -> str | None:
+    def _refuse_sticky(self, error: type[TypeError]) -> None:
+        if self._sticky:
+            raise error(f"sticky=True is an option of broadcasts, so {self._name} must be used with .broadcast(...).")
+
+    def _call_group(self, *, broadcasts: bool = False) -> str | None:
         """Return the concurrency group for a call that is not a node. Such a call cannot have `after`."""
+        if not broadcasts:
+            self._refuse_sticky(TypeError)
         if self._after:
             raise TypeError(f"after= orders the nodes of a graph, so {self._name} must be used with .bind(...).")
         return self._spec.group if self._group is None else self._group
@@ -301,6 +320,7 @@ class BoundMethod:
 
     def _options(self) -> tuple[str | None, bool, bool, bool]:
         """Return a node's options: its concurrency group, `copy`, `readonly` and `spread`."""
+        self._refuse_sticky(BindError)
         return self._group, self._copy, self._spec.readonly if self._readonly is None else self._readonly, self._spread
 
     def _describe(self) -> MethodUse:
@@ -322,7 +342,7 @@ class BoundMethod:
           `int`, a `float`, a UUID, an enum member or a tuple of those, and `None` is no key. For `bind`, it may be or
           contain inputs and nodes.
 
-        The others are for `bind` only:
+        `sticky` is for `broadcast` on a pool, which describes it. The others are for `bind` only:
 
         - `after`: a node, or a list of nodes, that must succeed before this one starts. Their results are not passed.
         - `copy`: if false, readers on the same loop get the result itself, and not a copy. Use this for a GPU tensor,
@@ -340,7 +360,7 @@ class BoundMethod:
             A new bound method.
 
         Raises:
-            TypeError: An option is unknown.
+            TypeError: An option is unknown, or `sticky` is set on a handle that is not a pool.
             CompileError: The actor has no such concurrency group, or `after` was given something that is not a node.
 
         Example:
@@ -384,12 +404,20 @@ class BoundMethod:
         readonly = bool(options["readonly"]) if "readonly" in options else self._readonly
         spread = bool(options.get("spread", self._spread))
         key = parse(options["key"], is_node) if "key" in options else self._key
-        return BoundMethod(self._target, self._spec, group, (*self._after, *nodes), copy, readonly, spread, key)
+        if (sticky := bool(options.get("sticky", self._sticky))) and not self._target.pooled:
+            raise TypeError(
+                f"sticky=True is for a pool, but {self._name} is a method of one actor or mesh. "
+                "Make a pool of it: asyncdag.pool([handle])."
+            )
+        nodes = (*self._after, *nodes)
+        return BoundMethod(self._target, self._spec, group, nodes, copy, readonly, spread, key, sticky, self._copied)
 
 
 def _bound_method(handle: Handle, name: str, group: str | None, *options: Any) -> BoundMethod:
     """Unpickle a `BoundMethod`. Its `after` is left behind, since nodes mean nothing outside their own graph."""
-    return BoundMethod(handle._target, handle._target.spec.methods[name], group, (), *options)
+    method = BoundMethod(handle._target, handle._target.spec.methods[name], group, (), *options)
+    method._copied = True
+    return method
 
 
 class Handle:
@@ -416,7 +444,7 @@ class Handle:
         spec = self._target.spec
         if name not in spec.methods:
             raise AttributeError(f"{spec.name} has no method {name!r}. It has: {', '.join(spec.methods) or 'none'}.")
-        method = vars(self)[name] = BoundMethod(self._target, spec.methods[name])
+        method = vars(self)[name] = BoundMethod(self._target, spec.methods[name], _copied=self._copied)
         return method
 
     def __getitem__(self, function: object) -> BoundMethod:
@@ -448,7 +476,7 @@ class Handle:
 
     def __reduce__(self) -> tuple[object, ...]:
         target = self._target
-        return (_revive_pool, target.share()) if isinstance(target, Pool) else (_revive, (target.replicas[0].ref,))
+        return (_revive_pool, (share(target),)) if isinstance(target, Pool) else (_revive, (target.replicas[0].ref,))
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -458,13 +486,13 @@ class Handle:
 
     async def __aexit__(self, *exc_info: object) -> None:
         made = actors_owned_by(self)
-        if made and isinstance(self._target, Pool):
-            self._target.stopped = True
+        if isinstance(self._target, Pool) and (made or (self._made and self._target.is_vacant)):
+            self._target.stop()
         starting = [endpoint.ref for endpoint in made if endpoint.address is None and endpoint.death is None]
         # The exception may be a timeout on an actor that will never start, which an orderly stop would await for ever.
         if exc_info[0] is not None and starting:
             await service.wait(service.spawn(stop_or_kill(starting)))
-        await _stop(made)
+        await stop_all(made)
 
 
 def actors_owned_by(handle: Handle) -> list[Endpoint]:
@@ -483,10 +511,10 @@ def _revive(ref: ActorRef) -> Handle:
     return handle_for(ref)
 
 
-def _revive_pool(origin: PoolOrigin, membership: Membership, directory: ActorRef | None) -> Handle:
+def _revive_pool(shared: SharedPool) -> Handle:
     """Unpickle a pool's handle, starting a session if this process has none."""
     current_inventory()
-    return Handle(parts[Pools].revive(origin, membership, directory), copied=True)
+    return Handle(parts[Pools].revive(shared), copied=True)
 
 
 def handle_for(ref: ActorRef) -> Handle:
@@ -503,155 +531,7 @@ def target_of(handle: object, function_name: str) -> Callee:
     return handle._target
 
 
-def get_actor(name: str, namespace: str | None = None) -> Any:
-    """Find a running actor by the `name` option that it was started with.
-
-    The handle does not keep the actor alive, and leaving `async with` on it does not stop the actor.
-
-    Args:
-        name: The actor's name.
-        namespace: Where to look. The default is this process's namespace, which is `"asyncdag"` unless `init` was given
-            another or Ray was already initialised.
-
-    Returns:
-        The actor's handle.
-
-    Raises:
-        ValueError: No actor has that name.
-
-    Example:
-        ```python
-        import asyncdag
-
-
-        class Registry(asyncdag.Actor):
-            async def ping(self):
-                return "pong"
-
-
-        async with Registry.options(name="registry").remote():
-            print(await asyncdag.get_actor("registry").ping())
-        ```
-
-        ```text
-        pong
-        ```
-    """
-    return handle_for(current_inventory().backend.find(name, namespace))
-
-
-def pool(handles: Iterable[A]) -> A:
-    """Combine replicas of an actor into one handle, which balances the load among them.
-
-    Each direct call and each execution goes to the least busy live replica, and all of an execution's nodes on the pool
-    use that same replica. "Least busy" counts only this process's work. A replica that is dead, failing or slow is
-    avoided. A method's options `key` and `spread`, and its `broadcast`, choose replicas in other ways.
-
-    Use `replicas` to change the members while the pool serves. `stop`, `kill` and `async with` apply to the replicas
-    that the pool has at that time.
-
-    Args:
-        handles: The replicas: actors, or meshes of one size, with the same methods and concurrency groups.
-
-    Returns:
-        A handle that is used like a single replica's.
-
-    Raises:
-        ValueError: There are no replicas, or their methods, groups or numbers of ranks differ.
-        TypeError: One of the handles is itself a pool, or is not a handle.
-
-    Example:
-        ```python
-        import asyncio
-
-        import asyncdag
-
-
-        class Model(asyncdag.Actor):
-            def __init__(self, name):
-                self.name = name
-
-            async def who(self):
-                return self.name
-
-
-        models = asyncdag.pool(Model.remote(name) for name in "ab")
-        async with asyncdag.compile(lambda: models.who.bind()) as graph:
-            print(sorted(await asyncio.gather(graph.execute(), graph.execute())))
-        ```
-
-        ```text
-        ['a', 'b']
-        ```
-    """
-    given = list(handles)
-    targets = [target_of(handle, "pool") for handle in given]
-    for handle, target in zip(given, targets, strict=True):
-        if isinstance(target, Pool):
-            raise TypeError(
-                f"pool takes actors and meshes, but {handle!r} is a pool, whose members can change. Use that pool "
-                "itself, or give the members that it has now: asyncdag.pool(asyncdag.replicas(other))."
-            )
-    replicas = {replica.key: replica for target in targets for replica in target.serving}
-    if not replicas:
-        raise ValueError("The pool is empty. Give it at least one actor.")
-    made = {endpoint for handle in given for endpoint in actors_owned_by(cast(Handle, handle))}
-    current_inventory()
-    name_after_parent(new := parts[Pools].make(list(replicas.values()), made))
-    return cast(A, Handle(new, made=True))
-
-
-async def stop(handle: object) -> None:
-    """Stop an actor gracefully, and wait until it has ended.
-
-    The actor finishes its running calls, however long they take, and then leaves its `lifespan`. Calls that you made
-    earlier, on this loop or with `remote`, count as running even if they are still on their way. Later calls raise
-    `ActorDiedError`, so await a graph's executions before you stop its actors. An open stream is a running call, so
-    close it first. A stopped actor is not restarted.
-
-    If leaving `lifespan` raises an exception, `stop` raises it. Stopping a dead actor does nothing. A call that stops
-    its own actor does not wait. If `stop` is cancelled, the actor goes on stopping.
-
-    Args:
-        handle: An actor, a mesh or a pool. All of a pool's replicas stop, and the pool takes no new ones.
-
-    Raises:
-        TypeError: `handle` is not a handle.
-
-    Example:
-        ```python
-        import asyncio
-
-        import asyncdag
-
-
-        class Worker(asyncdag.Actor):
-            async def work(self):
-                await asyncio.sleep(0.01)
-                return "finished"
-
-
-        worker = Worker.remote()
-        call = asyncio.create_task(worker.work())
-        await asyncdag.stop(worker)
-        print(await call)
-        ```
-
-        ```text
-        finished
-        ```
-    """
-    target = target_of(handle, "stop")
-    if isinstance(target, Pool):
-        target.stopped = True
-        # A new copy of a pool holds its calls back until it has the current membership. Let those calls go first.
-        if target.follower is not None:
-            await target.catch_up()
-            await service.checkpoint()
-    await _stop(target.replicas)
-
-
-async def _stop(endpoints: Iterable[Endpoint]) -> None:
+async def stop_all(endpoints: Iterable[Endpoint]) -> None:
     """Stop these actors concurrently. When all have ended, raise the first failure to leave a lifespan."""
     alive = [endpoint for endpoint in endpoints if endpoint.death is None]
     if (activity := CURRENT.get()) is not None:
@@ -678,52 +558,3 @@ async def _begin_stopping(endpoints: list[Endpoint]) -> list[concurrent.futures.
     finally:
         stopping = [service.spawn(stop_actor(endpoint.ref)) for endpoint in endpoints]
     return stopping
-
-
-def kill(handle: object, restart: bool = False) -> None:
-    """Kill an actor, without waiting for it to end.
-
-    Its running calls fail with `ActorDiedError`, and its `lifespan` may never be left. Use `stop` for a graceful end.
-
-    Args:
-        handle: An actor, a mesh or a pool. All of a pool's replicas are killed.
-        restart: If true, the actor is restarted as after a crash, provided that `max_restarts` allows it. Otherwise it
-            is dead for good.
-
-    Raises:
-        TypeError: `handle` is not a handle.
-
-    Example:
-        ```python
-        import asyncdag
-
-
-        class Counter(asyncdag.Actor, max_restarts=1):
-            def __init__(self):
-                self.count = 0
-
-            async def add(self):
-                self.count += 1
-                return self.count
-
-
-        counter = Counter.remote()
-        print(await counter.add(), await counter.add())
-        asyncdag.kill(counter, restart=True)
-        print(await counter.add())  # The restarted actor has run __init__ again.
-        ```
-
-        ```text
-        1 2
-        1
-        ```
-    """
-    target = target_of(handle, "kill")
-    target.catch_up_now()
-    for endpoint in target.replicas:
-        if restart and endpoint.spec.restarts and endpoint.death is None:
-            for same_actor in parts[Endpoints].known(endpoint.ref.id):
-                same_actor.killed_for_restart()
-        else:
-            mark_dead(endpoint.ref.id, "it was killed with asyncdag.kill")
-        endpoint.ref.kill(restart)

@@ -2,7 +2,8 @@
 
 In the caller, `submit` pickles the arguments and the caller's context, and hands them to the backend. In the actor, the
 backend runs `_serve`, which relays the call as a direct call to the method's own loop. So a `.remote()` call has the
-same limits and context as any other call.
+same limits and context as any other call. If a pool has no replica to give the call to, the pool's directory actor
+takes the call, and relays it once the autoscaler has started one.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Awaitable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from .._engine.deployments.attempt import Attempt
 from .._engine.deployments.endpoint import Callee, Endpoint, Endpoints, Targets
@@ -18,6 +19,7 @@ from .._engine.execution import Execution, Inheritance
 from .._engine.executor import Executor
 from .._engine.fixed.driver import FixedDriver
 from .._engine.recovery import RetryPolicy
+from .._engine.replicas import NoReplica
 from .._engine.runner import Runner
 from .._engine.scopes import Scopes, SharedState
 from .._interfaces import Backend, Gone, RemoteCall
@@ -25,7 +27,10 @@ from .._observe.observers import Observers
 from .._parts import parts
 from .._plan.plan import call_plan
 from .._plan.specs import MethodSpec
+from .._pool.directory import Directories
+from .._pool.gate import StickyGate
 from .._pool.pool import Pool
+from .._pool.registry import Pools, SharedPool, share
 from .._runtime.context import CURRENT
 from .._runtime.edges import Envelope
 from .._runtime.propagation import Propagation
@@ -36,6 +41,17 @@ from .._wire.values import capture, restore
 from .._worker.actor_process import ActorProcess
 from .._worker.arguments import Parameter, split_references, with_values
 from .._worker.sequencer import Ticket
+
+
+class _Request(NamedTuple):
+    """A `.remote()` call, as the actor that serves it gets it."""
+
+    method: str
+    group: str | None
+    arguments: Payload
+    parameters: Sequence[Parameter]
+    """Where the value of each `ObjectRef` argument goes."""
+    context: Payload
 
 
 def call_executor(target: Callee, method: MethodSpec, group: str | None, packed: bool) -> Executor:
@@ -90,21 +106,30 @@ def submit(
         context = capture((inherited and inherited._replace(breaks_barriers=False), propagated, relay and relay()))
     except Exception as error:
         raise unsendable(f"An argument of {name}, or a propagated variable,", error) from error
+    request = _Request(method.name, group, payload, [*references], context)
     is_ordered = target.spec.is_synchronous or target.spec.ranks > 0
-    served = method.name, group, payload, [*references], context
-    call = RemoteCall(name, _serve, served, [*references.values()], group, is_ordered)
-    target.catch_up_now()
-    member = target.acquire_lease(key=key) if isinstance(target, Pool) else None
-    replica = member.endpoint if member else target.replicas[0]
-    if member:  # A death is usually noticed by a lost link, but this process may have no link to the replica.
-        service.start(replica.check_alive())
+    call = RemoteCall(name, _serve, (request, None), [*references.values()], group, is_ordered)
     try:
-        return replica.ref.submit(call)
+        return _submit_to_pool(target, key, call) if isinstance(target, Pool) else target.replicas[0].ref.submit(call)
     except Gone as gone:
         raise Failure.died(target.spec.name, gone.reason).error() from None
+
+
+def _submit_to_pool(pool: Pool, key: int | None, call: RemoteCall) -> Awaitable[Any]:
+    request, _ = call.args
+    pool.catch_up_now()
+    try:
+        member = pool.acquire_lease(key=key)
+    except NoReplica:
+        shared = share(pool)
+        directory = shared.directory or parts[Directories].own()
+        return directory.submit(call._replace(function=_relay, args=(request, shared, key), is_ordered=False))
+    try:
+        # A death is usually noticed by a lost link, but this process may have no link to the replica.
+        service.start(member.endpoint.check_alive())
+        return member.endpoint.ref.submit(call._replace(args=(request, member.gate)))
     finally:
-        if member:
-            member.release_lease()
+        member.release_lease()
 
 
 class _RelayedExecution(Execution):
@@ -124,7 +149,7 @@ class _RelayedExecution(Execution):
         return admitted
 
 
-class _RelayedRunner(Runner):
+class RelayedRunner(Runner):
     """A runner that returns the result still pickled, for the backend to pass on."""
 
     __slots__ = ()
@@ -148,35 +173,52 @@ class _OrderedDriver(FixedDriver):
 
 
 async def _serve(
-    process: ActorProcess,
-    ticket: Ticket | None,
-    values: Sequence[object],
-    name: str,
-    group: str | None,
-    payload: Payload,
-    parameters: Sequence[Parameter],
-    context: Payload,
+    process: ActorProcess, ticket: Ticket | None, values: Sequence[object], request: _Request, gate: StickyGate | None
 ) -> Payload:
     """Run a `.remote()` call inside the actor, off its loops, as a direct call to the actor itself.
 
-    `ticket` is the call's place in its caller's order, if it has to keep one. `values` are the resolved `ObjectRef`
-    arguments, and `parameters` says where each of them goes. `submit` supplies the arguments from `name` on.
+    `ticket` is the call's place in its caller's order, if it has to keep one, and `values` are the resolved `ObjectRef`
+    arguments. A call through a pool that has sticky broadcasts has a `gate` to wait at.
     """
     endpoint = process.itself = parts[Endpoints].of(process.ref)
-    method = process.spec.methods[name]
+    method = process.spec.methods[request.method]
+    if gate is not None:
+        await gate.hold(process)
+    if ticket is None:
+        driver = FixedDriver(call_executor(endpoint, method, request.group, packed=True), (endpoint,), ())
+    else:
+        await ticket.wait(method.name if method.batching else None)
+        driver = _OrderedDriver(_ordered_executor(endpoint, method, request.group), (endpoint,), ticket)
+    return await _run(driver, request, values)
+
+
+async def _relay(
+    process: ActorProcess,
+    ticket: None,
+    values: Sequence[object],
+    request: _Request,
+    shared: SharedPool,
+    key: int | None,
+) -> Payload:
+    """Run a `.remote()` call inside a pool's directory, as a direct call to the pool, which waits for a replica."""
+    pool = parts[Pools].revive(shared)
+    driver = FixedDriver(
+        call_executor(pool, pool.spec.methods[request.method], request.group, packed=True), (pool,), ()
+    )
+    return await _run(driver, request, values, key)
+
+
+async def _run(driver: FixedDriver, request: _Request, values: Sequence[object], key: int | None = None) -> Payload:
+    """Give a driver the request's arguments and context, and return its result still pickled."""
+    executor, targets, payload = driver.runner.executor, driver.runner.targets, request.arguments
     if values:
         try:
-            payload = with_values(payload, parameters, values)
+            payload = with_values(payload, request.parameters, values)
         except Exception as error:
-            raise unsendable(f"The value of a reference that was given to {process.spec.name}.{name}", error) from error
-    if ticket is None:
-        executor = call_executor(endpoint, method, group, packed=True)
-        driver = FixedDriver(executor, (endpoint,), ())
-    else:
-        await ticket.wait(name if method.batching else None)
-        executor = _ordered_executor(endpoint, method, group)
-        driver = _OrderedDriver(executor, (endpoint,), ticket)
-    driver.execution, driver.runner = _RelayedExecution(executor, context), _RelayedRunner(executor, (endpoint,))
+            raise unsendable(f"The value of a reference that was given to {executor.plan.name}", error) from error
+    driver.execution, driver.runner = _RelayedExecution(executor, request.context), RelayedRunner(executor, targets)
     driver.feeds = [payload]
+    if key is not None and driver.runner.choice is not None:
+        driver.runner.choice.keys = {0: key}
     result: Payload = await driver.run()
     return result

@@ -36,7 +36,7 @@ async def grow(pool: Pool, factory: Factory) -> None:
     handle = factory()
     replica, made = replica_of(await handle if inspect.isawaitable(handle) else handle, "A pool")
     try:
-        await changes.add(pool, replica, made)
+        await changes.join(pool, changes.enlist(pool, replica, made))
     except BaseException:
         if made and replica.death is None and replica not in pool.replicas:
             service.start(stop_or_kill([replica.ref]))
@@ -46,13 +46,15 @@ async def grow(pool: Pool, factory: Factory) -> None:
 def retire(pool: Pool, member: Member) -> concurrent.futures.Future[None]:
     """Remove a replica, and stop it when its work has drained. Return a future for the end of that."""
     if member in pool.members:
-        changes.remove(pool, member.endpoint)
+        changes.remove(pool, member.endpoint, even_the_last=True)
     return service.start(_stop_when_drained(pool, member))
 
 
 async def _stop_when_drained(pool: Pool, member: Member) -> None:
     await pool.confirm(member)
-    if member.endpoint.death is not None or any(member.endpoint.key == other.key for other in pool.replicas):
-        return  # The replica is dead already, or has been added to the pool again.
+    with pool.lock:
+        if member.endpoint.death is not None or any(member.endpoint.key == other.key for other in pool.replicas):
+            return  # The replica is dead already, or has been added to the pool again.
+        member.stopping = True
     if (failure := await stop_actor(member.endpoint.ref)) is not None:
         logger.error("A replica that has left its pool failed to leave its lifespan.\n%s", failure.traceback)

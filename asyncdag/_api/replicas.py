@@ -11,19 +11,16 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar, cast
 
 from .._engine.deadlocks.inside import check_can_remove
-from .._errors import Error
-from .._interfaces import Backend
-from .._parts import parts
 from .._pool import changes
 from .._pool.loads import measure
 from .._pool.member import State
 from .._pool.pool import Pool
 from .._pool.scaler import Scaler
-from .._runtime.context import CURRENT
 from .._transport import service
 from .actor import check_count
 from .autoscaler import Autoscaler
-from .handles import Handle, target_of
+from .handles import BoundMethod, Handle, target_of
+from .health import Check
 from .replica_changes import Factory, grow, replica_of, retire
 
 A = TypeVar("A")
@@ -104,7 +101,8 @@ class Replicas(Generic[A]):
     async def add(self, handle: A) -> None:
         """Add a replica, and wait until it has started and serves.
 
-        If this raises or is cancelled before the actor has started, the pool is unchanged.
+        The replica first gets the pool's sticky broadcasts. If this raises or is cancelled before the replica serves,
+        the pool is unchanged.
 
         Args:
             handle: An actor or a mesh, with the same methods and concurrency groups as the other replicas.
@@ -112,7 +110,7 @@ class Replicas(Generic[A]):
         Raises:
             ValueError: The actor is in the pool already, or differs from the other replicas.
             TypeError: `handle` is a pool, or is not a handle.
-            ActorDiedError: The actor is dead, or could not start.
+            ActorDiedError: The actor is dead, could not start, or raised in a sticky broadcast.
             Error: The pool has been stopped, or another process made it.
 
         Example:
@@ -134,7 +132,7 @@ class Replicas(Generic[A]):
             ```
         """
         pool = await self._changeable_pool()
-        await changes.add(pool, *replica_of(handle, "add"))
+        await changes.join(pool, changes.enlist(pool, *replica_of(handle, "add")))
         await changes.settled(pool, None)
 
     async def remove(self, handle: A) -> None:
@@ -219,8 +217,8 @@ class Replicas(Generic[A]):
         check_can_remove(pool.router.members, "replace")
         await pool.reshaping.acquire()
         try:
-            if pool.cancel_starts is not None:  # The autoscaler may be starting replicas of the old version.
-                pool.cancel_starts()
+            if pool.autoscaler is not None:  # The autoscaler may be starting replicas of the old version.
+                pool.autoscaler.cancel_starts()
             for old in pool.router.members:
                 if not old.draining:
                     await grow(pool, factory)
@@ -230,25 +228,41 @@ class Replicas(Generic[A]):
             pool.reshaping.release()
 
     def autoscale(
-        self, factory: Callable[[], A | Awaitable[A]], *, minimum: int = 1, maximum: int, target_in_flight: float
+        self,
+        factory: Callable[[], A | Awaitable[A]],
+        *,
+        minimum: int = 1,
+        maximum: int,
+        target_in_flight: float,
+        check: Callable[[A], object] | None = None,
     ) -> AbstractAsyncContextManager[None]:
-        """During an `async with` block, keep the pool's size in step with its load, and replace dead replicas.
+        """During an `async with` block, keep the pool's size in step with its load, and replace unhealthy replicas.
 
-        The load is sampled four times a second. The pool grows as soon as the last second's mean is a tenth over the
-        target. It shrinks by one replica at a time, and only after the load has stayed low for 5 seconds or more. If a
-        new replica cannot start, the autoscaler logs that and tries again, ever more slowly.
+        The load is the calls in flight on the replicas, and the executions that the pool's graphs hold back or shed, in
+        all processes. The pool grows as soon as the last second's mean is a tenth over the target. It shrinks by one
+        replica at a time, and only after the load has stayed low for 5 seconds or more.
 
-        Leaving the block, in any way, cancels the replicas that are still starting and keeps the others.
+        The autoscaler replaces a replica that is dead, that fails its `check`, or whose Ray node is draining. While the
+        pool has no live replica, calls wait for a new one. If a new replica cannot start, the autoscaler logs that and
+        tries again, ever more slowly. From the third such failure on, calls to a pool with no live replica raise
+        `ActorDiedError` between the tries.
+
+        Leaving the block, in any way, cancels the replicas that are still starting and keeps the others. A pool that is
+        left with none raises `ActorDiedError` until you add one.
 
         Args:
             factory: A function that starts one actor and returns its handle. It may be `async`.
-            minimum: The smallest number of replicas.
-            maximum: The largest number of replicas.
+            minimum: The smallest number of replicas. With 0, an idle pool holds no actor, and its next call starts one.
+            maximum: The largest number of replicas, including those that are draining. Only `replace` may exceed it.
             target_in_flight: About how many calls each replica should have running or queued, from all callers.
+            check: A health check, such as `lambda replica: replica.health()`. It is called with each replica's handle
+                every 2 seconds, and its result is awaited. A replica whose check raises three times running gets no
+                more work, and is killed if it has not stopped 5 seconds later. A check that might hang needs its own
+                timeout.
 
         Raises:
-            ValueError: `minimum` is below 1, `maximum` is below `minimum`, or `target_in_flight` is not over 0.
-            TypeError: `factory` is a class or a handle, or is not callable.
+            ValueError: `minimum` is below 0, `maximum` is below 1 or `minimum`, or `target_in_flight` is not over 0.
+            TypeError: `factory` is a class or a handle, or it or `check` is not callable.
             RuntimeError: On entering the block, the pool has an autoscaler already.
             Error: On entering the block, the pool is a copy of one that another process made.
 
@@ -272,38 +286,34 @@ class Replicas(Generic[A]):
             ```
         """
         _check_factory(factory)
-        check_count("maximum", maximum, check_count("minimum", minimum))
+        check_count("maximum", maximum, max(check_count("minimum", minimum, 0), 1))
+        if check is not None and (not callable(check) or isinstance(check, BoundMethod)):
+            raise TypeError(f"check must take a replica, as lambda replica: replica.health() does, not {check!r}.")
         if not isinstance(target_in_flight, int | float) or not target_in_flight > 0:
             raise ValueError(f"target_in_flight must be a number over 0, not {target_in_flight!r}.")
-        return self._autoscale(factory, Scaler(minimum, maximum, target_in_flight))
+        return self._autoscale(factory, Scaler(minimum, maximum, target_in_flight), check)
 
     @contextlib.asynccontextmanager
-    async def _autoscale(self, factory: Factory, scaler: Scaler) -> AsyncIterator[None]:
+    async def _autoscale(self, factory: Factory, scaler: Scaler, check: Check | None) -> AsyncIterator[None]:
         pool = await self._changeable_pool()
-        if pool.cancel_starts is not None:
+        if pool.autoscaler is not None:
             raise RuntimeError(f"This pool of {pool.spec.name} has an autoscaler already. Leave that block first.")
-        autoscaler = Autoscaler(pool, factory, scaler)
+        autoscaler = Autoscaler(pool, factory, scaler, check)
         task = asyncio.create_task(autoscaler.run(), name="asyncdag autoscaler")
-        pool.cancel_starts = autoscaler.cancel_starts
         try:
+            pool.set_autoscaler(autoscaler)
+            await changes.settled(pool, None)
             yield
         finally:
-            pool.cancel_starts = None
+            pool.set_autoscaler(None)
             task.cancel()
             await asyncio.wait([task])
 
     async def _changeable_pool(self) -> Pool:
         """Return the pool with its current membership, or raise `Error` if this process did not make it."""
-        pool = self._pool
-        # On the local backend all actors share this process. Refuse a copy inside an actor there too, as Ray would.
-        elsewhere = parts[Backend].is_one_process and self._copied and CURRENT.get() is not None
-        if pool.origin.maker != service.PROCESS or elsewhere:
-            raise Error(
-                f"This pool of {pool.spec.name} is a copy, and only the process that made a pool can change it. "
-                "Change it there, and this copy will follow."
-            )
-        await pool.catch_up()
-        return pool
+        await self._pool.catch_up()
+        changes.check_is_maker(self._pool, self._copied, "change it")
+        return self._pool
 
 
 def _check_factory(factory: object) -> None:

@@ -65,6 +65,7 @@ class MethodDescriptor(Generic[F_co]):
             readonly: bool = ...,
             spread: bool = ...,
             key: object = ...,
+            sticky: bool = ...,
         ) -> Self: ...
 
 
@@ -115,6 +116,7 @@ class GeneratorMethod(StreamMethod[P, R_co, F_co]):
             readonly: bool = ...,
             spread: bool = ...,
             key: object = ...,
+            sticky: bool = ...,
         ) -> UncopiedGenerator[P, R_co]: ...
         @overload
         def options(
@@ -126,6 +128,7 @@ class GeneratorMethod(StreamMethod[P, R_co, F_co]):
             readonly: bool = ...,
             spread: bool = ...,
             key: object = ...,
+            sticky: bool = ...,
         ) -> Self: ...
         def options(self, **options: Any) -> Any: ...
 

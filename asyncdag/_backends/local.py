@@ -112,7 +112,8 @@ class _Incarnation:
     """One incarnation of a local actor: its `ActorProcess`, and a thread for each of its loops."""
 
     def __init__(self, actor: _Actor) -> None:
-        self.process = ActorProcess(actor.config, LocalRef(actor, is_weak=True), lambda: actor.kill("it exited", False))
+        ref = LocalRef(actor, is_weak=True)
+        self.process = ActorProcess(actor.config, ref, lambda: actor.kill("it exited", False), actor.restarts)
         self._actor = actor
         self.over: concurrent.futures.Future[None] = concurrent.futures.Future()
         """Resolved when this incarnation is killed, which makes each of its threads exit."""

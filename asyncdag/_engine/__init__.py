@@ -42,6 +42,7 @@ Modules:
     admission                           `max_in_flight`, load shedding and draining
     recovery, retry_budget, quarantine  whether to retry, what that costs, and finding an input that kills actors
     replicas, replica_choice            the interface of a pool, and the replicas that each attempt uses
+    rebalancer, moves, stalls           moving attempts that have not started, and waiting for a pool to have a replica
     scopes                              which of this process's scopes and ledgers are open
     stream, callback_waiter             the iterator that users get, and a stand-in for an attempt's future
     deployments/                        reaching actors, installing plans, and following attempts in flight

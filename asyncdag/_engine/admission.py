@@ -30,7 +30,7 @@ class Admission(Limiter):
     here too, so that closing the graph can end them.
     """
 
-    __slots__ = ("_name", "_paused", "drained", "draining", "entering", "limits", "reasons")
+    __slots__ = ("__weakref__", "_name", "_paused", "drained", "draining", "entering", "limits", "reasons", "shed")
 
     def __init__(self, name: str, limits: Limits) -> None:
         super().__init__(limits.max_in_flight)
@@ -42,6 +42,8 @@ class Admission(Limiter):
         self.entering = 0
         """How many executions of a sequential graph are waiting for `GraphSequencer.entering`, before they ask for a
         place."""
+        self.shed = 0
+        """How many executions have been refused with `OverloadedError`."""
         self.draining = False
         """Whether `aclose(drain=True)` has begun, so that new executions are refused."""
         self.drained: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -62,6 +64,7 @@ class Admission(Limiter):
             raise Failure.closed(self._name).error()
         in_flight, waiting = self.limits
         if sheds and waiting is not None and self.waiting >= waiting + max(self.free, 0):
+            self.shed += 1
             raise OverloadedError(
                 f"The graph {self._name} has {in_flight:,} executions in flight and {waiting:,} waiting, "
                 "which are its limits. Try again later."

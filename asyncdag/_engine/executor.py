@@ -28,6 +28,7 @@ from .deployments.installer import GraphIdentity, Program, Route
 from .recovery import RetryPolicy
 from .replicas import Replica
 from .scopes import Scopes
+from .stalls import Stalls
 
 
 class Executor:
@@ -61,6 +62,8 @@ class Executor:
         self.admission = Admission(plan.name, limits)
         self.target_name = plan.name if callee is None else f"{callee} {plan.name}"
         """The name under which a node counts the executions of this plan that it starts, to derive their step ids."""
+        self.stalls = Stalls()
+        """The attempts that are waiting for a pool to have a replica."""
         self.meter: GraphMeter | None = None
         self.trace = 0
         """The id of the `Graph.trace` that is recording, or 0."""
@@ -151,9 +154,12 @@ class Executor:
             self.latest = weakref.ref(deployment)
             return deployment, deployment.routes[replicas]
         self.check_open()
-        chosen = {index: member.endpoint for index, member in zip(self.pool_targets, members, strict=True)}
-        endpoints = [chosen.get(index) or target.replicas[0] for index, target in enumerate(targets)]
-        if death := next((endpoint.death for endpoint in endpoints if endpoint.death), None):
+        endpoints = {
+            number: targets[place.target].replicas[0] if place.pool is None else members[place.pool].endpoint
+            for number, place in enumerate(self.plan.partitions)
+            if place.target is not None
+        }
+        if death := next((endpoint.death for endpoint in endpoints.values() if endpoint.death), None):
             return death
         deployment = deployment or self._deploy()
         return deployment, deployment.add_route(replicas, endpoints)
@@ -185,3 +191,4 @@ class Executor:
             else:
                 service.post(deployment.loop, deployment.close, failure)
         self.admission.close()
+        self.stalls.end_all()

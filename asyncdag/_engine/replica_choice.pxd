@@ -6,7 +6,7 @@ from .executor cimport Executor
 
 cdef class ReplicaChoice:
     cdef public Executor _executor
-    cdef public object members, given, keys, _pins, _avoided, _used, _leaving
+    cdef public object members, given, keys, watcher, _pins, _avoided, _used, _leaving
     cdef public double _loaded_at
 
     @cython.locals(began=double)

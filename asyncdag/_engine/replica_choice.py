@@ -10,17 +10,23 @@ import operator
 from collections.abc import Collection, Mapping, Sequence
 from time import perf_counter
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Protocol
 
 from .._wire.addresses import Replicas
 from .._wire.failures import Cause, Failure
 from .deployments.attempt import Attempt
 from .deployments.endpoint import Endpoint
 from .executor import Executor
-from .replicas import Pins, Replica
+from .replicas import NoReplica, Pins, Replica
 
 _NONE: Mapping[int, Any] = MappingProxyType({})
 _slot = operator.attrgetter("slot")
+
+
+class ChoiceWatcher(Protocol):
+    """What a choice needs of the `Rebalancer`, which cannot be imported here without a cycle."""
+
+    def forget(self, choice: ReplicaChoice, succeeded: bool) -> None: ...
 
 
 class ReplicaChoice:
@@ -30,7 +36,18 @@ class ReplicaChoice:
     the pools how it went. The leases last longer: until the next `make`, or until `release`.
     """
 
-    __slots__ = ("_avoided", "_executor", "_leaving", "_loaded_at", "_pins", "_used", "given", "keys", "members")
+    __slots__ = (
+        "_avoided",
+        "_executor",
+        "_leaving",
+        "_loaded_at",
+        "_pins",
+        "_used",
+        "given",
+        "keys",
+        "members",
+        "watcher",
+    )
 
     def __init__(self, executor: Executor, pins: Pins | None = None) -> None:
         """An execution with several runners passes its `pins`, so that the runners choose the same replicas."""
@@ -43,6 +60,8 @@ class ReplicaChoice:
         that the plan recalls. `keys` has the digests of the `key=` options."""
         self._loaded_at = 0.0
         """When the latest attempt began to count in its replicas' load, or 0 if it is not being counted."""
+        self.watcher: ChoiceWatcher | None = None
+        """Is told when the latest attempt stops counting in its replicas' load."""
         self._avoided: Collection[Replica] = ()
         """The replicas that this runner has left after a failure. The pools choose them only as a last resort."""
         self._used: Collection[Replica] = ()
@@ -60,7 +79,8 @@ class ReplicaChoice:
         """Lease the replicas of a new attempt, and return their slots. `pools` are the plan's targets.
 
         Each position takes the first of these that applies: the replica that it is given, the execution's pinned
-        replica, the previous attempt's replica, the replica of its twin position, or the pool's own choice.
+        replica, the previous attempt's replica, the replica of its twin position, or the pool's own choice. If a pool
+        raises `NoReplica`, the previous attempt's replicas are kept.
         """
         if self._loaded_at:
             self.remove_from_load(None)
@@ -85,6 +105,10 @@ class ReplicaChoice:
                     member = pools[index].acquire_lease(self._avoided, self.keys.get(position) if self.keys else None)
                 members.append(member)
                 member.endpoint.busy += 1
+        except NoReplica:
+            self.remove_from_load(None)
+            self.members, previous = previous, members
+            raise
         finally:
             for member in previous:
                 member.release_lease()
@@ -115,9 +139,15 @@ class ReplicaChoice:
 
     def remove_from_load(self, attempt: Attempt | None) -> None:
         """Stop counting the latest attempt in its replicas' load, and tell their pools how it went."""
-        began, self._loaded_at = self._loaded_at, 0.0
+        began, watcher = self._loaded_at, self.watcher
         if not began:
             return
+        if watcher is not None:
+            self.watcher = None
+            watcher.forget(
+                self, attempt is not None and attempt.may_have_run and not (attempt.missing or attempt.skipped)
+            )
+        self._loaded_at = 0.0
         for member in self.members:
             member.endpoint.busy -= 1
         if self._pins is not None:
@@ -150,6 +180,39 @@ class ReplicaChoice:
         members, self.members = self.members, ()
         for member in members:
             member.release_lease()
+
+    # Moving an attempt that has not started
+
+    @property
+    def chosen_at(self) -> float:
+        """When the latest attempt was given its replicas or was last moved, by `perf_counter`."""
+        return self._loaded_at
+
+    def can_move(self, pools: Sequence[Any], position: int) -> bool:
+        """Return whether nothing ties the latest attempt to a position's replica: no key, held value or other node."""
+        executor, member = self._executor, self.members[position]
+        if position in self.given or self.keys.get(position) is not None or member in self._used:
+            return False
+        if position in executor.twins or position in executor.twins.values():
+            return False
+        if self._pins is None or position in executor.spread:
+            return True
+        is_pinned = self._pins.of(pools[executor.pool_targets[position]]) is member
+        return is_pinned and self._pins.in_flight[member] == 1 and member.endpoint not in self._pins.used
+
+    def avoids(self, member: Replica) -> bool:
+        return member in self._avoided
+
+    def move(self, pools: Sequence[Any], position: int, new: Replica) -> None:
+        """Put another replica at a position, and take over a lease on it."""
+        old = self.members[position]
+        self.members = [*self.members[:position], new, *self.members[position + 1 :]]
+        self._loaded_at = perf_counter()
+        new.endpoint.busy += 1
+        old.endpoint.busy -= 1
+        if self._pins is not None and position not in self._executor.spread:
+            self._pins.move(pools[self._executor.pool_targets[position]], old, new)
+        old.release_lease()
 
     # After a failure
 

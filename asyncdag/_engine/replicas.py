@@ -7,10 +7,12 @@ all of its leases have been released.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
+from .._wire.failures import Failure
 from .deployments.endpoint import Callee, Endpoint
+from .stalls import Stalls
 
 
 class Replica(Protocol):
@@ -21,6 +23,9 @@ class Replica(Protocol):
     """The replica's number in messages."""
     leases: int
     """How many leases there are on the replica. Whoever holds one may take another by incrementing this count."""
+
+    def try_to_lease(self) -> bool:
+        """Take a lease unless the replica has begun to leave its pool, and return whether one was taken."""
 
     def release_lease(self) -> None: ...
 
@@ -34,11 +39,37 @@ class Replica(Protocol):
         """
 
 
+class NoReplica(Exception):
+    """A pool cannot choose a replica at present. Its `failure` says whether waiting would help."""
+
+    def __init__(self, pool: ReplicaSet) -> None:
+        self.pool = pool
+
+
 class ReplicaSet(Protocol):
     """A pool: a `Callee` whose `pooled` is true."""
 
+    stalls: Stalls
+    """The attempts that are waiting until the pool can choose."""
+
+    @property
+    def members(self) -> Sequence[Replica]:
+        """All the replicas, including those that are joining or leaving."""
+
+    @property
+    def failure(self) -> Failure | None: ...
+
+    def healthy(self) -> Sequence[Replica]:
+        """Return the serving replicas that are up, and neither failing nor slow."""
+
+    def review_stalls(self) -> None:
+        """End the `stalls` if the pool can choose, or never will. Otherwise see to it that a replica is started."""
+
     def acquire_lease(self, avoid: Collection[Replica], key: int | None) -> Replica:
-        """Choose a replica and lease it: the replica of `key` if there is a key, else preferably not one in `avoid`."""
+        """Choose a replica and lease it: the replica of `key` if there is a key, else preferably not one in `avoid`.
+
+        Raise `NoReplica` if there is none to choose.
+        """
 
     def acquire_twin_lease(self, other: Replica) -> Replica | None:
         """Lease this pool's member for the same actor as `other`, a member of another pool. There may be none."""
@@ -81,6 +112,14 @@ class Pins:
             replica = self._pinned[pool, key] = pool.acquire_lease(avoid, key)
         replica.leases += 1
         return replica
+
+    def move(self, pool: ReplicaSet, old: Replica, new: Replica) -> None:
+        """Pin a pool's nodes that have no key to another replica, along with the one attempt that is in flight."""
+        self._pinned[pool, None] = new
+        new.leases += 1
+        self.in_flight[old] -= 1
+        self.in_flight[new] += 1
+        old.release_lease()
 
     def leave(self, pool: ReplicaSet, key: int | None, replica: Replica) -> None:
         """Unpin a replica, unless another runner has done so already."""

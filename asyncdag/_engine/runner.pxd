@@ -15,7 +15,7 @@ cdef class Runner:
     cdef public Attempt attempt
     cdef public Deployment deployment
     cdef public History history
-    cdef public object plan, targets, number, pins, choice
+    cdef public object plan, targets, number, pins, choice, stalled_by
 
     @cython.locals(deployment=Deployment)
     cpdef Attempt start(self, source, execution, waiter, loop)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
-from asyncio import AbstractEventLoop, Event
+from asyncio import AbstractEventLoop
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
@@ -20,9 +19,10 @@ from .deployments.endpoint import Callee, Endpoint, Targets
 from .deployments.installer import Route
 from .deployments.losses import RETIRED
 from .executor import Executor
+from .rebalancer import Rebalancer
 from .recovery import Crash, FailureReport
 from .replica_choice import ReplicaChoice
-from .replicas import Pins
+from .replicas import NoReplica, Pins, ReplicaSet
 from .retry_budget import RetryBudget
 
 _NO_POOLS: Replicas = ()
@@ -58,7 +58,18 @@ class Runner:
     `reconsider_replicas` and then `start` again. It calls `close` at the end.
     """
 
-    __slots__ = ("attempt", "choice", "deployment", "executor", "history", "number", "pins", "plan", "targets")
+    __slots__ = (
+        "attempt",
+        "choice",
+        "deployment",
+        "executor",
+        "history",
+        "number",
+        "pins",
+        "plan",
+        "stalled_by",
+        "targets",
+    )
 
     deployment: Deployment
     """The deployment of the latest attempt that had a route."""
@@ -74,9 +85,12 @@ class Runner:
         self.pins = pins
         self.choice = ReplicaChoice(executor, pins) if executor.pool_targets else None
         self.history = History() if executor.keeps_outputs else None
+        self.stalled_by: ReplicaSet | None = None
+        """The pool that had no replica for the latest attempt, which is then only a stand-in."""
 
     def switch(self, executor: Executor, targets: Targets, pins: Pins | None) -> None:
         """Make the next attempts at another plan of the same nodes."""
+        self._end_stall()
         self.executor, self.plan, self.targets, self.pins = executor, executor.plan, targets, pins
         if self.choice is not None:
             self.choice.switch(executor)
@@ -96,11 +110,12 @@ class Runner:
         """
         executor, replicas = self.executor, _NO_POOLS
         if self.choice is not None:
-            for index in executor.pool_targets:
-                if (catching_up := self.targets[index].catching_up) is not None:
-                    self.attempt = _stalled(catching_up, waiter, loop)
-                    return self.attempt
-            replicas = self.choice.make(self.targets)
+            if self.stalled_by is not None:
+                self._end_stall()
+            try:
+                replicas = self.choice.make(self.targets)
+            except NoReplica as none:
+                return self._stall(none.pool, execution, waiter, loop)
         if self.pins is not None and (lost := self._lost_state()):
             return self._refuse(lost[0].death or Failure.died(lost[0].spec.name), execution, waiter)
         deployment = executor.latest()
@@ -111,6 +126,10 @@ class Runner:
                 return self._refuse(found, execution, waiter)
             deployment, route = found
         attempt = self.make_attempt(deployment, route, execution, waiter)
+        if self.choice is not None:
+            if deployment.rebalancer is None:
+                deployment.rebalancer = Rebalancer(deployment)
+            deployment.rebalancer.watch(self.choice, self, source)
         if route.known_open:
             deployment.send(attempt, source)
         else:
@@ -130,6 +149,32 @@ class Runner:
         self.attempt = attempt = Attempt(0, execution, _NO_ROUTE, 0, waiter)
         attempt.conclude(failure)
         return attempt
+
+    def _stall(self, pool: ReplicaSet, execution: int, waiter: service.Waiter, loop: AbstractEventLoop) -> Attempt:
+        """Return a stand-in attempt that waits until a pool has a replica, or one that has failed if it never will."""
+        self.executor.check_open()
+        if (failure := pool.failure) is not None:
+            return self._refuse(failure, execution, waiter)
+        self.attempt = attempt = Attempt(0, execution, _NO_ROUTE, 0, waiter)
+        self.stalled_by = pool
+        self.executor.stalls.add(attempt, loop)
+        pool.stalls.add(attempt, loop)
+        # Another thread may just have ended the stalls of either.
+        pool.review_stalls()
+        if self.executor.closed:
+            self.executor.stalls.end_all()
+        return attempt
+
+    def _end_stall(self) -> None:
+        if self.stalled_by is not None and self.attempt is not None:
+            self.executor.stalls.discard(self.attempt)
+            self.stalled_by.stalls.discard(self.attempt)
+            self.stalled_by = None
+
+    def note_move(self, route: Route) -> None:
+        """Record that the latest attempt, which has been sent, goes on along another route."""
+        if self.history is not None and self.history.kept_on:
+            self.history.kept_on += (route,)
 
     def _needed(self) -> set[Callee]:
         """Return the actors and pools that run users' nodes of the plan."""
@@ -185,10 +230,12 @@ class Runner:
         assert failure is not None
         self.history = history
         self.remove_from_load()
+        if _is_stand_in(attempt):
+            return FailureReport(failure, needs_retry=False, delivered=delivered, round=history.round)
         needed = self._needed()
-        dead = [target.serving[0].death for target in needed if all(replica.death for replica in target.serving)]
+        dead = [death for target in needed if (death := target.failure)]
         if dead and failure is RETIRED:
-            failure = dead[0] or failure
+            failure = dead[0]
         failure_report = FailureReport(failure, hopeless=bool(dead), delivered=delivered, round=history.round)
         if attempt.may_have_run:
             ended = {
@@ -203,7 +250,7 @@ class Runner:
             return failure_report._replace(incarnations=ended.keys(), crash=crash)
         # Nothing of the attempt has run, so it can usually be resent without spending a retry.
         history.resends += failure is not RETIRED
-        if history.resends >= _MAX_RESENDS + sum(len(target.replicas) - 1 for target in needed):
+        if history.resends >= _MAX_RESENDS + sum(len(target.replicas[1:]) for target in needed):
             failure_report = failure_report._replace(hopeless=True)
         if lost := self._lost_state():
             incarnations = {self.pins.used[one]: one for one in lost} if self.pins else {}
@@ -222,7 +269,7 @@ class Runner:
             # The retry pays for the lost state, so the next attempt may go on without it.
             for endpoint in self._lost_state():
                 del self.pins.used[endpoint]
-        if self.choice is not None:
+        if self.choice is not None and not _is_stand_in(attempt):
             self.remove_from_load()
             self.choice.reconsider_replicas(self.targets, attempt, retrying=retrying)
 
@@ -251,6 +298,7 @@ class Runner:
     def abandon(self, *, keep_items: bool = False) -> None:
         """Cancel what is left of the latest attempt. Its stream's unread items are dropped, unless `keep_items`."""
         attempt = self.attempt
+        self._end_stall()
         if attempt is not None and attempt.route is not _NO_ROUTE and not self.deployment.loop.is_closed():
             if attempt.inbox is not None and not keep_items:
                 attempt.inbox.left = True
@@ -279,6 +327,11 @@ class Runner:
             self.history.kept_on = ()
 
 
+def _is_stand_in(attempt: Attempt) -> bool:
+    """Return whether an attempt did nothing but wait for a pool, and that wait is over."""
+    return attempt.failure is RETIRED and attempt.route is _NO_ROUTE
+
+
 def describe_crash(endpoint: Endpoint, incarnation: str, execution: int, history: History | None) -> Crash | None:
     """Describe the end of an incarnation as one execution sees it, or return `None` if no execution is suspected.
 
@@ -291,19 +344,3 @@ def describe_crash(endpoint: Endpoint, incarnation: str, execution: int, history
     age = perf_counter() - history.sent_at if history and execution in there else None
     is_final = endpoint.death is not None or not endpoint.spec.restarts
     return Crash(endpoint.spec.name, len(there) > (execution in there), age, is_final)
-
-
-def _stalled(catching_up: concurrent.futures.Future[None], waiter: service.Waiter, loop: AbstractEventLoop) -> Attempt:
-    """Return a stand-in attempt for an execution that must wait while a copy of a pool catches up.
-
-    Once the pool has its current members, the attempt fails with `RETIRED`, so the driver resends it at no cost.
-    """
-    attempt = Attempt(0, 0, _NO_ROUTE, 0, waiter)
-    attempt.dequeued = dequeued = Event()
-    catching_up.add_done_callback(lambda _: service.post(loop, _end_stall, attempt, dequeued))
-    return attempt
-
-
-def _end_stall(attempt: Attempt, dequeued: Event) -> None:
-    attempt.conclude(RETIRED)
-    dequeued.set()

@@ -118,7 +118,8 @@ class Leader(RankIncarnation):
         self._watches = [service.start(self._supervisor.watch(rank)) for rank in range(1, len(hosts))]
         if self.config.process_group == "nccl":
             check_own_gpus(hosts)
-        self._supervisor.spans_machines = len({host.node for host in hosts}) > 1
+        self.nodes = [host.node for host in hosts]
+        self._supervisor.spans_machines = len(set(self.nodes)) > 1
         own, *theirs = environments(hosts, backend.ip, port.near_address, port.number, process.incarnation)
         try:
             for ref, environment in zip(self.others, theirs, strict=True):

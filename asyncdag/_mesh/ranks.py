@@ -21,6 +21,7 @@ from .._parts import ProcessPart, parts
 from .._plan.batch_member import wrap_batch_methods
 from .._plan.plan import RankPartition
 from .._plan.ranks import rank_name
+from .._runtime.context import OUTSIDE_CALLS
 from .._runtime.packer import Pack
 from .._runtime.ranks import Rank
 from .._transport import service
@@ -146,7 +147,7 @@ class RankIncarnation(Rank):
         backend, actor, kind = parts[Backend], self.process.loops[None].resources.actor, self.config.process_group
         _MESH.set(info := MeshInfo(self.number, self.process.spec.ranks))
         actor.handle, actor.exit = functools.cache(lambda: handle_for(self.leader)), self._exit
-        actor.id = self.leader.id
+        actor.id, actor.restarts = self.leader.id, await self.leader.restarts()
         # On the local backend the ranks share one process, and would overwrite each other's settings.
         if not backend.is_one_process:
             parts[_OwnRank].info = info
@@ -158,7 +159,9 @@ class RankIncarnation(Rank):
             port.first_store = torch_group.join(kind, environment)
         elif kind is not None:
             torch_group.join(kind, environment)
+        token = OUTSIDE_CALLS.set((actor, None, "__init__"))
         actor.instance = instance = _instantiate(self.config.recipe)
+        OUTSIDE_CALLS.reset(token)
         self.config = self.config._replace(recipe=None)
         async with instance.lifespan(None):
             del instance

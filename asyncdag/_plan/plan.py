@@ -18,6 +18,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -184,6 +185,8 @@ class PartitionPlan(NamedTuple):
     forked: Set[int]
     """If outputs are kept, the ids of this partition's inlets that are among `Plan.forked_edges`."""
     rank: RankPartition | None = None
+    entrance: tuple[Edge, ...] = ()
+    """The partition's edges in `Plan.entrances`, if an attempt that waits here can move to another replica."""
 
 
 @dataclass(frozen=True)
@@ -235,6 +238,41 @@ class Plan:
         pairs = {(edge.source_partition, edge.target_partition) for node in self.nodes for edge in node.outlets}
         return {(source, target) for source, target in pairs if target not in (source, CALLER)}
 
+    @functools.cached_property
+    def entrances(self) -> Mapping[int, tuple[Edge, ...]]:
+        """For each replica choice that can be changed after an attempt has been sent: the edges that lead into it.
+
+        Once those edges have all delivered, and until a node starts, their payloads are all that the replica has of the
+        attempt. So the attempt can go on elsewhere if the same payloads are sent there. That needs the edges to end in
+        one partition, and to carry no stream.
+        """
+        by_choice: dict[int, list[Node]] = {}
+        for node in self.nodes if self.pools else ():
+            if (position := self.pools.get(node.partition)) is not None:
+                by_choice.setdefault(position, []).append(node)
+        tied = {*self.keys, *self.twins, *self.twins.values()}
+        entrances = {}
+        for position, nodes in by_choice.items():
+            if position not in tied:
+                inside = self._with_sole_dependants(nodes)
+                edges = tuple(edge for node in nodes for edge in node.inlets if edge.source not in inside)
+                has_stream = any(edge.carries is Carries.STREAM for edge in edges)
+                if len({edge.target_partition for edge in edges}) == 1 and not has_stream:
+                    entrances[position] = edges
+        return entrances
+
+    def _with_sole_dependants(self, nodes: list[Node]) -> set[int]:
+        """Return the ids of these nodes, and of the nodes that get all their inputs from them, directly or not."""
+        found, unvisited, inputs = {node.id for node in nodes}, list(nodes), Counter[int]()
+        while unvisited:
+            for edge in unvisited.pop().outlets:
+                if edge.target != CALLER and edge.target not in found:
+                    inputs[edge.target] += 1
+                    if inputs[edge.target] == len((reader := self.nodes[edge.target]).inlets):
+                        found.add(reader.id)
+                        unvisited.append(reader)
+        return found
+
     def starts_only_at(self, partition: int) -> bool:
         """Return whether a partition has exactly one node, and no other node can start before that node has."""
         first = [node for node in self.nodes if all(edge.source == CALLER for edge in node.inlets)]
@@ -247,6 +285,7 @@ class Plan:
             nodes[node.partition].append(node)
         is_single_node = len(self.nodes) == 1 and not self.awaits
         forked = self.forked_edges() if keeps_outputs else set()
+        entrances = {edges[0].target_partition: edges for edges in self.entrances.values()}
         plans = []
         for partition, some in enumerate(nodes):
             here = {edge.id for node in some for edge in node.inlets if edge.id in forked} if forked else forked
@@ -259,6 +298,7 @@ class Plan:
                     keeps_outputs,
                     here,
                     self.partitions[partition].rank,
+                    entrances.get(partition, ()),
                 )
             )
         return plans

@@ -21,7 +21,8 @@ RESERVED = ("remote", "options", "lifespan")
 GROUP_MARK = "__asyncdag_group__"
 READONLY_MARK = "__asyncdag_readonly__"
 BATCH_MARK = "__asyncdag_batch__"
-"""The three marks are the attributes that `@method` and `@batch` set on a function."""
+SIZE_MARK = "__asyncdag_size__"
+"""The marks are the attributes that `@method` and `@batch` set on a function."""
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _SUSPENDS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_GENERATOR
@@ -32,7 +33,10 @@ _SOME_ITEMS = (inspect.Parameter("item", inspect.Parameter.POSITIONAL_ONLY), *_A
 
 
 class Batching(NamedTuple):
-    """The options of `@batch`. `max_wait` is in seconds."""
+    """The options of `@batch`, but for `size`, which is the user's code and stays with the class.
+
+    `max_wait` is in seconds.
+    """
 
     max_size: int
     max_wait: float

@@ -17,9 +17,18 @@ pool. In the maker and in each copy, a `Follower` long-polls the directory. Each
 process has, and the removed members on which it still has work, and is answered when there is a newer membership. A
 removal is complete when every process has the new version and none reports work on the removed member.
 
+Vacancy. While a pool has an autoscaler, it may have no live replica. Its executions then *stall*: they wait in
+`Pool.stalls`, and count as *demand*, which wakes the autoscaler. A copy sends its demand with its polls.
+
+Sticky broadcasts. The maker records them in a `StickyLog`, and has a `Keeper` for each replica, which repeats them on
+each new incarnation and then opens that incarnation's *gate*. No process gives work to a replica whose gate is shut.
+
+Work that has not started can move to another replica. The engine does that, in `_engine/rebalancer.py`.
+
 Modules:
 
-    pool        `Pool`, and `Pools`, the session's table of them
+    pool        `Pool`
+    registry    `Pools`, the session's table of pools, and pickling a pool
     member      `Member`: one replica's leases, load and state
     router      `Router`: the choice of a replica
     outliers    the statistics that tell a failing or slow replica from its peers
@@ -27,6 +36,9 @@ Modules:
     directory   the directory actor
     follower    `Follower`: one process's long poll of the directory
     broadcasts  calling every replica
+    sticky      `StickyLog` and `Keeper`
+    gate        `StickyGate`
+    demand      `Demand`: the load that the replicas cannot see
     loads       asking the replicas how many calls they have
     scaler      `Scaler`: the autoscaler's decisions
 """

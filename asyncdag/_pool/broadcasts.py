@@ -3,18 +3,91 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from .._engine.deployments.endpoint import Callee, Endpoint
+from . import changes
 from .member import Member
 from .pool import Pool
+from .sticky import StickyCall
+
+
+class StickyBroadcast(StickyCall, Protocol):
+    """A sticky broadcast that is being made."""
+
+    ran_on: set[str]
+    """The incarnations on which `call` has succeeded."""
+    died: set[Endpoint]
+    """The replicas that have died or restarted during `call`."""
+
+    async def call(self, replica: Endpoint) -> Any: ...
 
 
 class _Raised(NamedTuple):
     """Wraps an exception that a call raised, to tell it from one that a call returned."""
 
     error: Exception
+
+
+async def call_all(target: Callee, call: Callable[[Endpoint], Awaitable[Any]]) -> list[Any]:
+    """Run `call` concurrently on every serving replica that is not dead, and return the results.
+
+    If any call raises, the first replica's exception is raised once all have ended, with a note of the replicas that
+    failed.
+    """
+    if not isinstance(target, Pool):
+        return [await call(target.replicas[0])]
+    await target.catch_up()
+    with _live_members(target) as members:
+        return _results(dict(zip(members, await _outcomes(call, members), strict=True)))
+
+
+async def call_all_and_remember(pool: Pool, broadcast: StickyBroadcast) -> list[Any]:
+    """Make a sticky broadcast, which is like `call_all`, and record it if it succeeds.
+
+    A replica that has no room to start is left out. So is one that dies during its call, provided that the call has
+    succeeded on another. Both get the broadcast from their keepers, if they start.
+    """
+    log = pool.make_sticky()
+    await log.broadcasting.acquire()
+    try:
+        if not log.is_known_everywhere:
+            await changes.settled(pool, None)
+            log.is_known_everywhere = True
+        await log.settled()
+        unplaced = await pool.started()
+        with _live_members(pool, unplaced) as members:
+            outcomes = dict(zip(members, await _outcomes(broadcast.call, members), strict=True))
+        if broadcast.ran_on:
+            outcomes = {member: one for member, one in outcomes.items() if member.endpoint not in broadcast.died}
+        results = _results(outcomes)
+        await log.add(broadcast, broadcast.ran_on)
+        return results
+    finally:
+        broadcast.died.clear()
+        log.broadcasting.release()
+
+
+@contextlib.contextmanager
+def _live_members(pool: Pool, but: Sequence[Endpoint] = ()) -> Iterator[list[Member]]:
+    """Lease the serving members that are not dead. If there are none, and no autoscaler, raise the reason."""
+    with pool.lock:
+        members = [one for one in pool.router.members if one.endpoint.death is None and one.endpoint not in but]
+        if not members and not pool.is_autoscaled and (failure := pool.failure) is not None:
+            raise failure.error()
+        for member in members:
+            member.leases += 1
+    try:
+        yield members
+    finally:
+        for member in members:
+            member.release_lease()
+
+
+async def _outcomes(call: Callable[[Endpoint], Awaitable[Any]], members: Sequence[Member]) -> list[Any]:
+    return await asyncio.gather(*[_outcome(call, member.endpoint) for member in members])
 
 
 async def _outcome(call: Callable[[Endpoint], Awaitable[Any]], replica: Endpoint) -> Any:
@@ -24,31 +97,14 @@ async def _outcome(call: Callable[[Endpoint], Awaitable[Any]], replica: Endpoint
         return _Raised(error)
 
 
-async def call_all(target: Callee, call: Callable[[Endpoint], Awaitable[Any]]) -> list[Any]:
-    """Run `call` concurrently on every serving replica that is not dead, and return the results.
-
-    If any call raises, the first replica's exception is raised once all have ended, with a note of the replicas that
-    failed. If every replica is dead, one of them is called anyway, so that its death is raised.
-    """
-    if not isinstance(target, Pool):
-        return [await call(target.replicas[0])]
-    await target.catch_up()
-    with target.lock:
-        serving = target.router.members
-        members: list[Member] = [member for member in serving if member.endpoint.death is None] or [serving[0]]
-        for member in members:
-            member.leases += 1
+def _results(outcomes: dict[Member, Any]) -> list[Any]:
+    """Return the outcomes if all are results. Otherwise empty `outcomes`, and raise the first exception."""
+    if not (failed := [member for member, outcome in outcomes.items() if isinstance(outcome, _Raised)]):
+        return list(outcomes.values())
+    error, numbers = outcomes[failed[0]].error, ", ".join(str(member.position) for member in failed)
+    error.add_note(f"The broadcast failed on {len(failed)} of {len(outcomes)} replicas: {numbers}.")
     try:
-        results = await asyncio.gather(*[_outcome(call, member.endpoint) for member in members])
+        raise error
     finally:
-        for member in members:
-            member.release_lease()
-    if failed := [index for index, result in enumerate(results) if isinstance(result, _Raised)]:
-        error = results[failed[0]].error
-        numbers = ", ".join(str(members[index].position) for index in failed)
-        error.add_note(f"The broadcast failed on {len(failed)} of {len(members)} replicas: {numbers}.")
-        try:
-            raise error
-        finally:
-            del error, results  # Break the reference cycle through this frame.
-    return results
+        del error  # Break the reference cycles through this frame and its caller's.
+        outcomes.clear()

@@ -4,24 +4,46 @@ from __future__ import annotations
 
 from .._engine.deployments.endpoint import Endpoint
 from .._errors import Error
+from .._interfaces import Backend
+from .._parts import parts
+from .._runtime.context import CURRENT
 from .._transport import service
 from .member import Member
 from .pool import Pool, check_alike
 
 
-async def add(pool: Pool, replica: Endpoint, made: bool) -> None:
-    """Add a replica, which begins to serve once its actor has started. `made` becomes `Member.made`.
+def check_is_maker(pool: Pool, copied: bool, action: str) -> None:
+    """Raise `Error` unless this process made the pool. `copied` says whether the user's handle has been unpickled."""
+    # On the local backend all actors share this process. Refuse a copy inside an actor there too, as Ray would.
+    if not pool.is_own or (copied and parts[Backend].is_one_process and CURRENT.get() is not None):
+        raise Error(
+            f"This pool of {pool.spec.name} is a copy, and only the process that made a pool can {action}. "
+            "Do that there, and this copy will follow."
+        )
 
-    If the actor cannot start, or the wait is cancelled, the pool is left as it was.
-    """
+
+def enlist(pool: Pool, replica: Endpoint, made: bool) -> Member:
+    """Begin to add a replica, and return its member, which must be given to `join`. `made` becomes `Member.made`."""
     check_alike(pool.spec, replica.spec)
+    _check_running(pool)
     with pool.lock:
         if any(member.endpoint.key == replica.key and not member.draining for member in pool.members):
             raise ValueError(f"That {replica.spec.name} is in the pool already.")
         member = pool.enlist(replica, made=made)
         member.joining = True
+        return member
+
+
+async def join(pool: Pool, member: Member) -> None:
+    """Make an enlisted member serve, once its actor has started and has had the pool's sticky broadcasts.
+
+    If that fails, or the wait is cancelled, the pool is left as it was.
+    """
+    replica = member.endpoint
     try:
-        _check_running(pool)
+        keeper = pool.sticky.keepers.get(replica.ref.id) if pool.sticky else None
+        if keeper is not None and (failure := await service.wait(keeper.admitted)):
+            raise failure.error()
         await replica.check_alive()
         while replica.address is None or replica.death is not None:
             if replica.death is not None:
@@ -41,7 +63,7 @@ def _check_running(pool: Pool) -> None:
         raise Error(f"This pool of {pool.spec.name} has been stopped, so it takes no new replica. Make a new pool.")
 
 
-def remove(pool: Pool, replica: Endpoint) -> Member:
+def remove(pool: Pool, replica: Endpoint, *, even_the_last: bool = False) -> Member:
     """Begin to drain a replica, unless it is draining already, and return its member."""
     with pool.lock:
         members = [member for member in pool.members if member.endpoint.key == replica.key and not member.joining]
@@ -50,7 +72,8 @@ def remove(pool: Pool, replica: Endpoint) -> Member:
         member = members[-1]
         if not member.draining:
             others = [other.endpoint for other in pool.router.members if other is not member]
-            if not others or (member.endpoint.death is None and all(other.death for other in others)):
+            is_last = not others or (member.endpoint.death is None and all(other.death for other in others))
+            if is_last and not even_the_last:
                 raise ValueError(
                     f"That {replica.spec.name} is the pool's last replica. Add another before removing it."
                 )

@@ -4,7 +4,9 @@ A process starts one directory for all of its pools, when it first pickles a poo
 long-polls the directory with `exchange`. Each poll brings the process's own membership, so the maker's poll is what
 publishes a change. The directory has no state that the polls do not bring again, so it can be restarted.
 
-`exchange`, `confirm` and `leave` run in the directory's process, as control calls.
+The polls of the copies also bring their demand, and the maker's poll is answered whenever the total changes.
+
+`exchange`, `confirm`, `has_maker` and `leave` run in the directory's process, as control calls.
 """
 
 from __future__ import annotations
@@ -24,14 +26,15 @@ from .._interfaces import ActorConfig, ActorRef, Backend
 from .._parts import ProcessPart, parts
 from .._plan.specs import describe_class
 from .._transport import settings
+from .._wire.failures import Failure
 from .._wire.values import capture
 from .._worker.actor_process import ActorProcess
 
 SILENCE_SECONDS = 5.0
 """A process that has had no poll open for this long is forgotten, so that `confirm` does not wait for it."""
-_IDLE_SECONDS, _DRAINING_SECONDS = 30.0, 1.0
-"""How long a poll stays open. The shorter time is for a process that is draining a member: a removal may be waiting for
-that process, so its death must be noticed soon."""
+_IDLE_SECONDS, _BUSY_SECONDS = 30.0, 1.0
+"""How long a poll stays open. The shorter time is for a process that is draining a member or has demand: the maker acts
+on those, so that process's death must be noticed soon."""
 
 
 class Membership(NamedTuple):
@@ -39,6 +42,19 @@ class Membership(NamedTuple):
 
     version: int
     refs: Sequence[ActorRef]
+    is_sticky: bool = False
+    """Whether the pool has sticky broadcasts, so that a restarted replica must wait for them."""
+    is_autoscaled: bool = False
+    """Whether an autoscaler starts a replica when the pool has none."""
+    start_failure: Failure | None = None
+    """Why the autoscaler cannot start a replica, while it is backing off."""
+
+
+class Copies(NamedTuple):
+    """What a pool's maker knows of the other processes that have the pool."""
+
+    exist: bool = False
+    demand: float = 0.0
 
 
 class FollowerReport(NamedTuple):
@@ -49,6 +65,10 @@ class FollowerReport(NamedTuple):
     membership: Membership
     draining: frozenset[str]
     """The actor ids of the removed members on which the process still has work."""
+    demand: float = 0.0
+    """From a copy of an autoscaled pool: its `Demand`."""
+    copies: Copies | None = None
+    """From the maker: the latest that it has been told. From a copy, `None`."""
 
 
 @dataclass
@@ -66,7 +86,14 @@ class _PoolEntry:
     def __init__(self, membership: Membership) -> None:
         self.membership = membership
         self.followers: dict[str, _FollowerEntry] = {}
+        self.born = time.monotonic()
+        self.has_maker: bool | None = None
+        """Whether the maker still has the pool. It is `None` until the maker has polled or left."""
         self._changed = asyncio.Event()
+
+    def copies(self) -> Copies:
+        reports = [follower.report for follower in self.followers.values() if follower.report.copies is None]
+        return Copies(bool(reports), sum(report.demand for report in reports))
 
     def notify(self) -> None:
         self._changed.set()
@@ -95,9 +122,17 @@ class _PoolTable(ProcessPart):
             entry.notify()
         return entry
 
+    def has_maker(self, pool: str) -> bool:
+        """Return whether a pool's maker has it. A maker that has not been heard from yet has some time to poll."""
+        entry = self._by_pool.get(pool)
+        if entry is not None and entry.has_maker is not None:
+            return entry.has_maker
+        return time.monotonic() < (entry or self).born + 2 * SILENCE_SECONDS
+
     def leave(self, pool: str, name: str) -> None:
         if entry := self._by_pool.get(pool):
-            entry.followers.pop(name, None)
+            if (follower := entry.followers.pop(name, None)) and follower.report.copies is not None:
+                entry.has_maker = False
             entry.notify()
         self.prune()
 
@@ -110,29 +145,35 @@ class _PoolTable(ProcessPart):
                 del self._by_pool[pool]
 
 
-async def exchange(process: object, pool: str, name: str, report: FollowerReport, waits: bool) -> Membership:
-    """Record the report of the follower `name`, and return the pool's newest membership.
+async def exchange(
+    process: object, pool: str, name: str, report: FollowerReport, waits: bool
+) -> tuple[Membership, Copies]:
+    """Record the report of the follower `name`, and return the pool's newest membership and the state of its copies.
 
-    With `waits` this is a long poll. It returns when there is a newer membership than the follower's, when the same
-    follower polls again or leaves, or after a timeout.
+    With `waits` this is a long poll. It returns when there is news for the follower, when the same follower polls again
+    or leaves, or after a timeout.
     """
     entry = parts[_PoolTable].of(pool, report.membership)
     follower = entry.followers.setdefault(name, _FollowerEntry(report))
     if report.number >= follower.report.number:
         follower.report = report
         entry.notify()
+    if report.copies is not None and entry.has_maker is None:
+        entry.has_maker = True
 
     def has_news() -> bool:
         superseded = follower.report is not report or entry.followers.get(name) is not follower
-        return superseded or not waits or entry.membership.version > report.membership.version
+        is_behind = entry.membership.version > report.membership.version
+        return superseded or not waits or is_behind or (report.copies is not None and report.copies != entry.copies())
 
     follower.open_polls += 1
     try:
-        await entry.wait(has_news, _DRAINING_SECONDS if report.draining else _IDLE_SECONDS)
+        is_busy = report.draining or report.demand or (report.copies and report.copies.demand)
+        await entry.wait(has_news, _BUSY_SECONDS if is_busy else _IDLE_SECONDS)
     finally:
         follower.open_polls -= 1
         follower.seen_at = time.monotonic()
-    return entry.membership
+    return entry.membership, entry.copies()
 
 
 async def confirm(process: ActorProcess, pool: str, membership: Membership, removed: str | None) -> None:
@@ -151,8 +192,13 @@ async def confirm(process: ActorProcess, pool: str, membership: Membership, remo
         await anyio.sleep(max(rejoined_at - time.monotonic(), 0))
     entry = table.of(pool, membership)
     while not is_confirmed():
-        await entry.wait(is_confirmed, _DRAINING_SECONDS)
+        await entry.wait(is_confirmed, _BUSY_SECONDS)
         entry = table.of(pool, membership)
+
+
+async def has_maker(process: object, pool: str) -> bool:
+    """Return whether the maker still has the pool. The maker's process is alive, or the directory would have ended."""
+    return parts[_PoolTable].has_maker(pool)
 
 
 async def leave(process: object, pool: str, name: str) -> None:

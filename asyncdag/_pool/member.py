@@ -8,6 +8,8 @@ from typing import Literal, TypeAlias
 from .._engine.deployments.endpoint import Endpoint
 from .._plan.keys import digest
 from .._transport import service
+from .._wire.addresses import Address
+from .gate import StickyGate
 from .router import DEAD, DOWN, Candidate, Router
 
 State: TypeAlias = Literal["starting", "ready", "failing", "draining", "dead"]
@@ -30,6 +32,10 @@ class Member(Candidate):
         """Whether leaving the pool's `async with` block stops the actor."""
         self.joining = self.draining = False
         """A joining member's actor is still starting, and a draining member has been removed. Neither is chosen."""
+        self.stopping = False
+        """Whether the pool has begun to stop the actor, after removing it."""
+        self.gate: StickyGate | None = None
+        """If the pool has sticky broadcasts: what holds the replica's work back until it has had them."""
         self.leases = 0
         """How many leases this process's attempts, executions and held values have on the member."""
         self.leases_released: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -46,6 +52,20 @@ class Member(Candidate):
         if endpoint.address is None:
             endpoint.locating()
         return DOWN + endpoint.busy
+
+    def add_gate(self, gate: StickyGate) -> Address | None:
+        """Give the member its gate. Return the replica's address if this process had accepted one without the gate."""
+        self.gate = gate
+        return self.endpoint.add_gate(gate)
+
+    def try_to_lease(self) -> bool:
+        """Take a lease unless the member is draining, and return whether one was taken."""
+        self.leases += 1
+        # Lease first and check second. A removal does the reverse, so one of the two threads sees the other.
+        if not self.draining:
+            return True
+        self.release_lease()
+        return False
 
     def release_lease(self) -> None:
         self.leases -= 1

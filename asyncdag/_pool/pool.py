@@ -1,30 +1,35 @@
-"""`Pool`, the replicas of one actor class that are used as one, and `Pools`, the session's table of pools."""
+"""`Pool`: the replicas of one actor class that are used as one, as one process sees them."""
 
 from __future__ import annotations
 
-import concurrent.futures
 import itertools
 import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Container, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Container, Hashable, Sequence
+from typing import NamedTuple, Protocol, cast
 
-from .._engine.deployments.endpoint import Callee, Endpoint, Endpoints
-from .._interfaces import ActorRef, Backend
-from .._parts import parts
+import anyio
+
+from .._engine.admission import Admission
+from .._engine.deployments.endpoint import Callee, Endpoint
+from .._engine.replicas import NoReplica, ReplicaSet
+from .._engine.stalls import Stalls
+from .._interfaces import ActorRef
 from .._plan.specs import ActorSpec
 from .._runtime.limiter import Limiter
 from .._transport import service
-from .._weak import WeakTable
-from .directory import Directories, FollowerReport, Membership
-from .follower import Follower
+from .._wire.failures import Cause, Failure
+from .demand import Demand
+from .directory import Copies, Membership
+from .gate import StickyGate
 from .member import Member
 from .router import Router
+from .sticky import StickyLog
 
-_LINGER_SECONDS = 1.0
-"""How long a new copy is kept alive, so that a pool which is passed with every call need not catch up each time."""
+_ROOM_SECONDS = 0.5
+"""How often `started` asks whether the cluster has room for a replica."""
 
 
 class PoolOrigin(NamedTuple):
@@ -35,35 +40,30 @@ class PoolOrigin(NamedTuple):
     """The process that made the pool, which alone may change it."""
     first: Hashable
     """The keys of the replicas with which the pool was made."""
+    spec: ActorSpec
 
 
-class Pools(WeakTable[str, "Pool"]):
-    """The session's pools, by id. Unpickling a pool in a process that already has it gives the same object."""
+class Autoscaling(Protocol):
+    """What a pool needs of its `Autoscaler`. Any thread may call these methods."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._lock = threading.RLock()
+    def wake(self) -> None:
+        """Look at the load at once, because calls are waiting for a replica."""
 
-    def make(self, replicas: Sequence[Endpoint], made: Container[Endpoint]) -> Pool:
-        """Make a new pool. `made` has the replicas that leaving the pool's `async with` block is to stop."""
-        for replica in replicas:
-            check_alike(replicas[0].spec, replica.spec)
-        origin = PoolOrigin(secrets.token_hex(8), service.PROCESS, tuple(replica.key for replica in replicas))
-        pool = self[origin.id] = Pool(origin, replicas, made, 0)
-        return pool
+    def cancel_starts(self) -> None:
+        """Cancel the replicas that are still starting."""
 
-    def revive(self, origin: PoolOrigin, membership: Membership, directory: ActorRef | None) -> Pool:
-        """Return the pool for one that is being unpickled. If this process lacks it, make a copy that follows it."""
-        with self._lock:
-            if (pool := self.get(origin.id)) is None:
-                pool = Pool(origin, [parts[Endpoints].of(ref) for ref in membership.refs], (), membership.version)
-                if directory is not None:
-                    pool.catching_up = concurrent.futures.Future()
-                    pool.follower = Follower(pool, origin.id, directory)
-                    # The timer does nothing but keep the pool alive.
-                    service.call_later(_LINGER_SECONDS, id, pool)
-                self[origin.id] = pool
-            return pool
+
+class Following(Protocol):
+    """What a pool needs of its `Follower`, which documents these."""
+
+    directory: ActorRef
+    copies: Copies
+
+    def report_again(self) -> None: ...
+
+    def report_demand(self) -> None: ...
+
+    async def confirm(self, membership: Membership, removed: str | None) -> None: ...
 
 
 def check_alike(one: ActorSpec, other: ActorSpec) -> None:
@@ -87,25 +87,30 @@ class Pool(Callee):
 
     pooled = True
 
-    follower: Follower | None = None
+    follower: Following | None = None
     """Keeps the pool in step with its directory. It is `None` until the pool has been shared with another process."""
     stopped = False
-    """Whether the user has stopped or killed the pool, after which it takes no new replica."""
-    cancel_starts: Callable[[], object] | None = None
-    """While the pool has an autoscaler: cancels the starts of the replicas that the autoscaler is adding."""
+    """Whether the user has stopped the pool, after which it takes no new replica."""
+    autoscaler: Autoscaling | None = None
+    """In the maker: the pool's autoscaler, while it has one."""
+    sticky: StickyLog | None = None
+    """In the maker: the record of the sticky broadcasts, once there has been one."""
 
-    def __init__(
-        self, origin: PoolOrigin, replicas: Sequence[Endpoint], made: Container[Endpoint], version: int
-    ) -> None:
-        super().__init__(origin.id, replicas[0].spec, secrets.token_hex(8))
+    def __init__(self, origin: PoolOrigin, replicas: Sequence[Endpoint], made: Container[Endpoint]) -> None:
+        super().__init__(origin.id, origin.spec, secrets.token_hex(8))
         self.origin = origin
-        self.version = version
+        self.version = 0
         """The version of the membership, which is 0 until the first change."""
+        self.is_sticky = self.is_autoscaled = False
+        self.start_failure: Failure | None = None
+        """These three are the fields of `Membership`."""
         self.lock = threading.RLock()
         self.reshaping = Limiter(1)
         """Held throughout a rolling `replace`, and for each step of an autoscaler, so that the two do not overlap."""
         self.members: Sequence[Member] = ()
         """Includes the members that are joining or draining. Each change makes a new list, so reading needs no lock."""
+        self.stalls = Stalls()
+        self._demand = Demand()
         self._slots = itertools.count()
         self.router: Router[Member] = Router((), time.monotonic)
         self.router.set_members([self.enlist(replica, made=replica in made) for replica in replicas])
@@ -130,15 +135,71 @@ class Pool(Callee):
     def likeness(self) -> Hashable:
         return self.origin.first
 
+    @property
+    def is_own(self) -> bool:
+        """Whether this process is the pool's maker. A maker that has dropped its sticky broadcasts no longer counts."""
+        return self.origin.maker == service.PROCESS and (self.sticky is not None or not self.is_sticky)
+
+    def _has_live_replica(self) -> bool:
+        return any(member.endpoint.death is None for member in self.router.members)
+
+    @property
+    def is_vacant(self) -> bool:
+        return self.is_autoscaled and not self._has_live_replica()
+
+    @property
+    def failure(self) -> Failure | None:
+        if self.catching_up is not None or self._has_live_replica():
+            return None
+        if self.is_autoscaled:
+            return self.start_failure
+        empty = f"This pool of {self.spec.name} has no replica, and no autoscaler to start one. Add a replica."
+        return next((member.endpoint.death for member in self.router.members), Failure(Cause.DIED, empty))
+
+    async def started(self) -> Sequence[Endpoint]:
+        """A pool can do without a replica for which the cluster has no room, provided that another one is up."""
+        unplaced = []
+        for member in self.router.members:
+            replica = member.endpoint
+            while replica.address is None and replica.death is None and not member.draining:
+                with anyio.move_on_after(_ROOM_SECONDS):
+                    await replica.started()
+                is_spare = replica.address is None and any(other.address for other in self.serving)
+                lack: str = await service.wait(service.spawn(replica.ref.why_unplaced())) if is_spare else ""
+                if lack:
+                    unplaced.append(replica)
+                    break
+        return unplaced
+
+    # Choosing
+
     def acquire_lease(self, avoid: Collection[Member] = (), key: int | None = None) -> Member:
         """Choose a replica and lease it. Its removal does not finish until `Member.release_lease` has been called."""
-        while True:
-            member = self.router.choose(avoid, key)
-            member.leases += 1
-            # Lease first and check second. A removal does the reverse, so one of the two threads sees the other.
-            if not member.draining:
+        self._demand.choices += 1
+        while self.catching_up is None and (member := self.router.choose(avoid, key)) is not None:
+            if member.endpoint.death is not None and self.is_autoscaled:
+                break
+            if member.try_to_lease():
                 return member
-            member.release_lease()
+        # A retry that has nowhere else to go stays on a draining replica, which may be waiting for this very execution.
+        for member in avoid:
+            if member.draining and member.leases and member.endpoint.death is None and member in self.members:
+                member.leases += 1
+                return member
+        raise NoReplica(cast(ReplicaSet, self))
+
+    def healthy(self) -> list[Member]:
+        return [member for member in self.router.members if member.weight == 1 and member.state == "ready"]
+
+    def review_stalls(self) -> None:
+        if self.catching_up is not None:
+            return
+        if not self.is_vacant or self.start_failure is not None:
+            self.stalls.end_all()
+        elif (autoscaler := self.autoscaler) is not None:
+            autoscaler.wake()
+        elif self.follower is not None:
+            self.follower.report_demand()
 
     def acquire_twin_lease(self, other: Member) -> Member | None:
         """Lease this pool's serving member for the same actor as `other`, a member of another pool, if there is one."""
@@ -149,7 +210,42 @@ class Pool(Callee):
                     return member
         return None
 
+    # Load
+
+    def note_graph(self, admission: Admission) -> None:
+        self._demand.add_graph(admission)
+
+    def demand(self) -> float:
+        """Return this process's `Demand`."""
+        has_leases = any(member.leases for member in self.members)
+        return self._demand.sample(time.monotonic(), len(self.stalls.attempts()), has_leases)
+
     # Changes
+
+    def set_autoscaler(self, autoscaler: Autoscaling | None, start_failure: Failure | None = None) -> None:
+        """Tell every process whether calls should wait when the pool has no replica."""
+        with self.lock:
+            self.autoscaler, self.start_failure = autoscaler, start_failure
+            self.is_autoscaled = autoscaler is not None and not self.stopped
+            self.announce()
+
+    def stop(self) -> None:
+        """Refuse new replicas from now on."""
+        self.stopped = True
+        if self.autoscaler is not None:
+            self.set_autoscaler(self.autoscaler)
+
+    def make_sticky(self) -> StickyLog:
+        """Return the record of the sticky broadcasts. The first time, also give every replica a keeper and a gate."""
+        with self.lock:
+            if self.sticky is None:
+                self.sticky, self.is_sticky = StickyLog(self.origin.id), True
+                weakref.finalize(self, self.sticky.close).atexit = False
+                for member in self.members:
+                    self.sticky.keep(member.endpoint, on_trial=False)
+                    member.add_gate(StickyGate(self.origin.id, None))
+                self.announce()
+            return self.sticky
 
     def enlist(self, replica: Endpoint, *, made: bool) -> Member:
         """Add a member to `members`. It gets no work until the next `announce`."""
@@ -159,11 +255,26 @@ class Pool(Callee):
         # The reference is weak, since a reference cycle would keep the actors alive until the next collection.
         member.router = weakref.proxy(self.router)
         self.members = [*self.members, member]
+        if self.sticky is not None:
+            self.sticky.keep(replica, on_trial=True)
+            member.add_gate(StickyGate(self.origin.id, None))
         return member
 
     def delist(self, member: Member) -> None:
         with self.lock:
             self.members = [other for other in self.members if other is not member]
+            member.gate = None
+            if self.sticky is not None:
+                service.start(self._release_keeper(self.sticky, member))
+
+    async def _release_keeper(self, sticky: StickyLog, member: Member) -> None:
+        """End a former member's keeper, once no process has work on it that may have to wait through a restart."""
+        actor = member.endpoint.ref.id
+        if member.draining and self.follower is not None:
+            await self.follower.confirm(self.membership(), actor)
+        with self.lock:
+            if member.endpoint.key not in [replica.key for replica in self.replicas]:
+                sticky.release(actor)
 
     def announce(self, leaving: Collection[Member] = (), version: int | None = None) -> None:
         """Put a change into effect: route to the members that have joined, and begin to drain those that are `leaving`.
@@ -175,6 +286,7 @@ class Pool(Callee):
         for member in leaving:
             member.draining = True
             service.start(self._drain(member))
+        self.review_stalls()
         if self.follower is not None:
             self.follower.report_again()
 
@@ -198,39 +310,7 @@ class Pool(Callee):
         if self.follower is not None:
             await self.follower.confirm(self.membership(), removed.endpoint.ref.id if removed else None)
 
-    # Copies
-
     def membership(self) -> Membership:
         with self.lock:
-            return Membership(self.version, [member.endpoint.ref for member in self.router.members])
-
-    def share(self) -> tuple[PoolOrigin, Membership, ActorRef | None]:
-        """Return the arguments of `Pools.revive`, for pickling. This may block while it starts the directory."""
-        if self.follower is None and not parts[Backend].is_one_process:
-            directory = parts[Directories].own()
-            with self.lock:
-                self.follower = self.follower or Follower(self, self.origin.id, directory)
-        return self.origin, self.membership(), self.follower.directory if self.follower else None
-
-    def report(self, number: int) -> FollowerReport:
-        """Return what this process tells the directory in its next poll."""
-        with self.lock:
-            return FollowerReport(
-                number, self.membership(), frozenset(m.endpoint.ref.id for m in self.members if m.draining)
-            )
-
-    def adopt(self, membership: Membership) -> None:
-        """Take over a membership from the directory, if it is newer than this process's."""
-        with self.lock:
-            if membership.version > self.version:
-                staying = {member.endpoint.ref.id: member for member in self.router.members}
-                for ref in membership.refs:
-                    if staying.pop(ref.id, None) is None:
-                        self.enlist(parts[Endpoints].of(ref), made=False).endpoint.locating()
-                self.announce(staying.values(), membership.version)
-
-    def caught_up(self) -> None:
-        """Let a new copy start choosing replicas."""
-        if (waiting := self.catching_up) is not None:
-            self.catching_up = None
-            service.resolve(waiting, None)
+            refs = [member.endpoint.ref for member in self.router.members]
+            return Membership(self.version, refs, self.is_sticky, self.is_autoscaled, self.start_failure)

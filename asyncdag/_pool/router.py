@@ -68,10 +68,10 @@ class Router(Generic[C]):
         self.members = members
         self._review_failures()
 
-    def choose(self, avoid: Collection[C] = (), key: int | None = None) -> C:
+    def choose(self, avoid: Collection[C] = (), key: int | None = None) -> C | None:
         """Return the replica for an attempt: that of `key` if given, else an outlier to probe, else the cheapest.
 
-        A retry passes the replicas that it would rather `avoid`, and is never used as a probe.
+        A retry passes the replicas that it would rather `avoid`, and is never used as a probe. An empty pool has none.
         """
         if key is not None:
             return self._home_of(key)
@@ -80,13 +80,16 @@ class Router(Generic[C]):
             for outlier in self._outliers:
                 if self._take_probe(outlier):
                     return outlier
-        windows = self._windows
+        if not (windows := self._windows):
+            return None
         best, cost = _cheapest(windows[choices % len(windows)], avoid)  # The window moves, so ties go round robin.
-        return best if cost < _AVOIDED or len(windows) <= _COMPARED else _cheapest(self.members, avoid)[0]
+        if cost < _AVOIDED or len(windows) <= _COMPARED:
+            return best
+        return _cheapest([window[0] for window in windows], avoid)[0]
 
-    def _home_of(self, key: int) -> C:
+    def _home_of(self, key: int) -> C | None:
         """Choose by rendezvous hashing. Errors and delays play no part, since each process sees different ones."""
-        return max(self.members, key=lambda member: (member.load() < DEAD, rendezvous_score(key, member.seed)))
+        return max(self.members, key=lambda one: (one.load() < DEAD, rendezvous_score(key, one.seed)), default=None)
 
     def _take_probe(self, outlier: C) -> bool:
         """If an outlier is up, idle and due for a probe, schedule the one after and return `True`."""

@@ -25,7 +25,7 @@ class Scaler:
     def __init__(self, minimum: int, maximum: int, target: float) -> None:
         self.start_seconds = 0.0
         """How long the latest replica took to start. The autoscaler sets it."""
-        self._minimum, self._maximum, self._target = minimum, maximum, target
+        self._minimum, self.maximum, self._target = minimum, maximum, target
         self._samples: deque[tuple[float, float]] = deque()
         """Pairs of a time and the calls in flight, for the last `_MEAN_SECONDS`."""
         self._quiet_seconds = _QUIET_SECONDS
@@ -46,13 +46,13 @@ class Scaler:
         self._began = now if self._began is None else self._began
         peak = self._peak(now, needed, quiet)
         wanted = size
-        if needed > size * _TOLERANCE and size < self._maximum:
+        if needed > size * _TOLERANCE and size < self.maximum:
             wanted = math.ceil(needed)
             if now - self._shrank_at < _MAX_QUIET_SECONDS:  # The pool shrank too soon, so wait twice as long next time.
                 self._quiet_seconds, self._shrank_at = min(2 * quiet, _MAX_QUIET_SECONDS), -math.inf
         elif peak <= size - 1 >= self._minimum and now >= max(self._began + quiet, self._shrank_at + _STEP_SECONDS):
             wanted, self._shrank_at = size - 1, now
-        return min(max(wanted, self._minimum), self._maximum)
+        return min(max(wanted, self._minimum), self.maximum)
 
     def _peak(self, now: float, needed: float, seconds: float) -> float:
         """Record a need, and return the most replicas that the load has needed in the last `seconds`."""

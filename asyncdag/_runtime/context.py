@@ -15,7 +15,7 @@ import anyio
 from .._wire.contexts import ScopeName
 from .limiter import Limiter
 from .propagation import Propagated
-from .resources import LoopResources
+from .resources import ActorIdentity, LoopResources
 from .steps import Parent
 
 T = TypeVar("T")
@@ -24,6 +24,8 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class CallInfo:
     """A description of the running call, as `asyncdag.current()` returns it.
+
+    In an actor's `__init__` or `lifespan`, `node` names that method, and `execution` and `step` are `None`.
 
     Attributes:
         actor: A handle to the actor that is running the call. It does not keep the actor alive.
@@ -34,6 +36,7 @@ class CallInfo:
         step: An idempotency key: a string that is unique to this node of this execution, and is the same at every
             attempt. It is `None` in a batch method.
         batch: In a batch method, the `contextvars.Context` of each item. Elsewhere it is empty.
+        restarts: How many times the actor, or the rank's mesh, has been restarted.
     """
 
     actor: Any
@@ -43,6 +46,7 @@ class CallInfo:
     attempt: int
     step: str | None
     batch: tuple[Context, ...] = ()
+    restarts: int = 0
 
 
 Around: TypeAlias = Callable[[CallInfo], AbstractContextManager[object]]
@@ -169,6 +173,8 @@ def is_destruction(error: BaseException, task: asyncio.Task[None] | None) -> boo
 
 CURRENT: ContextVar[Activity | None] = ContextVar("asyncdag.current", default=None)
 """The call or batch that the running code belongs to. Tasks that it starts inherit this, and may outlive it."""
+OUTSIDE_CALLS: ContextVar[tuple[ActorIdentity, str | None, str]] = ContextVar("asyncdag.outside_calls")
+"""In an actor's `__init__` or `lifespan`: the actor, the concurrency group, and the name of that method."""
 OPEN_SCOPE: ContextVar[ScopeName | None] = ContextVar("asyncdag.scope", default=None)
 """The scope of the innermost `open_state` block or awaiting function around the running code."""
 
@@ -176,30 +182,54 @@ OPEN_SCOPE: ContextVar[ScopeName | None] = ContextVar("asyncdag.scope", default=
 def current() -> CallInfo:
     """Return a description of the call that this code is running in.
 
+    It works in an actor's `__init__` and `lifespan` too, where `restarts` tells whether to load a checkpoint.
+
     Returns:
-        A `CallInfo`, with the call's `actor`, `group`, `node`, `execution`, `attempt`, `step` and `batch`.
+        A `CallInfo`, with the call's `actor`, `group`, `node`, `execution`, `attempt`, `step`, `batch` and `restarts`.
 
     Raises:
-        RuntimeError: The code is not in a call. An actor's `__init__` and `lifespan` are not calls.
+        RuntimeError: The code is not running in an actor.
 
     Example:
         ```python
         import asyncdag
 
 
-        class Worker(asyncdag.Actor):
-            async def name_of_node(self):
-                return asyncdag.current().node
+        class Worker(asyncdag.Actor, max_restarts=1):
+            def __init__(self):
+                self.origin = "a checkpoint" if asyncdag.current().restarts else "scratch"
+
+            async def describe(self):
+                return f"{asyncdag.current().node}, from {self.origin}"
 
 
-        print(await Worker.remote().name_of_node())
+        worker = Worker.remote()
+        print(await worker.describe())
+        asyncdag.kill(worker, restart=True)
+        print(await worker.describe())
         ```
 
         ```text
-        Worker.name_of_node
+        Worker.describe, from scratch
+        Worker.describe, from a checkpoint
         ```
     """
+    if CURRENT.get() is None and (place := OUTSIDE_CALLS.get(None)) is not None:
+        actor, group, method = place
+        return describe_call(actor, group, f"{actor.name}.{method}")
     return _running_activity("current").info()
+
+
+def describe_call(
+    actor: ActorIdentity,
+    group: str | None,
+    node: str,
+    execution: str | None = None,
+    attempt: int = 0,
+    step: str | None = None,
+    batch: tuple[Context, ...] = (),
+) -> CallInfo:
+    return CallInfo(actor.handle(), group, node, execution, attempt, step, batch, actor.restarts)
 
 
 def persist(variable: ContextVar[T], value: T) -> None:

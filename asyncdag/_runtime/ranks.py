@@ -19,6 +19,8 @@ class Rank(abc.ABC):
     number: int
     others: Sequence[ActorRef] = ()
     """On rank 0, the other ranks in order. On any other rank it is empty."""
+    nodes: Sequence[str] = ()
+    """On rank 0, once the ranks have been placed: the id of each one's Ray node."""
 
     @abc.abstractmethod
     def attach(self, process: Any) -> None:

@@ -35,6 +35,8 @@ class ActorIdentity:
     rank: Rank | None = None
     id: str = ""
     """The id of the actor that `handle` refers to. For a rank, that is the id of its mesh."""
+    restarts: int = 0
+    """How often that actor or mesh had been restarted when this incarnation began."""
 
 
 class LoopResources:

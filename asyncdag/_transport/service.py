@@ -6,7 +6,7 @@ event loop:
 - `Service` runs handshakes, heartbeats and other periodic work. It is the default wherever a thread can be chosen.
 - `Blocking` makes the backend's blocking calls, so that the service loop never blocks.
 - `Guest` runs sequential graphs.
-- `Background` runs the local backend's `.remote()` calls.
+- `Background` repeats pools' sticky broadcasts, and runs the local backend's `.remote()` calls.
 
 `spawn`, `start` and `blocking` run work on these threads, and `wait` awaits the result from any loop. `post` schedules
 a callback on any loop, from any thread.
@@ -75,7 +75,7 @@ class LoopThread(ProcessPart):
 
 
 class Background(LoopThread):
-    """Runs the local backend's `.remote()` calls. Users' values may be unpickled here."""
+    """Runs calls for which no user's loop waits. Users' values may be unpickled here."""
 
     name = "asyncdag-background"
 

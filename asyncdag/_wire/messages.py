@@ -165,6 +165,16 @@ class Drained(NamedTuple):
     attempt_id: int
 
 
+class Moved(NamedTuple):
+    """Ends a partition's offer to give up some attempts. Those that are not listed go on where they are."""
+
+    port: int
+    offer: int
+    """The number that the caller gave to the offer."""
+    attempt_ids: list[int]
+    """The attempts that the caller has sent to another replica, and that the partition must forget."""
+
+
 class Sweep(NamedTuple):
     """A marker that follows an attempt's messages through the surviving partitions, after others have been lost.
 
@@ -397,7 +407,7 @@ class Introduce(NamedTuple):
 
 Message: TypeAlias = (
     (Put | Item | End | Ack | Leave)
-    | (Install | Forget | Release | Readers | Fence | Connect | Cancel | Drained | Sweep | Drop)
+    | (Install | Forget | Release | Readers | Fence | Connect | Cancel | Drained | Moved | Sweep | Drop)
     | (Ready | Swept | PeerLost | PartitionFailed | Failed | Returned | Stopping | Collapsing)
     | (StateCall | Received | Withdraw | Waiting | Reply | AskOwner)
     | (Attach | Append | Stored | Inquire | Status | Introduce)

@@ -26,13 +26,14 @@ Running a partition:
 - `partition_runner`, `node_runner`: handling a partition's messages, and joining a node's inputs.
 - `bound_node`: what all the calls of a node share, worked out once at installation.
 - `call`, `call_base`: one run of a method, as an interpreted coroutine on a compiled base class.
+- `backlog`, `offers`: the attempts that have not started on a replica, which their caller may move to another.
 - `error_reports`, `forks`: what happens when a method raises, in the actor or in a child that it forked.
 - `result_cache`, `sweeps`: outputs kept for retries, and finishing an attempt after a partition is lost.
 
 Special kinds of node:
 
 - `producer`, `generators`: streaming methods.
-- `batches`, `self_calls`: batch methods.
+- `batches`, `batch_sizes`, `self_calls`: batch methods.
 - `held_values`, `loans`, `tee`: held values, held values with `copy=False`, and held streams.
 - `scatter`: arguments and results that have one part for each rank of a mesh.
 """

@@ -9,6 +9,7 @@ import asyncio
 import concurrent.futures
 import contextvars
 import ctypes
+import dataclasses
 import functools
 import logging
 import os
@@ -21,7 +22,7 @@ from .._parts import ProcessPart, parts
 from .._plan.batch_member import batch_members, wrap_batch_methods
 from .._plan.callables import layers
 from .._plan.specs import GROUP_MARK, ActorSpec, mark_of
-from .._runtime.context import is_destruction
+from .._runtime.context import OUTSIDE_CALLS, is_destruction
 from .._runtime.ranks import Rank
 from .._runtime.resources import ActorIdentity, LoopResources
 from .._transport import service
@@ -51,13 +52,14 @@ class ActorProcess:
     on different threads, so they signal each other with `concurrent.futures.Future`.
     """
 
-    def __init__(self, config: ActorConfig, ref: ActorRef, exit: Callable[[], None]) -> None:
+    def __init__(self, config: ActorConfig, ref: ActorRef, exit: Callable[[], None], restarts: int) -> None:
         self.spec: ActorSpec = config.spec
         self.ref = ref
         self.incarnation = secrets.token_hex(12)
         self.pid = os.getpid()
         self.listener = Listener()
-        self._partitions: dict[Callable[[], bool], int] = {}
+        handle = functools.cache(lambda: config.handle(ref))
+        self._identity = ActorIdentity(self.spec.name, {}, handle=handle, id=ref.id, restarts=restarts)
         self.loops: dict[str | None, ActorLoop] = {}
         self.itself: object = None
         """Keeps alive the endpoint through which the actor calls itself, to serve `.remote()` calls."""
@@ -93,16 +95,15 @@ class ActorProcess:
         self._supervisor = service.start(self._supervise())
 
     def _instantiate(self) -> object:
+        OUTSIDE_CALLS.set((self._identity, None, "__init__"))
         cls, args, kwargs = restore(self._config.recipe)
         wrap_batch_methods(cls)  # A class decorator may have replaced the wrappers.
         return cls(*args, **kwargs)
 
     def adopt(self, group: str | None) -> None:
         """Make the running event loop the loop of this concurrency group, and start its lifespan."""
-        hub, handle = current_hub(), functools.cache(lambda: self._config.handle(self.ref))
-        actor = ActorIdentity(
-            self.spec.name, self._partitions, self._instance, handle, self.begin_exit, self.rank, self.ref.id
-        )
+        hub = current_hub()
+        actor = dataclasses.replace(self._identity, instance=self._instance, exit=self.begin_exit, rank=self.rank)
         loop = hub.ports[LOOP_PORT] = self.loops[group] = ActorLoop(
             LoopResources(hub, actor, group, self.spec.limits[group])
         )
@@ -120,6 +121,7 @@ class ActorProcess:
     async def _live(self, loop: ActorLoop, group: str | None) -> None:
         """Run one loop from the start of its lifespan to the end."""
         task = asyncio.current_task()
+        OUTSIDE_CALLS.set((loop.resources.actor, group, "lifespan"))
         try:
             if self._instance is not None:
                 await loop.live(self._instance.lifespan(group), self._all_drained if self._batches_on(group) else None)

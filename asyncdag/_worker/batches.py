@@ -1,8 +1,8 @@
 """Batch methods: collecting many calls into one run of the method, and giving each call its own result.
 
 Each call submits its arguments, as an *item*, to the method's `Batcher`, and waits on a future called its *answer*.
-When there are `max_size` items, or the oldest has waited for `max_wait`, the batcher takes one of the loop's slots and
-starts a `Batch`. The batch calls the method with a list for each parameter, and resolves the answers.
+When the items add up to `max_size`, or the oldest has waited for `max_wait`, the batcher takes one of the loop's slots
+and starts a `Batch`. The batch calls the method with a list for each parameter, and resolves the answers.
 """
 
 from __future__ import annotations
@@ -24,14 +24,14 @@ from .._errors import Error
 from .._plan.batch_member import BatchMember, on_lists
 from .._plan.plan import Node
 from .._plan.specs import Batching, batch_signature
-from .._runtime.context import CURRENT, Activity, CallInfo, is_destruction
-from .._runtime.limiter import Limiter
+from .._runtime.context import CURRENT, Activity, CallInfo, describe_call, is_destruction
 from .._runtime.packer import Pack
 from .._runtime.resources import LoopResources
 from .._runtime.steps import Parent
 from .._transport import service
 from .._wire.failures import traceback_of
 from .._wire.payloads import Payload, own_all
+from .batch_sizes import Places, measure, size_function
 from .generators import Items, items_of
 from .self_calls import SelfCall
 
@@ -52,6 +52,7 @@ class _Item(NamedTuple):
     call: Activity
     values: Sequence[Any]
     keywords: _Keywords
+    size: float
     pack: Pack
     context: contextvars.Context
     due: float
@@ -136,7 +137,7 @@ class Batch(Activity):
 
     def info(self) -> CallInfo:
         contexts = tuple(item.context for item in self.items.values())
-        return CallInfo(self.resources.actor.handle(), self.resources.group, self.name, None, 0, None, contexts)
+        return describe_call(self.resources.actor, self.resources.group, self.name, batch=contexts)
 
     def as_parent(self) -> Parent | None:
         if not self._parent_known:
@@ -240,16 +241,14 @@ class Batcher:
 
     def __init__(self, resources: LoopResources, method: str, batching: Batching, hidden: BatchMember | None) -> None:
         """`hidden` is the method itself, if a subclass overrides it so that it cannot be looked up by name."""
-        self.places = Limiter(batching.max_size)
-        """The places in the next batch. A call takes one instead of a slot.
-
-        The calls that find no place wait with their inputs unacknowledged, which applies backpressure.
-        """
+        member = hidden or inspect.getattr_static(type(resources.actor.instance), method)
+        self._size = size_function(member)
+        self.places = Places(batching.max_size, is_sized=self._size is not None)
         self._resources = resources
         self._find = hidden.on_lists if hidden else functools.partial(on_lists, name=method)
         self._name = f"{resources.actor.name}.{method}"
         self._batching = batching
-        self._signature = batch_signature(hidden or inspect.getattr_static(type(resources.actor.instance), method))
+        self._signature = batch_signature(member)
         self._waiting: OrderedDict[_Answer, _Item] = OrderedDict()
         self.running: dict[_Answer, Batch] = {}
         """The batch that each item is running in."""
@@ -308,13 +307,15 @@ class Batcher:
     ) -> _Answer:
         """Add an item to those waiting for a batch, and return its answer. The caller must later call `_leave`."""
         args, kwargs = with_defaults(self._signature, arguments)
+        size = 1.0 if self._size is None else measure(self._name, self._size, args, kwargs)
         answer: _Answer = self._resources.loop.create_future()
         if not self._gathering:
             self._start_gathering()
         due, values = arrived + self._batching.max_wait, (*args, *kwargs.values())
         context = contextvars.copy_context()
-        self._waiting[answer] = _Item(call, values, tuple(kwargs), pack, context, due, queue, is_repeat)
-        if len(self._waiting) >= self._batching.max_size:
+        self._waiting[answer] = _Item(call, values, tuple(kwargs), size, pack, context, due, queue, is_repeat)
+        self.places.add(call, size)
+        if self.places.are_full:
             self._wake()
         call.waiting = "its batch"
         return answer
@@ -327,8 +328,10 @@ class Batcher:
         waited, batch = self._waiting.pop(answer, None), self.running.pop(answer, None)
         if answer.cancelled() and batch is not None:
             batch.abandon_one()
-        elif waited is not None and not self._waiting:
-            self._wake()
+        elif waited is not None:
+            self.places.remove([waited.size])
+            if not self._waiting:
+                self._wake()
 
     def _start_gathering(self) -> None:
         self.gatherer = self._resources.start_task(self._gather(), f"{self._name} (gathering)")
@@ -354,7 +357,7 @@ class Batcher:
 
     def _delay(self) -> float:
         """Return how many seconds remain before the next batch should start."""
-        if not self._waiting or len(self._waiting) >= self._batching.max_size:
+        if not self._waiting or self.places.are_full:
             return 0.0
         first = next(iter(self._waiting.values()))
         return 0.0 if first.is_repeat else first.due - perf_counter()
@@ -373,7 +376,7 @@ class Batcher:
             try:
                 # If the previous batch blocked the loop, there are results to send and new items to read. Let the loop
                 # do that before the next batch starts.
-                for _ in range(3 if len(self._waiting) < self._batching.max_size else 1):
+                for _ in range(1 if self.places.are_full else 3):
                     await asyncio.sleep(0)
             except BaseException:
                 resources.limiter.release()
@@ -387,17 +390,21 @@ class Batcher:
         # Sort by arrival. A call that had to wait for its place wakes one iteration late, and so may have been added
         # after a later call.
         waiting = sorted(self._waiting.items(), key=lambda pair: pair[1].due)
-        first = waiting[0][1] if waiting else None
-        for answer, item in waiting[: 1 if first and first.is_repeat else self._batching.max_size]:
-            if item.is_repeat and item is not first:
-                continue
-            if first and (item.keywords, len(item.values)) == (first.keywords, len(first.values)):
-                # Items can differ in their parameters only if a decorator hides the method's signature.
-                items[answer] = self._waiting.pop(answer)
-                item.call.give_up_slot()
-        if not items:
+        if not waiting:
             self._resources.limiter.release()
             return
+        (_, first), room = waiting[0], float(self._batching.max_size)
+        for answer, item in waiting[:1] if first.is_repeat else waiting:
+            # Items can differ in their parameters only if a decorator hides the method's signature.
+            is_alike = (item.keywords, len(item.values)) == (first.keywords, len(first.values))
+            if item is not first and (item.is_repeat or not is_alike):
+                continue
+            if item is not first and item.size > room:
+                break
+            room -= item.size
+            items[answer] = self._waiting.pop(answer)
+            item.call.give_up_slot()
+        self.places.remove([item.size for item in items.values()])
         batch = Batch(self._resources, self._name, items)
         self.running.update(dict.fromkeys(items, batch))
         try:

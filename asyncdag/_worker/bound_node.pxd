@@ -5,6 +5,7 @@ from .._runtime.resources cimport LoopResources
 from .._transport.link cimport Link
 from .._transport.sockets.poller cimport Poller
 from .._transport.sockets.write_scheduler cimport WriteScheduler
+from .backlog cimport Backlog
 from .result_cache cimport ResultCache
 
 
@@ -13,6 +14,7 @@ cdef class PartitionContext:
     cdef public LoopResources resources
     cdef public Link link
     cdef public Edges edges
+    cdef public Backlog backlog
     cdef public ResultCache cache
     cdef public object port, caller_port, owner, graph, rank, record, number, forked, via, held_values
     cdef public bint has_single_node, may_be_retried, dropped, graph_closed

@@ -24,6 +24,7 @@ from .._wire.addresses import LoopAddress, PartitionPorts
 from .._wire.failures import Failure, unreadable
 from .._wire.messages import Failed, Install, PartitionFailed
 from .._wire.values import decode, decode_with_gaps
+from .backlog import Backlog
 from .batches import Batchers
 from .held_values import HeldValues, unless_packed
 from .result_cache import ResultCache
@@ -67,6 +68,7 @@ class PartitionContext:
             PartitionPorts(install.base, plan.pools), [node.inlets for node in plan.nodes], held_values.hold
         )
         self.edges.links.update({self.caller_port: link, self.port: resources.hub.itself})
+        self.backlog = Backlog(plan.entrance) if plan.entrance else None
         self.dropped = self.graph_closed = False
 
     def fail(self, attempt_id: int, failure: Failure) -> None:
@@ -108,7 +110,7 @@ class BoundNode:
         self.cache = partition.cache
         self.has_node_inputs = any(edge.source != CALLER for edge in plan.inlets)
         self.batcher = batchers.of(plan) if plan.batching else None
-        self.limiter = self.batcher.places if self.batcher else resources.limiter
+        self.limiter = self.batcher.places.limiter if self.batcher else resources.limiter
         self.outlets = RoutedOutlets(partition.edges, plan.outlets)
         by_reference_in = None if plan.copy else plan.partition
         self.decode: Callable[[Any], Any] = decode

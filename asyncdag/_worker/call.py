@@ -10,10 +10,11 @@ import asyncio
 import os
 from contextvars import ContextVar
 from types import CoroutineType
-from typing import Any
+from typing import Any, cast
 
 from .._runtime.context import Around, is_destruction
 from .._wire.payloads import Payload
+from .backlog import Backlog
 from .call_base import CallBase
 from .forks import exit_child
 
@@ -40,6 +41,9 @@ class Call(CallBase):
                 if outputs is None:
                     if not self.try_to_take_slot():
                         await self._wait_for_slot()
+                    while not self.claim():
+                        answer = cast(Backlog, self.backlog).next_answer()
+                        await self.wait_without_slot(answer, "its caller, which may move it to another replica")
                     result = self.run(persisted)
                     if type(result) is CoroutineType or self.node.awaits(result):
                         result = await result

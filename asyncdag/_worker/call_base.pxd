@@ -2,12 +2,14 @@ cimport cython
 
 from .._runtime.context cimport Activity
 from .._runtime.edges cimport Inlet, Outlet
+from .backlog cimport Backlog
 from .result_cache cimport CacheEntry
 from .bound_node cimport BoundNode
 
 
 cdef class CallBase(Activity):
     cdef public BoundNode node
+    cdef public Backlog backlog
     cdef public CacheEntry _entry
     cdef public tuple envelope, _inboxes
     cdef public list outlets
@@ -18,6 +20,8 @@ cdef class CallBase(Activity):
 
     @cython.locals(outlet=Outlet)
     cpdef bint try_to_take_slot(self) except -1
+
+    cpdef bint claim(self) except -1
 
     @cython.locals(now=double)
     cdef _begin(self, persisted)

@@ -6,6 +6,7 @@ These parts are separate from `Call`, whose coroutine runs them in order, so tha
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 import threading
 import time
@@ -13,11 +14,11 @@ from asyncio import Task
 from collections.abc import AsyncGenerator, Coroutine, Iterable
 from contextvars import ContextVar
 from time import perf_counter
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from .._parts import parts
 from .._plan.plan import Carries
-from .._runtime.context import CURRENT, Activity, Around, CallInfo
+from .._runtime.context import CURRENT, Activity, Around, CallInfo, describe_call
 from .._runtime.edges import Envelope, Inlet, Outlet
 from .._runtime.propagation import Propagation
 from .._runtime.records import Span
@@ -29,6 +30,7 @@ from .._wire.failures import Failure, unreadable
 from .._wire.messages import SKIP
 from .._wire.payloads import Payload
 from .._wire.values import decode
+from .backlog import Backlog
 from .bound_node import BoundNode, arguments
 from .error_reports import report_error
 from .producer import Producer
@@ -55,6 +57,7 @@ class CallBase(Activity):
         "_parent",
         "_queued",
         "attempt_id",
+        "backlog",
         "envelope",
         "node",
         "outlets",
@@ -74,6 +77,8 @@ class CallBase(Activity):
         self.node = node
         self.resources = resources = self.node.resources
         self.limiter = self.node.limiter
+        self.backlog = self.node.partition.backlog
+        """The partition's backlog, until the call has claimed its attempt from it."""
         self.envelope = envelope
         self.attempt_id, replicas, self.packed_context, self.variables = envelope
         self.cancelled = cancelled
@@ -157,9 +162,7 @@ class CallBase(Activity):
     def info(self) -> CallInfo:
         context, resources = self.context(), self.resources
         execution = f"{self.node.partition.owner}-{context.execution}"
-        return CallInfo(
-            resources.actor.handle(), resources.group, self.node.name, execution, context.attempt, self.step()
-        )
+        return describe_call(resources.actor, resources.group, self.node.name, execution, context.attempt, self.step())
 
     def scope(self) -> ScopeName:
         scope = self.context().scope_name(self.node.partition.owner)
@@ -183,6 +186,18 @@ class CallBase(Activity):
             # that is already closing its generator either.
             if self.started and self.task is not None and not (self.producer and self.producer.closing):
                 self.task.cancel()
+
+    def detach(self) -> None:
+        """Make a cancelled call end unnoticed. Its attempt has moved away, and may move back before the call ends."""
+        self.outlets, self.backlog, self._calls = [], None, {self.attempt_id: None}
+
+    def claim(self) -> bool:
+        """Make sure that the attempt stays on this replica. Return `False` if it is on offer, and so may yet move."""
+        if self.backlog is not None:
+            if not self.backlog.claim(self.attempt_id):
+                return False
+            self.backlog = None
+        return True
 
     def finish_if_never_started(self) -> None:
         """Finish an unstarted call if user code has cancelled its task, in which case `main` will never run."""
@@ -325,6 +340,10 @@ class CallBase(Activity):
 
         Even if something raises in here, the caller learns the attempt's fate and the slot is released.
         """
+        if not self.claim():
+            self.give_up_slot()
+            cast(Backlog, self.backlog).when_answered(self, functools.partial(self.finish, outputs, error))
+            return
         node, resources = self.node, self.resources
         resources.active -= 1
         # Send first, so that the tidying up overlaps with the reader's work.

@@ -127,6 +127,13 @@ class NodeRunner:
             join.skipped = True
             join.take_up()
 
+    def forget(self, attempt_id: int) -> None:
+        """Drop an attempt that has moved to another replica, without sending anything along the node's edges."""
+        self.cancel(attempt_id)
+        self.joins.pop(attempt_id, None)
+        if call := self.calls.pop(attempt_id, None):
+            call.detach()
+
     def close(self) -> None:
         self.joins.clear()
         if self._timer is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
@@ -23,6 +24,7 @@ from .._wire.messages import (
     Item,
     Leave,
     Message,
+    Moved,
     PeerLost,
     Put,
     Ready,
@@ -107,6 +109,8 @@ class PartitionRunner(Receiver):
         self._inboxes.clear()
         for runner in runners.values():
             runner.close()
+        if partition.backlog is not None:
+            partition.backlog.answer(sys.maxsize, ())
 
     def _is_held_up(self) -> bool:
         """Return whether none of this deployment's partitions is busy, on any of the actor's loops."""
@@ -168,6 +172,8 @@ class PartitionRunner(Receiver):
         except KeyError:
             inlet = self.partition.edges.open_inlet(link, edge_id, replicas)
         partition = self.partition
+        if partition.backlog is not None:
+            partition.backlog.add(edge_id, attempt_id, put)
         value: Payload | Inbox = payload
         if payload is SKIP:
             # A skip gets no receipt, because the report of its cause may have been lost along with its sender.
@@ -247,6 +253,13 @@ class PartitionRunner(Receiver):
     def _on_drained(self, link: Link, message: Drained) -> None:
         self._cancelled.discard(message.attempt_id)
 
+    def _on_moved(self, link: Link, message: Moved) -> None:
+        for attempt_id in message.attempt_ids:
+            for runner in self.runners.values():
+                runner.forget(attempt_id)
+        if self.partition.backlog is not None:
+            self.partition.backlog.answer(message.offer, message.attempt_ids)
+
     def _on_sweep(self, link: Link, message: Sweep) -> None:
         self._sweeps = self._sweeps or Sweeps(self.partition, self.runners)
         self._sweeps.receive(message)
@@ -263,6 +276,7 @@ class PartitionRunner(Receiver):
         Leave: _on_leave,
         Cancel: _on_cancel,
         Drained: _on_drained,
+        Moved: _on_moved,
         Sweep: _on_sweep,
         Drop: _on_drop,
     }

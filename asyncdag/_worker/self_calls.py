@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._runtime.context import Activity, CallInfo
+from .._runtime.context import Activity, CallInfo, describe_call
 from .._runtime.resources import LoopResources
 from .._runtime.steps import Parent
 from .._wire.contexts import Ancestry
@@ -24,7 +24,7 @@ class SelfCall(Activity):
 
     def info(self) -> CallInfo:
         step = None if self._parent is None else self._parent.id
-        return CallInfo(self.resources.actor.handle(), self.resources.group, self._name, None, 0, step)
+        return describe_call(self.resources.actor, self.resources.group, self._name, step=step)
 
     def as_parent(self) -> Parent | None:
         return self._parent

@@ -21,6 +21,7 @@ Modules:
 - `graph`: `Graph`.
 - `fixed_graph`, `awaiting_graph`: the two forms.
 - `mapper`: the tasks behind `Graph.map`.
+- `progress`: the bar of a `map`.
 - `map_inputs`: protects the inputs of a `map` from an iterator that reuses its buffers.
 - `inspection`: `Graph.statistics`, `Graph.pending` and `Graph.trace`, which query the actors.
 - `metrics`: `enable_prometheus`, which polls the actors for the same counters.

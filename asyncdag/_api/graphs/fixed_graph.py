@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ..._engine.admission import Limits
-from ..._engine.deployments.endpoint import Targets
+from ..._engine.deployments.endpoint import Targets, check_alive
 from ..._engine.dynamic.keyed_graph import KeyedGraphDriver, KeyedGraphExecutor, has_node_keys
 from ..._engine.executor import Executor
 from ..._engine.fixed.driver import FixedDriver
@@ -16,7 +16,6 @@ from ..._engine.recovery import RetryPolicy
 from ..._engine.stream import Stream, not_a_stream, not_a_value
 from ..._plan.plan import Plan
 from ..._plan.specs import positional_counts
-from ..._transport import service
 from ..._wire.payloads import Payload
 from ..._wire.values import capture, restore
 from ..handles import Handle, target_of
@@ -58,6 +57,8 @@ class FixedGraph(Graph):
             if self._sequencer is not None:
                 self._driver = functools.partial(SequentialDriver, self._sequencer)
         self._targets = targets
+        for target in targets:
+            target.note_graph(self._executor.admission)
         self._streams = plan.streams
         # A call with exactly this many positional arguments and no keywords can skip `_bind`. It is -1 if no call can.
         count = 1 if plan.signature is None else len(plan.signature.parameters)
@@ -108,11 +109,13 @@ class FixedGraph(Graph):
 
     async def _start(self) -> None:
         """Wait until every actor has started, and install the graph for the loop that will run it."""
-        await self._driver(self._executor, self._targets, ()).prepare()
         for target in self._targets:
-            for replica in target.serving:
-                if replica.address is None:
-                    await service.wait(replica.locating())
+            await target.catch_up()
+        if not any(target.is_vacant for target in self._targets):  # Compiling is no reason to start a replica.
+            await self._driver(self._executor, self._targets, ()).prepare()
+        for target in self._targets:
+            await target.started()
+        check_alive(self._targets)
 
 
 def _unpickle(payload: Payload, handles: list[Handle]) -> Graph:

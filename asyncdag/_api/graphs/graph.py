@@ -22,6 +22,7 @@ from ..inventory import current_inventory
 from . import inspection
 from .map_inputs import InputTracker, runs_user_code
 from .mapper import Mapper
+from .progress import ProgressBar
 
 if TYPE_CHECKING:  # These type variables have defaults, so that a bare `Graph` is a complete annotation.
     import typing_extensions
@@ -209,6 +210,7 @@ class Graph(Generic[P, R_co]):
         concurrency: int = 64,
         ordered: bool = True,
         return_exceptions: Literal[False] = False,
+        progress: bool = False,
     ) -> Stream[R]: ...
     @overload
     def map(
@@ -218,6 +220,7 @@ class Graph(Generic[P, R_co]):
         concurrency: int = 64,
         ordered: bool = True,
         return_exceptions: bool,
+        progress: bool = False,
     ) -> Stream[R | Exception]: ...
     def map(
         self: Any,
@@ -226,6 +229,7 @@ class Graph(Generic[P, R_co]):
         concurrency: int = 64,
         ordered: bool = True,
         return_exceptions: bool = False,
+        progress: bool = False,
     ) -> Stream[Any]:
         """Run the graph once for each input, several at a time, and iterate over the results.
 
@@ -248,6 +252,8 @@ class Graph(Generic[P, R_co]):
             ordered: If true, results come in the order of the inputs. Otherwise they come as they finish.
             return_exceptions: If true, an execution's exception is given in place of its result. Otherwise it is raised
                 where its result would have come, and the other executions are cancelled.
+            progress: If true, show a tqdm bar on standard error. The bar counts the executions that have ended and
+                those that have failed, and has a total if `inputs` has a length.
 
         Returns:
             An async iterator that is also an async context manager, and has `aclose()`.
@@ -255,6 +261,7 @@ class Graph(Generic[P, R_co]):
         Raises:
             TypeError: The graph's result is a stream, or `concurrency` is not a whole number.
             ValueError: `concurrency` is below 1.
+            ImportError: `progress` is true, and tqdm is not installed. It is in the extra `asyncdag[progress]`.
 
         Example:
             ```python
@@ -280,6 +287,7 @@ class Graph(Generic[P, R_co]):
         """
         if self._streams:
             raise not_a_value(self._executor.plan.name)
+        bar = ProgressBar(self._executor.plan.name, inputs) if progress else None
         if not isinstance(inputs, AsyncIterable):
             inputs = iter(inputs)
         tracker = InputTracker() if runs_user_code(inputs) else None
@@ -289,7 +297,7 @@ class Graph(Generic[P, R_co]):
         # Load shedding never refuses a map's executions, so bound how far they can crowd out other callers.
         if waiting is not None:
             concurrency = min(concurrency, in_flight + waiting)
-        mapper = Mapper(execute, tracker, concurrency, ordered, return_exceptions)
+        mapper = Mapper(execute, tracker, concurrency, ordered, return_exceptions, bar)
         return Stream(mapper.results(inputs), f"{self._executor.plan.name}.map")
 
     def _prepare_for_map(self, value: Any, tracker: InputTracker | None) -> Callable[[], Awaitable[Any]]:

@@ -135,6 +135,8 @@ async def pending(executor: Executor, targets: Targets) -> Pending:
     unsent = "; ".join(["waiting for its actors to start, or to take earlier inputs", *survey.unplaced])
     states.update({number: (unsent, []) for number in queued - {0}})
     states.update({number: ("in flight", seen) for number, seen in in_flight.items() if seen})
+    stalled = [attempt.execution for member in executor.members() for attempt in member.stalls.attempts()]
+    states.update({number: ("waiting for a pool to have a replica", []) for number in stalled if number})
     reasons = executor.admission.reasons.copy().items()
     states.update({number: (f"waiting for {why}", []) for number, why in reasons if not in_flight.get(number)})
     executions = [

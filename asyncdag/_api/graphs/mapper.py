@@ -17,6 +17,7 @@ from ..._runtime.limiter import Limiter
 from ..._transport import service
 from ..._wire.contexts import ScopeName
 from .map_inputs import InputTracker
+from .progress import ProgressBar
 
 _MAX_READING_SECONDS = 0.001
 """How much time may be spent in the input iterator before the feeder yields to the event loop."""
@@ -51,7 +52,9 @@ class Mapper:
         concurrency: int,
         ordered: bool,
         return_exceptions: bool,
+        progress: ProgressBar | None,
     ) -> None:
+        self._progress = progress
         self._prepare = prepare
         self._tracker = tracker
         self._ordered = ordered
@@ -77,6 +80,8 @@ class Mapper:
 
     async def results(self, inputs: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Any, None]:
         """Yield `None` to signal the start, as `Stream` expects, and then the results."""
+        if self._progress is not None:
+            self._progress.open()
         context = contextvars.copy_context()
         scopes = parts[Scopes]
         if scopes.inheritable() is None:
@@ -106,6 +111,8 @@ class Mapper:
             self._running.clear()
             while self._jobs:
                 self._jobs.pop().outcome = None
+            if self._progress is not None:
+                self._progress.close()
             await asyncio.wait(tasks)
 
     def _take(self) -> Any:
@@ -212,3 +219,5 @@ class Mapper:
         if not self._ordered:
             self._jobs.append(job)
         self._changed.set()
+        if self._progress is not None:
+            self._progress.count(failed=job.failed)

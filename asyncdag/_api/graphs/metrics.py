@@ -27,7 +27,7 @@ from ..._observe.observers import Observers
 from ..._observe.probes import NodeSample, read_graphs
 from ..._parts import ProcessPart, parts
 from ..._pool.member import State
-from ..._pool.pool import Pools
+from ..._pool.registry import Pools
 from ..._runtime.histograms import NodeCounters
 from ..._transport import service
 

@@ -201,6 +201,9 @@ class RayBackend(Backend):
             return bool(await answer)
         return False
 
+    async def draining_nodes(self) -> set[str]:
+        return await service.blocking(lambda: private.draining_nodes() if self.connected() else set())
+
     def is_exit(self, error: BaseException) -> bool:
         return issubclass(type(error), AsyncioActorExit)
 

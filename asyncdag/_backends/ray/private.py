@@ -254,6 +254,11 @@ def is_worker_alive(worker_id: bytes) -> bool:
     return bool(record and gcs_pb2.WorkerTableData.FromString(record).is_alive)
 
 
+def draining_nodes() -> set[str]:
+    """Ask the GCS for the ids of the Ray nodes that are being drained. This function blocks."""
+    return set(state.state.get_draining_nodes())
+
+
 def is_weak(handle: ActorHandle) -> bool:
     """Return whether a handle is weak, which means that it does not keep its actor alive."""
     return bool(handle._ray_weak_ref)

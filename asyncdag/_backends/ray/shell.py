@@ -52,8 +52,9 @@ class Shell:
             config = config._replace(recipe=own(with_values(config.recipe, config.references, values)))
         run_forgotten_loops([private.group_loop_and_thread(group) for group in _groups(config.spec)])
         self._calls: set[asyncio.Task[object]] = set()
-        handle = ray.get_runtime_context().current_actor
-        self._process = ActorProcess(config, RayRef(handle), _exit)
+        ref = RayRef(ray.get_runtime_context().current_actor)
+        restarts = service.spawn(ref.restarts()).result() if config.spec.restarts else 0
+        self._process = ActorProcess(config, ref, _exit, restarts)
         self._process.construct()
         self._adopt(None)
         self._label = _label(self._process.loops[None].resources.actor.instance)

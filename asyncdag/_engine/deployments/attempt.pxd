@@ -1,5 +1,5 @@
 cdef class Attempt:
-    cdef public object id, execution, route, waiter, failure, blamed, returned, inbox, dequeued, late_listener
+    cdef public object id, execution, route, waiter, failure, blamed, returned, inbox, dequeued, late_listener, sent
     cdef public Py_ssize_t missing
     cdef public list values
     cdef public tuple _on_drained

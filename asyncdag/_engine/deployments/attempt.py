@@ -8,9 +8,10 @@ once. One that fails or is cancelled is concluded first, and drains later.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from ..._runtime.edges import Envelope
 from ..._runtime.streams import Inbox
 from ..._transport import service
 from ..._transport.link import Link
@@ -55,6 +56,7 @@ class Attempt:
         "missing",
         "returned",
         "route",
+        "sent",
         "skipped",
         "values",
         "waiter",
@@ -86,6 +88,8 @@ class Attempt:
         """`None` unless the attempt has had to wait to be sent. The event is set when that wait is over."""
         self.late_listener: LateListener | None = None
         """With a listener, a failure leaves the attempt's other nodes to finish. Without one, it cancels them."""
+        self.sent: tuple[Envelope, Sequence[Payload]] | None = None
+        """On a pool, if the inputs are small: what was sent, for a move while the replica has not read it."""
         self._on_drained: tuple[Callable[[], object], ...] = ()
 
     def when_drained(self, callback: Callable[[], object]) -> None:

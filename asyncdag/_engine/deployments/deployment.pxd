@@ -8,13 +8,13 @@ from .attempt cimport Attempt, AttemptTable
 
 cdef class Deployment(Receiver):
     cdef object __weakref__
-    cdef public object port, hub, loop, caller, installer, ended, _program, _losses
+    cdef public object port, hub, loop, caller, installer, ended, _program, _losses, rebalancer
     cdef public long long _next_ordered_id
     cdef public WriteScheduler _writer
     cdef public AttemptTable attempts
     cdef public Edges _edges
     cdef public dict routes
-    cdef public bint retired, closed, damaged, _ordered
+    cdef public bint retired, closed, damaged, _ordered, _can_move
 
     @cython.locals(outlet=Outlet, alone=bint, sent=Py_ssize_t)
     cpdef send(self, Attempt attempt, source)

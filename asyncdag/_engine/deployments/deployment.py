@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, cast
 
 from ..._plan.plan import Plan
 from ..._runtime.edges import Edges, Envelope
@@ -34,12 +34,12 @@ from ..._wire.messages import (
     Stopping,
     Swept,
 )
-from ..._wire.payloads import Payload
+from ..._wire.payloads import BufferPayload, Payload
 from .attempt import Attempt, AttemptTable
 from .caller_loop import CallerLoop
 from .endpoint import Endpoint
 from .installer import Installer, Placement, Program, Route
-from .losses import Losses
+from .losses import RETIRED, Losses
 
 
 class InputSource(Protocol):
@@ -78,6 +78,9 @@ class Deployment(Receiver):
         self._ordered, self._next_ordered_id = plan.sequential, 0
         """A sequential graph's attempts get consecutive ids, because a turn edge leads to the next id."""
         self._losses = Losses(program)
+        self._can_move = bool(plan.entrances)
+        self.rebalancer: Any = None
+        """The `Rebalancer` of a plan that uses pools. The first runner to need it makes it."""
         hub.ports[self.port] = self
         hub.itself.on_lost[self] = lambda _: self.close(SHUT_DOWN)
 
@@ -87,11 +90,11 @@ class Deployment(Receiver):
 
     # Installing
 
-    def add_route(self, replicas: Replicas, endpoints: Sequence[Endpoint]) -> Route:
-        """Begin to install a route. `endpoints` has the chosen actor for each of the plan's targets."""
+    def add_route(self, replicas: Replicas, endpoints: Mapping[int, Endpoint]) -> Route:
+        """Begin to install a route. `endpoints` has the actor of each partition that is not the caller's own."""
         # Launch the attempts that are due first, or one on a route that is ready at once would overtake them.
         self.caller.queue.launch_due()
-        for endpoint in endpoints:
+        for endpoint in endpoints.values():
             endpoint.dependants[self.port] = self
         try:
             return self.installer.add_route(replicas, endpoints)
@@ -129,6 +132,9 @@ class Deployment(Receiver):
         if self._ordered:
             attempt.id = self._next_ordered_id
         envelope, payloads = source.inputs(attempt)
+        # A large payload is a view of the user's memory, and may have changed by the time of a move.
+        if self._can_move and BufferPayload not in map(type, payloads):
+            attempt.sent = envelope, payloads
         alone, sent = not self.attempts.by_id, 0
         try:
             self._next_ordered_id += self._ordered
@@ -145,6 +151,25 @@ class Deployment(Receiver):
             self.damaged = True
             self.retire()
             raise
+
+    def other_route(self, route: Route, position: int, slot: int, endpoint: Endpoint) -> Route | None:
+        """Return the route that differs from `route` in one replica, and begin to install it if it is new.
+
+        Return `None` if that route cannot be used. Even a retired deployment installs such a route, because the
+        attempts that it has in flight may have a long wait ahead.
+        """
+        replicas = (*route.replicas[:position], slot, *route.replicas[position + 1 :])
+        if self.closed or self._program.closed:
+            return None
+        if (other := self.routes.get(replicas)) is None:
+            partitions, endpoints = self.plan.partitions, {}
+            for partition, placement in zip(partitions, route.placements, strict=True):
+                if partition.target is not None:
+                    endpoints[placement.partition] = endpoint if partition.pool == position else placement.endpoint
+            if not all(endpoints.values()):
+                return None
+            other = self.add_route(replicas, cast(Mapping[int, Endpoint], endpoints))
+        return other if self._losses.failure_of_queued(other) is RETIRED else None
 
     def _reset_routes(self) -> None:
         for route in self.routes.values():
@@ -253,7 +278,8 @@ class Deployment(Receiver):
         plan, placement = self._program.plan, self.installer.placements[message.partition_port]
         if (endpoint := placement.endpoint) and link.address:
             endpoint.went_down(link.address.incarnation)
-        if attempt := self._listening(message.attempt_id):
+        attempt = self._listening(message.attempt_id)
+        if attempt and placement in attempt.route.placements:  # Otherwise the attempt has moved to another replica.
             if not attempt.concluded:
                 # The attempt counts as not having run only if the node had not started, its partition is on a pool, and
                 # whatever else has run may be repeated.
@@ -356,7 +382,7 @@ class Deployment(Receiver):
         self.installer.stop()
         self.attempts.end_all(failure)
         self._evict(lambda _: failure)
-        self.closed = True
+        self.closed = self.installer.closed = True
         self.ended.set()
         self.hub.ports.pop(self.port, None)
         self.hub.itself.on_lost.pop(self, None)

@@ -21,6 +21,7 @@ from ..._weak import WeakTable
 from ..._wire.addresses import Address
 from ..._wire.failures import Failure
 from ..._worker.actor_process import locate
+from ..admission import Admission
 
 _REMEMBERED_LOSSES = 32
 """For how many earlier incarnations `Endpoint.in_flight_at_loss` is kept."""
@@ -42,6 +43,16 @@ class Dependant(Protocol):
     def pool_changed(self) -> None: ...
 
     def executions_on(self, endpoint: Endpoint) -> dict[int, bool]: ...
+
+
+class Gate(Protocol):
+    """A condition that each incarnation of an actor must meet before this process gives it work."""
+
+    async def passes(self, endpoint: Endpoint, incarnation: str) -> bool:
+        """Wait a short while for an incarnation to meet the condition, and return whether it has.
+
+        If it never will, mark the endpoint as dead, or the incarnation as ended.
+        """
 
 
 class Callee(abc.ABC):
@@ -73,6 +84,24 @@ class Callee(abc.ABC):
     def serving(self) -> Sequence[Endpoint]:
         """The replicas, except for those that are joining or leaving."""
         return self.replicas
+
+    @property
+    @abc.abstractmethod
+    def failure(self) -> Failure | None:
+        """Why the callee cannot take work, now or later. It is `None` if the callee can, or may come to."""
+
+    @property
+    def is_vacant(self) -> bool:
+        """Whether this is a pool that has no live replica, and whose autoscaler starts one when it is needed."""
+        return False
+
+    def note_graph(self, admission: Admission) -> None:
+        """Record that a graph uses the callee. A pool's autoscaler counts the executions that the graph holds back."""
+        return
+
+    @abc.abstractmethod
+    async def started(self) -> Sequence[Endpoint]:
+        """Wait until each serving replica is up or dead, except for those that a pool can do without. Return those."""
 
     async def catch_up(self) -> None:
         """Wait until a new copy of a pool has its current members."""
@@ -165,6 +194,7 @@ class Endpoint(Callee):
         """How many of this process's attempts pools have given the actor and are still counting. This is its load."""
         self.dependants: WeakTable[int, Dependant] = WeakTable()
         """The deployments that use the actor, by port."""
+        self._gates: WeakTable[int, Gate] = WeakTable()
         self._lock = threading.RLock()
         self._killed = ""
         """The incarnation that this process has killed for a restart. Its address must not be accepted again."""
@@ -173,6 +203,21 @@ class Endpoint(Callee):
     @property
     def replicas(self) -> Sequence[Endpoint]:
         return [self]
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.death
+
+    async def started(self) -> Sequence[Endpoint]:
+        if self.address is None:
+            await service.wait(self.locating())
+        return ()
+
+    def add_gate(self, gate: Gate) -> Address | None:
+        """For as long as `gate` exists, accept no address that it does not pass. Return the address accepted before."""
+        with self._lock:
+            self._gates[id(gate)] = gate
+            return self.address
 
     def has_outlived(self, address: Address) -> bool:
         """Return whether the incarnation that had this address is known to have ended."""
@@ -199,9 +244,22 @@ class Endpoint(Callee):
             elif final:
                 self.mark_dead(Failure.died(self.spec.name, await self._why_ended(LATEST) or "it was stopped"))
             elif address is not None and address.incarnation != self._killed:
-                self.address, self.last_incarnation, self.link_in_doubt = address, address.incarnation, False
+                await self._accept(address)
             else:
                 await anyio.sleep(0.01)  # The old incarnation answered, just before it ended.
+
+    async def _accept(self, address: Address) -> None:
+        """Take the actor to be up at this address, provided that every gate passes its incarnation."""
+        passed: list[Gate] = []
+        while True:
+            with self._lock:
+                if (gate := next((gate for gate in self._gates.snapshot() if gate not in passed), None)) is None:
+                    if self.death is None:
+                        self.address, self.last_incarnation, self.link_in_doubt = address, address.incarnation, False
+                    return
+            if not await gate.passes(self, address.incarnation):
+                return
+            passed.append(gate)
 
     async def _why_ended(self, incarnation: str) -> str:
         """Return the reason that an incarnation of a mesh left before it had itself killed, or else an empty string."""

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import secrets
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 from ..._plan.plan import GRAPH_IDS, Plan
@@ -112,8 +112,10 @@ class Route:
         self.replicas = replicas
         self.placements = placements
         """By partition."""
+        self.installed = False
+        """Whether the placements are installed and connected."""
         self.ready = False
-        """Whether the placements are installed and connected, and the deployment has not been retired."""
+        """Whether the route is installed, and the deployment has not been retired."""
         self.known_open = False
         """Whether the route is known to be open with no attempt queued, so that `Runner.start` can skip the checks.
         Anything that could make this untrue must reset it."""
@@ -156,7 +158,8 @@ class Installer:
         self.placements: dict[int, Placement] = {}
         """By port."""
         self.routes: dict[Replicas, Route] = {}
-        self.stopped = False
+        self.stopped = self.closed = False
+        """A stopped installer opens no route to new attempts. A closed one installs nothing at all."""
         self._program = program
         self._hub = hub
         self._edges = edges
@@ -168,15 +171,13 @@ class Installer:
         """Whether `Ready` has come, by a pair of ports: `(port, port)` for an `Install`, and `(port, peer_port)` for a
         `Connect`."""
 
-    def add_route(self, replicas: Replicas, endpoints: Sequence[Endpoint]) -> Route:
-        """Begin to prepare a route, and return it. `endpoints` has the chosen actor for each of the plan's targets."""
+    def add_route(self, replicas: Replicas, endpoints: Mapping[int, Endpoint]) -> Route:
+        """Begin to prepare a route, and return it. `endpoints` has the actor of each partition, but the caller's."""
         new, placements = [], []
         for partition, place in enumerate(self._program.plan.partitions):
             port = self._edges.ports.of(partition, replicas)
             if port not in self.placements:
-                self.placements[port] = Placement(
-                    partition, place.group, port, None if place.target is None else endpoints[place.target]
-                )
+                self.placements[port] = Placement(partition, place.group, port, endpoints.get(partition))
                 new.append(self.placements[port])
             placements.append(self.placements[port])
         if len(self.routes) >= _MAX_ROUTES:
@@ -197,7 +198,7 @@ class Installer:
 
     def _reached(self, placement: Placement, link: Link | Failure) -> None:
         self._events.placed(placement, link)
-        if self.stopped or isinstance(link, Failure):
+        if self.closed or self._program.closed or isinstance(link, Failure):
             return
         program = self._program
         placement.link = self._edges.links[placement.port] = link
@@ -237,8 +238,11 @@ class Installer:
                 self._open_if_confirmed(route)
 
     def _open_if_confirmed(self, route: Route) -> None:
-        if not route.unconfirmed and not self.stopped:
-            del self._preparing[route]
+        if route.unconfirmed:
+            return
+        del self._preparing[route]
+        route.installed = True
+        if not self.stopped:
             route.feeds = [self._edges.outlet(edge, route.replicas) for edge in self._program.plan.feeds]
             route.ready = True
             self._events.route_ready()

@@ -39,19 +39,34 @@ class LaunchQueue:
 
     def add(self, attempt: Attempt, launch: Callable[[], None]) -> None:
         attempt.dequeued = asyncio.Event()
+        self._put(attempt, _Entry(next(self._arrivals), launch))
+
+    def _put(self, attempt: Attempt, entry: _Entry) -> None:
         waiting = self._routes.setdefault(attempt.route, OrderedDict())
-        waiting[attempt] = _Entry(next(self._arrivals), launch)
+        waiting[attempt] = entry
+        attempt.route.queued, attempt.route.known_open = len(waiting), False
+
+    def _take(self, attempt: Attempt) -> _Entry | None:
+        waiting = self._routes.get(attempt.route)
+        if waiting is None or (entry := waiting.pop(attempt, None)) is None:
+            return None
         attempt.route.queued = len(waiting)
+        if not waiting:
+            del self._routes[attempt.route]
+        return entry
 
     def discard(self, attempt: Attempt) -> None:
-        waiting = self._routes.get(attempt.route)
-        if waiting is not None and attempt in waiting:
-            del waiting[attempt]
-            attempt.route.queued = len(waiting)
-            if not waiting:
-                del self._routes[attempt.route]
+        self._take(attempt)
         if attempt.dequeued is not None and not self._loop.is_closed():
             attempt.dequeued.set()
+
+    def reroute(self, attempt: Attempt, route: Route) -> None:
+        """Make a waiting attempt wait for another route."""
+        entry = self._take(attempt)
+        assert entry is not None
+        attempt.route = route
+        self._put(attempt, entry)
+        self.wake()
 
     def evict(self, failure_of_queued: Callable[[Route], Failure | None]) -> None:
         """Fail and remove the attempts of each route for which the function returns a failure, oldest first.

@@ -95,6 +95,9 @@ class DynamicExecutor(Executor):
             cached = CachedPlan(plan_subgraph(self.plan.name, shape, uses, self._name, self.group), self)
             if self.plan.awaits:
                 self._outline.add_edges(cached.plan)
+            for use in uses:
+                if use.target is not None:
+                    use.target.note_graph(self.admission)
             self._members.add(cached.executor)
             self._cached_nodes += len(cached.plan.nodes)
             self._evict()

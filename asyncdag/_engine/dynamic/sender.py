@@ -237,6 +237,19 @@ class Sender:
             held.announce_readers()
             self._listener.unblock_readers()
 
+    def can_move(self, position: int) -> bool:
+        """Return whether the attempt may leave a position's replica. It may not if readers expect its value there."""
+        held, cached = self._held, self._cached_plan
+        if held is None or cached is None or cached.plan.pools.get(cached.last_partition) != position:
+            return True
+        return not held.readers
+
+    def note_move(self, attempt: Attempt) -> None:
+        """Record where the result of an attempt that has moved will be held."""
+        held, cached, runner = self._held, self._cached_plan, self.runner
+        if held is not None and cached is not None and runner is not None and held.forget_holder() is not None:
+            self._note_holder(held, attempt, cached, runner)
+
     def stop_listening(self) -> None:
         """Ignore any further news of the current attempt."""
         if self._waiter is not None:

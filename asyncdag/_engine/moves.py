@@ -1,0 +1,105 @@
+"""`Work`, an attempt that is in flight on a pool, and the steps that move it to another replica.
+
+A move is not a new attempt. The attempt keeps its id and whatever its other nodes have done, and only its route
+changes. `Rebalancer` decides what to move.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from .._plan.plan import CALLER, Plan
+from .._wire.messages import Put
+from .deployments.attempt import Attempt
+from .deployments.deployment import Deployment
+from .deployments.endpoint import Targets
+from .deployments.installer import Route
+from .replica_choice import ReplicaChoice
+from .replicas import Replica, ReplicaSet
+
+
+class MovableRunner(Protocol):
+    """What a move needs of a `Runner`, which cannot be imported here without a cycle."""
+
+    attempt: Attempt | None
+    deployment: Deployment
+    plan: Plan
+    targets: Targets
+
+    def note_move(self, route: Route) -> None: ...
+
+
+@runtime_checkable
+class ResultKeeper(Protocol):
+    """An `InputSource` that has the attempt's result held on a replica. `Sender` documents the methods."""
+
+    def can_move(self, position: int) -> bool: ...
+
+    def note_move(self, attempt: Attempt) -> None: ...
+
+
+class Work(NamedTuple):
+    """One attempt, at one of its positions."""
+
+    attempt: Attempt
+    position: int
+    pool: ReplicaSet
+    choice: ReplicaChoice
+    runner: MovableRunner
+    source: object
+    """The attempt's `InputSource`."""
+
+    def can_move(self) -> bool:
+        """Return whether the attempt is still wanted, and nothing ties it to its replica."""
+        if self.attempt.concluded or self.runner.attempt is not self.attempt or not self.choice.chosen_at:
+            return False
+        if not self.choice.can_move(self.runner.targets, self.position):
+            return False
+        return not isinstance(self.source, ResultKeeper) or self.source.can_move(self.position)
+
+    def route_to(self, replica: Replica) -> Route | None:
+        """Return the attempt's route with another replica, as `Deployment.other_route` does."""
+        if self.choice.avoids(replica):
+            return None
+        return self.runner.deployment.other_route(self.attempt.route, self.position, replica.slot, replica.endpoint)
+
+    def sent_inputs(self) -> list[Put] | None:
+        """Return the messages that the replica was sent, if all came from the caller, which has kept them."""
+        plan, sent = self.runner.plan, self.attempt.sent
+        entrance = plan.entrances[self.position]
+        if sent is None or any(edge.source != CALLER for edge in entrance):
+            return None
+        envelope, payloads = sent
+        by_edge = {edge.id: payload for edge, payload in zip(plan.feeds, payloads, strict=True)}
+        return [Put(0, edge.id, 0, *envelope, by_edge[edge.id]) for edge in entrance]
+
+    def move_unsent(self, replica: Replica) -> bool:
+        """Move an attempt that is in the `LaunchQueue`, and return whether that was possible."""
+        if (route := self.route_to(replica)) is None or not self._lease(replica):
+            return False
+        self.runner.deployment.caller.queue.reroute(self.attempt, route)
+        return True
+
+    def move_sent(self, replica: Replica, inputs: list[Put]) -> bool:
+        """Send the `inputs` of an attempt that its replica has offered to another one. Return whether it has moved."""
+        if not self.can_move() or (route := self.route_to(replica)) is None or not route.installed:
+            return False
+        if not self._lease(replica):
+            return False
+        self.attempt.route = route
+        self.runner.note_move(route)
+        if isinstance(self.source, ResultKeeper):
+            self.source.note_move(self.attempt)
+        placement = route.placements[self.runner.plan.entrances[self.position][0].target_partition]
+        assert placement.link is not None
+        for put in inputs:
+            # The message costs no credit. Its sender has been charged already, and the old replica acknowledges that.
+            placement.link.send(put._replace(port=placement.port, cost=0, replicas=route.replicas))
+        return True
+
+    def _lease(self, replica: Replica) -> bool:
+        """Give the attempt's position to `replica`, unless that has begun to leave its pool."""
+        if not replica.try_to_lease():
+            return False
+        self.choice.move(self.runner.targets, self.position, replica)
+        return True

@@ -1,0 +1,42 @@
+"""`Stalls`: the executions that are waiting until a pool can choose a replica for them.
+
+A pool cannot choose while it is a new copy that is catching up, or while it has no live replica but its autoscaler is
+about to start one. The runner then makes a stand-in attempt, which has no route. When the wait is over, that attempt
+fails with `RETIRED`, so the driver starts another at no cost.
+"""
+
+from __future__ import annotations
+
+import asyncio
+
+from .._transport import service
+from .deployments.attempt import Attempt
+from .deployments.losses import RETIRED
+
+
+class Stalls:
+    """A set of stand-in attempts, oldest first. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._loops: dict[Attempt, asyncio.AbstractEventLoop] = {}
+
+    def attempts(self) -> list[Attempt]:
+        return [attempt for attempt, loop in self._loops.copy().items() if not loop.is_closed()]
+
+    def add(self, attempt: Attempt, loop: asyncio.AbstractEventLoop) -> None:
+        attempt.dequeued = attempt.dequeued or asyncio.Event()
+        self._loops[attempt] = loop
+
+    def discard(self, attempt: Attempt) -> None:
+        self._loops.pop(attempt, None)
+
+    def end_all(self) -> None:
+        for attempt in list(self._loops):
+            if (loop := self._loops.pop(attempt, None)) is not None:
+                service.post(loop, _end, attempt)
+
+
+def _end(attempt: Attempt) -> None:
+    attempt.conclude(RETIRED)
+    if attempt.dequeued is not None:
+        attempt.dequeued.set()
