@@ -6,6 +6,7 @@ changes. `Rebalancer` decides what to move.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from .._plan.plan import CALLER, Plan
@@ -33,9 +34,11 @@ class MovableRunner(Protocol):
 class ResultKeeper(Protocol):
     """An `InputSource` that has the attempt's result held on a replica. `Sender` documents the methods."""
 
-    def can_move(self, position: int) -> bool: ...
+    def companions(self, position: int) -> Sequence[ReplicaChoice] | None: ...
 
-    def note_move(self, attempt: Attempt) -> None: ...
+    def before_move(self) -> None: ...
+
+    def after_move(self, attempt: Attempt, position: int) -> None: ...
 
 
 class Work(NamedTuple):
@@ -53,9 +56,8 @@ class Work(NamedTuple):
         """Return whether the attempt is still wanted, and nothing ties it to its replica."""
         if self.attempt.concluded or self.runner.attempt is not self.attempt or not self.choice.chosen_at:
             return False
-        if not self.choice.can_move(self.runner.targets, self.position):
-            return False
-        return not isinstance(self.source, ResultKeeper) or self.source.can_move(self.position)
+        companions = self.source.companions(self.position) if isinstance(self.source, ResultKeeper) else ()
+        return companions is not None and self.choice.can_move(self.runner.targets, self.position, companions)
 
     def route_to(self, replica: Replica) -> Route | None:
         """Return the attempt's route with another replica, as `Deployment.other_route` does."""
@@ -89,7 +91,7 @@ class Work(NamedTuple):
         self.attempt.route = route
         self.runner.note_move(route)
         if isinstance(self.source, ResultKeeper):
-            self.source.note_move(self.attempt)
+            self.source.after_move(self.attempt, self.position)
         placement = route.placements[self.runner.plan.entrances[self.position][0].target_partition]
         assert placement.link is not None
         for put in inputs:
@@ -101,5 +103,7 @@ class Work(NamedTuple):
         """Give the attempt's position to `replica`, unless that has begun to leave its pool."""
         if not replica.try_to_lease():
             return False
+        if isinstance(self.source, ResultKeeper):
+            self.source.before_move()
         self.choice.move(self.runner.targets, self.position, replica)
         return True

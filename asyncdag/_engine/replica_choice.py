@@ -188,8 +188,11 @@ class ReplicaChoice:
         """When the latest attempt was given its replicas or was last moved, by `perf_counter`."""
         return self._loaded_at
 
-    def can_move(self, pools: Sequence[Any], position: int) -> bool:
-        """Return whether nothing ties the latest attempt to a position's replica: no key, held value or other node."""
+    def can_move(self, pools: Sequence[Any], position: int, companions: Sequence[ReplicaChoice]) -> bool:
+        """Return whether nothing ties the latest attempt to a position's replica: no key, held value or other node.
+
+        `companions` are the choices of the execution's other attempts that would move along with this one.
+        """
         executor, member = self._executor, self.members[position]
         if position in self.given or self.keys.get(position) is not None or member in self._used:
             return False
@@ -198,7 +201,8 @@ class ReplicaChoice:
         if self._pins is None or position in executor.spread:
             return True
         is_pinned = self._pins.of(pools[executor.pool_targets[position]]) is member
-        return is_pinned and self._pins.in_flight[member] == 1 and member.endpoint not in self._pins.used
+        moving = 1 + sum([other.pinned().count(member) for other in companions])
+        return is_pinned and self._pins.in_flight[member] == moving and member.endpoint not in self._pins.used
 
     def avoids(self, member: Replica) -> bool:
         return member in self._avoided

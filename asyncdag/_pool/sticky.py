@@ -103,8 +103,8 @@ class Keeper:
         self._ungated = Endpoint(replica.ref.weak())
         """A private endpoint for the same actor, which no gate holds back."""
         self._incarnation = ""
-        self._has_had: dict[str, StickyCall] = {}
-        """By the method's name: the latest broadcast that the incarnation has had."""
+        self._has_had: dict[str, tuple[StickyCall, Collection[str]]] = {}
+        """By the method's name: the latest broadcast that the replica may have had, and the incarnations that have."""
         self._is_open = False
         self._deaths = 0
         self._woken = asyncio.Event()
@@ -115,11 +115,14 @@ class Keeper:
         service.start(self._ungated.ref.finish_submitted()).add_done_callback(lambda _: self.ended.cancel())
 
     def note_broadcast(self, call: StickyCall, incarnations: Collection[str]) -> None:
-        if self._incarnation in incarnations:
-            self._has_had[call.name] = call
-        elif self._is_open:
+        self._has_had[call.name] = call, incarnations
+        if self._is_open and self._lacks(call):
             self.up_to_date.clear()
             self._woken.set()
+
+    def _lacks(self, call: StickyCall) -> bool:
+        latest, incarnations = self._has_had.get(call.name, (None, ()))
+        return latest is not call or self._incarnation not in incarnations
 
     async def _run(self) -> None:
         hub, failure = current_hub(), None
@@ -141,8 +144,7 @@ class Keeper:
     async def _serve(self, link: Link) -> Failure | None:
         """Keep an incarnation up to date until the link to it is lost. Return a failure if the replica is unusable."""
         assert link.address is not None
-        if link.address.incarnation != self._incarnation:
-            self._incarnation, self._has_had = link.address.incarnation, {}
+        self._incarnation = link.address.incarnation
         link.on_lost[self] = lambda _: self._woken.set()
         try:
             if (failure := await self._repeat_while_open(link)) is not None:
@@ -160,12 +162,13 @@ class Keeper:
         must_open = True
         while link.open:
             self._woken.clear()
-            if call := next((one for name, one in self._log.calls.items() if self._has_had.get(name) is not one), None):
+            if call := next(filter(self._lacks, self._log.calls.values()), None):
                 if (failure := await call.repeat(self._ungated)) is not None:
                     self._deaths += 1
                     is_final = failure.cause is Cause.RAISED or self._deaths >= _MAX_DEATHS
                     return self._explain(call, failure) if is_final else None
-                self._has_had[call.name] = call
+                if self._log.calls[call.name] is call:
+                    self._has_had[call.name] = call, {self._incarnation}
             elif must_open:
                 self._is_open, self._deaths, self.on_trial, must_open = True, 0, False, False
                 self.up_to_date.set()

@@ -31,6 +31,7 @@ works out which subgraphs run again. The function itself never does, and an exec
     sender, keys             start a subgraph's attempt, once any routing keys that are nodes have values
     delivery, held_value     a subgraph's result on its way to the function, or kept for later readers
     retries                  recovery from a failed attempt or a lost value
+    early_readers            sends readers again when their source moves to another replica
     give_up, failures        final failures, and whether the function has dealt with them
     keyed_graph              runs a fixed graph on this engine, if one of its routing keys is a node
     generators, task_groups  work around asyncio's closing of async generators, and a bug in `TaskGroup`

@@ -20,6 +20,7 @@ from ..callback_waiter import CallbackWaiter
 from ..deployments.attempt import Attempt, LateListener
 from ..replica_choice import ReplicaChoice
 from ..runner import Runner
+from .early_readers import early_readers, send_again
 from .executor import CachedPlan
 from .held_value import HeldValue, Holder, Recall
 from .scheduler import Scheduler
@@ -237,17 +238,30 @@ class Sender:
             held.announce_readers()
             self._listener.unblock_readers()
 
-    def can_move(self, position: int) -> bool:
-        """Return whether the attempt may leave a position's replica. It may not if readers expect its value there."""
-        held, cached = self._held, self._cached_plan
-        if held is None or cached is None or cached.plan.pools.get(cached.last_partition) != position:
-            return True
-        return not held.readers
+    def companions(self, position: int) -> Sequence[ReplicaChoice] | None:
+        """Return the choices of the readers that would be sent again if the attempt left a position's replica.
 
-    def note_move(self, attempt: Attempt) -> None:
+        Return `None` if the attempt must stay, because other readers expect its value there.
+        """
+        held, cached = self._held, self._cached_plan
+        if held is None or cached is None or not held.readers:
+            return ()
+        if (readers := early_readers(held)) is None:
+            return None if cached.plan.pools.get(cached.last_partition) == position else ()
+        return [runner.choice for runner in readers.values() if runner.choice is not None]
+
+    def before_move(self) -> None:
+        """Take back the readers that `companions` has counted."""
+        if self._held is not None:
+            send_again(early_readers(self._held) or {})
+
+    def after_move(self, attempt: Attempt, position: int) -> None:
         """Record where the result of an attempt that has moved will be held."""
         held, cached, runner = self._held, self._cached_plan, self.runner
-        if held is not None and cached is not None and runner is not None and held.forget_holder() is not None:
+        if held is None or held.holder is None or cached is None or runner is None:
+            return
+        if cached.plan.pools.get(cached.last_partition) == position:
+            held.release(self._scheduler)
             self._note_holder(held, attempt, cached, runner)
 
     def stop_listening(self) -> None:

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support import Boom, Worker, collect, settle, start
+from support import Boom, Worker, cancel, collect, describe, settle, start
 
 import asyncdag
 
@@ -131,3 +131,71 @@ async def test_a_generator_that_waits_is_cancelled_when_all_have_left(batcher, k
         assert await anext(first) == 1
         await batcher.until(key, "start")
     await batcher.until(key, "cancelled")
+
+
+class Packer(Worker):
+    @asyncdag.batch(max_size=10, max_wait=60, size=len)
+    async def pack(self, texts):
+        return [texts] * len(texts)
+
+    @asyncdag.batch(max_size=1, max_wait=60, size=lambda count, each: count * each)
+    async def weigh(self, counts, each=0.25):
+        return [len(counts)] * len(counts)
+
+    @asyncdag.batch(max_size=10, max_wait=0, size=lambda size: size)
+    async def total(self, sizes):
+        await asyncio.sleep(0)
+        return [(sum(sizes), len(sizes))] * len(sizes)
+
+    async def through_self(self, text):
+        return await self.pack(text)
+
+
+@pytest.fixture(scope="module")
+def packer(backend):
+    return Packer.remote()
+
+
+async def test_a_batch_is_bounded_by_the_sum_of_its_sizes_and_a_larger_item_goes_alone(packer):
+    texts = ["aaaa", "", "bbbb", "ccc", "d" * 11, "eeeee", "fffff"]
+    batches = [["aaaa", "", "bbbb"]] * 3 + [["ccc"], ["d" * 11]] + [["eeeee", "fffff"]] * 2
+    assert await asyncio.gather(*map(packer.pack, texts)) == batches
+    assert await asyncio.gather(*map(packer.through_self, texts[-2:])) == batches[-2:]
+
+
+async def test_the_size_takes_all_the_parameters_and_may_be_a_fraction(packer):
+    assert await asyncio.gather(packer.weigh(1), packer.weigh(2), packer.weigh(2, each=0.125)) == [3] * 3
+
+
+async def test_a_backlog_of_sized_items_fills_its_batches(packer):
+    sizes = [number % 4 for number in range(400)]
+    results = await asyncio.gather(*map(packer.total, sizes))
+    assert max(total for total, _ in results) <= 10
+    assert sum(1 / count for _, count in results) < 1.5 * sum(sizes) / 8
+
+
+@pytest.mark.parametrize(
+    ("bad", "error"), [(-1, ValueError), (float("nan"), ValueError), ("3", TypeError), (None, TypeError)]
+)
+async def test_an_item_without_a_valid_size_fails_alone(packer, bad, error):
+    before, failed, after = await asyncio.gather(*map(packer.total, [3, bad, 7]), return_exceptions=True)
+    assert type(failed) is error and "size function of Packer.total" in str(failed)
+    assert before[0] in (3, 10) and after[0] in (7, 10)
+    with pytest.raises(error, match="size function"):
+        await Packer().total(bad)
+
+
+async def test_a_size_that_raises_or_a_cancelled_item_leaves_the_others_their_batch(packer):
+    first, cancelled = start(packer.pack("aaaaa")), start(packer.pack("bbbb"))
+    with pytest.raises(TypeError, match="has no len") as caught:
+        await packer.pack(5)
+    assert "size function of the batch method Packer.pack" in describe(caught.value)
+    await cancel(cancelled)
+    await settle(packer)
+    assert await packer.pack("ccccc") == await first == ["aaaaa", "ccccc"]
+
+
+def test_a_size_must_be_a_plain_function():
+    for size in (3, asyncio.sleep):
+        with pytest.raises(TypeError, match="size must be a plain function"):
+            asyncdag.batch(max_size=1, max_wait=0, size=size)

@@ -170,11 +170,16 @@ async def test_a_node_in_the_middle_of_a_graph_moves_without_repeating_the_earli
     async def awaiting(number):
         return await pool.echo.bind(witness.record.bind(key, number))
 
+    def attempt_and(self, value):
+        return asyncdag.current().attempt, value
+
     async def kept(number):
         recorded = witness.record.bind(key, number)
         echoed = pool.echo.bind(recorded)
-        await echoed
-        return [(await echoed)[0], await recorded, await pool.serve.bind(key, echoed), (await echoed)[3]]
+        served = pool.serve.bind(key, echoed)
+        last = witness.run.bind(attempt_and, served)
+        attempt, name = await last
+        return [(await echoed)[0], await recorded, name, attempt + (await echoed)[3]]
 
     function = {"fixed": fixed, "awaiting": awaiting}.get(kind, kept)
     async with asyncdag.compile(function, retries=retries) as graph:
