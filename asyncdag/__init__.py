@@ -35,7 +35,8 @@ execution. A *call* is one run of a method, on a *loop*: an actor's default even
 - Graphs: `compile`, `Graph`, `resolve`, `Return`.
 - The running call's context: `current`, `persist`, `propagate`.
 - Shared state: `open_state`, `current_state`, `when`, `IncrementalIndex`.
-- Monitoring: `enable_prometheus`, `enable_opentelemetry`, and `compiled`, which tells whether the C extensions run.
+- Monitoring: `snapshot`, `enable_prometheus`, `enable_opentelemetry`, and `compiled`, which tells whether the C
+  extensions run.
 - Errors: `Error` and its subclasses. A method's own exception is raised as itself.
 
 **For a reader of the source.** Every module but `pytest_plugin` is private. Each layer imports only those that are
@@ -52,10 +53,12 @@ listed before it, and each package's `__init__.py` explains its model.
 - `_observe`: diagrams, statistics and traces.
 - `_backends`: Ray, and the local backend, which runs actors on threads.
 - `_engine`: the caller's side: executions, attempts and recovery from faults.
+- `_snapshot`: what every actor of a cluster is doing, and which call waits for which.
 - `_pool`: a pool's members, and the choice among them.
 - `_api`: the objects that users hold: actor classes, handles and graphs. Start reading here.
 - `_mesh`, `_state`: meshes, and remote objects.
 - `_session`: `init` and `shutdown`, which create and destroy the state of all the other layers.
+- `_cli`: the `asyncdag` command.
 """
 
 from ._loader import compiled  # isort: skip
@@ -84,6 +87,7 @@ from ._observe.telemetry import enable_opentelemetry
 from ._runtime.context import current, persist
 from ._runtime.propagation import propagate
 from ._session import init, run, shutdown
+from ._snapshot.survey import snapshot
 from ._state.guards import when
 from ._state.index import IncrementalIndex
 from ._state.proxy import current_state, open_state
@@ -126,6 +130,7 @@ __all__ = [
     "run",
     "scatter",
     "shutdown",
+    "snapshot",
     "stop",
     "when",
 ]

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from ._plan.foreign import ForeignGraphs
 from ._plan.specs import ActorSpec
+from ._wire.addresses import Address
 from ._wire.payloads import Payload
 from ._wire.values import ValuePickler
 
@@ -58,6 +59,33 @@ class RemoteCall(NamedTuple):
 
 ConfigureMesh: TypeAlias = Callable[[Sequence[Mapping[str, object]]], ActorConfig]
 """Takes the spawn options of each rank after rank 0, and returns the configuration of rank 0, which spawns them."""
+
+
+class ListedActor(NamedTuple):
+    """What a backend knows of an actor that has not died for good, without asking the actor."""
+
+    id: str
+    class_name: str
+    name: str | None
+    restarts: int
+    node: str | None
+    host: str | None
+    pid: int | None
+    address: Address | None
+    """Where the present incarnation listens, or `None` if it has not said so yet."""
+    lack: str = ""
+    """Why no node has room for the actor, if that is so."""
+
+
+class Cluster(Protocol):
+    """Lists the actors of a cluster, and gives what is needed to dial them. Every `Backend` is one."""
+
+    node: str
+    """The id of the Ray node that this process runs on, or `""` if the process has not joined the cluster."""
+
+    def tls(self, *, server: bool) -> ssl.SSLContext | None: ...
+
+    async def list_actors(self) -> list[ListedActor]: ...
 
 
 class Gone(Exception):
@@ -133,6 +161,10 @@ class ActorRef(abc.ABC):
     def read_note(self, incarnation: str) -> str:
         """Return the text that `leave_note` stored, or an empty string if there is none. This method may block."""
 
+    @abc.abstractmethod
+    def advertise(self, address: Address) -> None:
+        """In the actor itself: store where it listens, for `Backend.list_actors`. This method may block."""
+
     async def why_unplaced(self) -> str:
         """Describe the resources that a mesh is waiting for, or return `""` if the actor is not waiting for any."""
         return ""
@@ -184,6 +216,10 @@ class Backend(ForeignGraphs, abc.ABC):
     @abc.abstractmethod
     async def revive(self, token: bytes) -> ActorRef:
         """Return a weak reference to the actor that a result of `ActorRef.token` stands for."""
+
+    @abc.abstractmethod
+    async def list_actors(self) -> list[ListedActor]:
+        """Return every actor of the cluster that has not died for good, whichever process made it."""
 
     @abc.abstractmethod
     def socket_folder(self) -> str:

@@ -23,6 +23,7 @@ from ._parts import ProcessPart, parts
 from ._plan.foreign import ForeignGraphs
 from ._pool.directory import Directories
 from ._pool.pool import Pools
+from ._snapshot.exchange import answer
 from ._state.state_service import OwnerPort, StateService
 from ._transport import service, settings
 from ._transport.hub import Hubs
@@ -32,6 +33,7 @@ from ._transport.shm.pools import ProcessSegmentPool, SegmentBudget
 from ._wire.addresses import MESH_PORT, OWNER_PORT
 from ._wire.failures import Failure
 from ._wire.values import Picklers
+from ._worker.actor_process import Inspector
 
 T = TypeVar("T")
 
@@ -61,6 +63,7 @@ class Session:
             Inventory: self.inventory,
             SharedState: self._state,
             StateService: self._state,
+            Inspector: answer,
         }
         parts.update(self._parts)
         self._deadlocks = DeadlockWatch(self._hubs)

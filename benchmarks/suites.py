@@ -334,11 +334,32 @@ SERVING = Suite(
     (Bound("rate against the model on full batches", "embed", ("embed", "ceiling"), at_least=0.85),),
 )
 
+TOP = Suite(
+    {
+        "top-none": Row("a record through 2, 64 callers", "watched", (None,), metric="rate"),
+        "top-watching": Row("the same, while `top` watches", "watched", ("watching",), metric="rate"),
+        "top-killed": Row("the same, after `top` was killed", "watched", ("killed",), metric="rate"),
+    },
+    (
+        Bound("rate while `top` watches", "top-watching", ("top-none", US), at_least=0.95),
+        Bound("rate after `top` was killed", "top-killed", ("top-none", US), at_least=0.98),
+    ),
+    rounds=15,
+)
+
+CALLS = Suite(
+    {"calls": Row("`asyncdag calls`, 50 actors, 10,000 calls", "calls_command", (50, 10_000), limit=300)},
+    (Bound("`asyncdag calls` answers", "calls", at_most=2),),
+    rounds=1,
+)
+
 SUITES = {
     "graphs": GRAPHS,
     "awaiting": AWAITING,
     "service": SERVICE,
     "metrics": METRICS,
+    "top": TOP,
+    "calls": CALLS,
     "meshes": MESHES,
     "tensors": TENSORS,
     "scaling": SCALING,

@@ -29,6 +29,7 @@ from .._pool.pool import Pool
 from .._runtime.context import CURRENT
 from .._runtime.edges import Envelope
 from .._runtime.propagation import Propagation
+from .._snapshot.waits import REMOTE_CALLER, remote_caller
 from .._transport import service
 from .._wire.failures import Failure, unsendable
 from .._wire.payloads import Payload, own
@@ -87,7 +88,8 @@ def submit(
     try:
         payload = capture((args, kwargs))
         propagated = parts[Propagation].gather(activity.propagated if activity else ())
-        context = capture((inherited and inherited._replace(breaks_barriers=False), propagated, relay and relay()))
+        inherited = inherited and inherited._replace(breaks_barriers=False)
+        context = capture((inherited, propagated, relay and relay(), remote_caller(activity)))
     except Exception as error:
         raise unsendable(f"An argument of {name}, or a propagated variable,", error) from error
     is_ordered = target.spec.is_synchronous or target.spec.ranks > 0
@@ -117,7 +119,8 @@ class _RelayedExecution(Execution):
         self._context = context
 
     def begin(self, targets: Targets, admit: bool = True) -> bool:
-        inherited, propagated, observed = restore(self._context)
+        inherited, propagated, observed, caller = restore(self._context)
+        REMOTE_CALLER.set(caller)
         with observed() if observed else contextlib.nullcontext():
             admitted = super().begin(targets, admit)
         self.inherited, self.propagated, self.is_plain = inherited, propagated, False

@@ -11,6 +11,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import itertools
+import os
 import secrets
 import shutil
 import sys
@@ -21,13 +22,14 @@ import weakref
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
-from .._interfaces import ActorConfig, ActorRef, Backend, Gone, RemoteCall
+from .._interfaces import ActorConfig, ActorRef, Backend, Gone, ListedActor, RemoteCall
 from .._parts import parts
 from .._plan.foreign import ForeignGraphs
 from .._plan.placeholders import Placeholder
 from .._plan.specs import ActorSpec
 from .._runtime.context import CURRENT
 from .._transport import service
+from .._wire.addresses import Address
 from .._wire.failures import Failure
 from .._wire.names import CachedFunction, has_name
 from .._wire.payloads import Payload, own
@@ -172,6 +174,7 @@ class _Actor:
         self.backend = backend
         self._max_restarts, self.restarts = restarts, 0
         self.notes: dict[str, str] = {}
+        self.address: Address | None = None
         self.submitted: set[concurrent.futures.Future[Payload]] = set()
         """The `.remote()` calls that have not finished."""
         self._waits: set[concurrent.futures.Future[None]] = set()
@@ -227,6 +230,7 @@ class _Actor:
             old.process.sever()
             if restart and self.restarts != self._max_restarts and old.process.failure is None:
                 self.restarts += 1
+                self.address = None
                 self.incarnation = _Incarnation(self)
             else:
                 self.death = reason
@@ -355,6 +359,9 @@ class LocalRef(ActorRef):
     def read_note(self, incarnation: str) -> str:
         return self._actor.notes.get(incarnation, "")
 
+    def advertise(self, address: Address) -> None:
+        self._actor.address = address
+
 
 class LocalBackend(Backend):
     """The backend that runs actors on threads of this process."""
@@ -431,6 +438,14 @@ class LocalBackend(Backend):
         if actor := self._actors.get(token.decode()):
             return LocalRef(actor, is_weak=True)
         raise Gone
+
+    async def list_actors(self) -> list[ListedActor]:
+        with self.lock:
+            names, where = {actor: name for (_, name), actor in self._named.items()}, (self.node, self.ip, os.getpid())
+            return [
+                ListedActor(actor.id, actor.config.spec.name, names.get(actor), actor.restarts, *where, actor.address)
+                for actor in self._actors.values()
+            ]
 
     def is_foreign(self, value: object) -> bool:
         dag = sys.modules.get("ray.dag")

@@ -47,7 +47,11 @@ def one_line(name: str) -> str:
 def loop_name(partition: Partition) -> str:
     if partition.target is None:
         return "Ray's task queue"
-    return "default loop" if partition.group is None else f"group {one_line(partition.group)}"
+    return group_name(partition.group)
+
+
+def group_name(group: str | None) -> str:
+    return "default loop" if group is None else f"group {one_line(group)}"
 
 
 def is_drawn(edge: Edge) -> bool:

@@ -10,7 +10,8 @@ import asyncio
 import concurrent.futures
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from types import FrameType
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import anyio
@@ -26,13 +27,16 @@ from .._worker.actor_loop import ActorLoop
 from .._worker.actor_process import ActorProcess
 from .._worker.bound_node import BoundNode
 from .._worker.call import Call
-from .._worker.node_runner import Join
+from .._worker.node_runner import Join, NodeRunner
 from .stacks import place_in, running_frames, suspended_frames
 
 T = TypeVar("T")
 
 _ITERATION_SECONDS = 0.1
 """How long a probe waits for the loops to finish their current iterations. A blocked loop never does."""
+
+HOLDING = "holding its loop"
+"""The state of a call whose code is running at this moment."""
 
 Probe: TypeAlias = Callable[[ActorLoop, int], Iterable[T]]
 """Reads from one loop, given the id of a graph."""
@@ -46,9 +50,19 @@ class CallSnapshot(NamedTuple):
     attempt_id: int
     node: int
     state: str
-    place: tuple[str, int, str] | None = None
+    place: tuple[str, int, str] | None
     """The file, line and function that the call has reached in the user's code."""
-    rank: int | None = None
+    rank: int | None
+
+
+class Unfinished(NamedTuple):
+    """A call that has not ended, or a node that has only some of its inputs, as its own process sees it."""
+
+    snapshot: CallSnapshot
+    call: Call | None = None
+    activity: Activity | None = None
+    """What runs the method: the call itself, or the batch that it is in."""
+    frames: Sequence[FrameType] = ()
 
 
 async def probe_actor(process: ActorProcess, probe: Probe[T], graph: int) -> list[T]:
@@ -132,37 +146,40 @@ def take_spans(trace: int, loop: ActorLoop, graph: int) -> Iterator[Span]:
 def snapshot_calls(loop: ActorLoop, graph: int) -> Iterator[CallSnapshot]:
     """The probe for `Graph.pending`. Yield each unfinished call, and each node that has only some of its inputs."""
     for partition in list(loop.partitions.values()):
-        for node, runner in partition.runners.items() if partition.graph == graph else ():
-            if runner.node.is_internal:
-                continue
-            batches, rank = _batch_tasks(runner.node), partition.partition.rank
-            port, number = (rank.caller.deployment, rank.number) if rank else (partition.partition.caller_port, None)
-            for attempt_id, call in runner.calls.copy().items():
-                if (task := batches.get(call) or call.task) is not None:
-                    yield CallSnapshot(port, attempt_id, node, *_state_and_place(call, task), number)
-            for attempt_id, join in runner.joins.copy().items():
-                yield CallSnapshot(
-                    port, attempt_id, node, f"waiting for {_missing_inputs(runner.node, join)}", None, number
-                )
+        for runner in partition.runners.values() if partition.graph == graph else ():
+            yield from (one.snapshot for one in unfinished(runner))
 
 
-def _batch_tasks(node: BoundNode) -> dict[Activity, asyncio.Task[None] | None]:
-    """Map each of a node's calls that is in a running batch to that batch's task."""
-    batches = set(node.batcher.running.copy().values()) if node.batcher else ()
-    return {item.call: batch.task for batch in batches for item in batch.items.values()}
+def unfinished(runner: NodeRunner) -> Iterator[Unfinished]:
+    """Yield what a node has not finished, unless the node is one of the library's own."""
+    node = runner.node
+    if node.is_internal:
+        return
+    running = set(node.batcher.running.copy().values()) if node.batcher else ()
+    batches, rank = {item.call: batch for batch in running for item in batch.items.values()}, node.partition.rank
+    port, number = (rank.caller.deployment, rank.number) if rank else (node.partition.caller_port, None)
+    for attempt_id, call in runner.calls.copy().items():
+        activity = batch if (batch := batches.get(call)) and batch.task else call
+        if (task := activity.task) is not None:
+            state, frames = _state_and_frames(call, task)
+            snapshot = CallSnapshot(port, attempt_id, node.plan.id, state, place_in(frames), number)
+            yield Unfinished(snapshot, call, activity, frames)
+    for attempt_id, join in runner.joins.copy().items():
+        state = f"waiting for {_missing_inputs(node, join)}"
+        yield Unfinished(CallSnapshot(port, attempt_id, node.plan.id, state, None, number))
 
 
-def _state_and_place(call: Call, task: asyncio.Task[None]) -> tuple[str, tuple[str, int, str] | None]:
-    """Return the `state` and the `place` of a call's snapshot. `task` is the call's own, or its batch's."""
+def _state_and_frames(call: Call, task: asyncio.Task[None]) -> tuple[str, list[FrameType]]:
+    """Return the state of a call, and the frames of its code. `task` is the call's own, or its batch's."""
     if not call.started:
-        return "waiting for its loop", None
+        return "waiting for its loop", []
     if frames := running_frames(task, call.resources.thread):
-        return "holding its loop", place_in(frames)
+        return HOLDING, frames
     producer, waiting = call.producer, call.waiting
-    place = place_in(list(suspended_frames(producer.generator if producer else task.get_coro())))
+    frames = list(suspended_frames(producer.generator if producer else task.get_coro()))
     if task is not call.task:
-        return "running in a batch", place
-    return f"waiting for {waiting}" if waiting else "running", place
+        return "running in a batch", frames
+    return f"waiting for {waiting}" if waiting else "running", frames
 
 
 def _missing_inputs(node: BoundNode, join: Join) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections import defaultdict
+import textwrap
+from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -176,10 +177,18 @@ class PendingNode:
     """The line that this frame has reached."""
     function: str | None = None
     """The name of this frame's function."""
+    waits_for: tuple[PendingNode, ...] = ()
+    """The calls that this one waits for, on any actor: those that it has made, or the one that it is queued behind."""
+    deadlocked: bool = False
+    """Whether the call is on a cycle of waits through full loops."""
 
     def __str__(self) -> str:
         place = f', at File "{self.file}", line {self.line}, in {self.function}' if self.file else ""
-        return one_line(f"{self.name} ({self.actor}, {self.loop}): {self.state}{place}")
+        mark = "DEADLOCK, " if self.deadlocked else ""
+        lines = [one_line(f"{self.name} ({self.actor}, {self.loop}): {mark}{self.state}{place}")]
+        for text, count in Counter(map(str, self.waits_for)).items():
+            lines.append(textwrap.indent(text if count == 1 else f"{count:,} calls of {text}", "  "))
+        return "\n".join(lines)
 
 
 def pending_node(plan: Plan, call_snapshot: CallSnapshot) -> PendingNode:
@@ -208,7 +217,8 @@ class PendingExecution:
     """The execution's unfinished nodes."""
 
     def __str__(self) -> str:
-        return "\n  ".join([f"Execution {self.execution}: {self.state}", *map(str, self.nodes)])
+        nodes = [textwrap.indent(str(node), "  ") for node in self.nodes]
+        return "\n".join([f"Execution {self.execution}: {self.state}", *nodes])
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,23 +10,29 @@ import gc
 import sys
 from collections.abc import Iterator
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
+from typing import Any
 
 _NOT_THE_USERS = sys.stdlib_module_names | {"asyncdag"}
 _WRAPPERS = ("async_generator_asend", "async_generator_athrow", "anext_awaitable", "coroutine_wrapper")
 """The names of CPython's internal awaitables that wrap a generator or a coroutine."""
 
 
-def running_frames(task: asyncio.Task[None], thread: int) -> list[FrameType]:
+def running_frames(task: asyncio.Task[Any], thread: int) -> list[FrameType]:
     """Return a task's frames, outermost first, if its thread is running the task at this moment. Otherwise `[]`."""
     if asyncio.current_task(task.get_loop()) is not task:
         return []
-    root = getattr(task.get_coro(), "cr_frame", None)
+    root, frames = getattr(task.get_coro(), "cr_frame", None), thread_frames(thread)
+    return frames[frames.index(root) :] if root in frames else []
+
+
+def thread_frames(thread: int) -> list[FrameType]:
+    """Return the frames that a thread is running at this moment, outermost first."""
     frames = []
     frame = sys._current_frames().get(thread)
-    while frame is not None and frame is not root:
+    while frame is not None:
         frames.append(frame)
         frame = frame.f_back
-    return frames[::-1] if frame is not None else []
+    return frames[::-1]
 
 
 def suspended_frames(awaited: object) -> Iterator[FrameType]:
@@ -53,12 +59,12 @@ def place_in(frames: list[FrameType]) -> tuple[str, int, str] | None:
     Frames of asyncdag and the standard library never count. Frames of an installed package count only if the outermost
     remaining frame, which is normally the method's, is in the same package.
     """
-    frames = [frame for frame in frames if _package(frame) not in _NOT_THE_USERS]
+    frames = [frame for frame in frames if package_of(frame) not in _NOT_THE_USERS]
     for frame in reversed(frames):
-        if _package(frame) == _package(frames[0]) or "-packages" not in frame.f_code.co_filename:
+        if package_of(frame) == package_of(frames[0]) or "-packages" not in frame.f_code.co_filename:
             return frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
     return None
 
 
-def _package(frame: FrameType) -> str:
+def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -12,12 +12,13 @@ import contextvars
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from .._engine.deployments.endpoint import Endpoint
 from .._errors import RecoveryFailed
 from .._parts import parts
 from .._runtime.context import Activity, wait_without_slot
+from .._snapshot.ports import CallKey, MakesCalls
 from .._transport import service
 from .._transport.hub import Hub
 from .._transport.link import Link, Receiver
@@ -68,7 +69,7 @@ class Clients(dict[str, "Client"]):
         return client
 
 
-class Client(Receiver):
+class Client(Receiver, MakesCalls):
     """Sends one loop's calls to the state actor of one owner, with flow control and reconnection."""
 
     def __init__(self, hub: Hub, owner: str, clients: Clients) -> None:
@@ -139,6 +140,9 @@ class Client(Receiver):
             raise pending.error()
         assert pending.reply is not None
         return pending.reply
+
+    def awaited_calls(self) -> Iterator[tuple[asyncio.Future[None], CallKey]]:
+        return ((pending.waiter, (self._port, id)) for id, pending in self._pending.copy().items())
 
     def _send(self, link: Link, id: int, message: StateCall) -> None:
         cost = message_cost(message.arguments)

@@ -49,6 +49,7 @@ class Request:
         "sender",
         "task",
         "values",
+        "waiting_since",
     )
 
     values: tuple[tuple[Any, ...], dict[str, Any]]
@@ -80,6 +81,8 @@ class Request:
         self.guard: Guard | None = None
         self.task: asyncio.Task[None] | None = None
         """The task that runs the method, if that is an `async def` and has been started."""
+        self.waiting_since: float | None = None
+        """The `perf_counter` time at which the caller was told that the answer is not coming soon."""
 
     @property
     def waiter_group(self) -> Hashable:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from time import perf_counter
 
 from .._api.actor import Actor
+from .._snapshot.ports import ServedCall, ServesCalls
 from .._transport.hub import Hub, current_hub
 from .._transport.link import Link, Receiver
 from .._wire.addresses import STATE_PORT
@@ -45,7 +47,7 @@ class TaskState(Actor, num_cpus=0, max_restarts=-1):
         yield
 
 
-class Server(Receiver):
+class Server(Receiver, ServesCalls):
     """Handles the messages from callers, the owner and the processes of retriers, and sends the replies."""
 
     def __init__(self, hub: Hub, owner: str) -> None:
@@ -55,6 +57,15 @@ class Server(Receiver):
         self._registry = Registry(hub, owner, self._scopes, self._commits, self)
         self._unanswered: dict[Link, dict[tuple[int, int], Request]] = {}
         """The requests that callers are waiting for, by link and then by `Request.sender`."""
+
+    def served_calls(self) -> Iterator[ServedCall]:
+        for link, requests in self._unanswered.copy().items():
+            for request in list(requests.values()):
+                state, guard = "running", None if request.task else request.guard
+                if guard is not None:
+                    state = "waiting at a barrier" if guard.barrier else "waiting for its guard"
+                code = request.task or (guard and guard.holds)
+                yield ServedCall(request.sender, request.what, state, link.peer, request.waiting_since, code)
 
     # From callers
 
@@ -107,6 +118,7 @@ class Server(Receiver):
     # To callers
 
     def tell_waiting(self, request: Request) -> None:
+        request.waiting_since = perf_counter()
         self._commits.touch(request.scope)
         request.link.send(Waiting(*request.sender))
 

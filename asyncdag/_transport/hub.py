@@ -10,7 +10,9 @@ import asyncio
 import concurrent.futures
 import functools
 import itertools
+import os
 import secrets
+import socket
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -195,7 +197,7 @@ class Hubs:
         hub = self._by_loop.get(id(loop))
         if hub is None or hub.closed:
             self._prune()
-            name = f"{service.PROCESS}/{secrets.token_hex(8)}"
+            name = f"{service.PROCESS}/{secrets.token_hex(8)}/{describe_process()}"
             polls = self._polls and not isinstance(loop, GuestLoop)  # The guest loop's hosts poll for it.
             hub = Hub(loop, name, settings.poll_seconds() if polls else 0.0)
             hub.ports.update(self._common_ports)
@@ -238,6 +240,11 @@ class Hubs:
             hub.closed = True
             for link in hub.links():
                 link.disown()
+
+
+def describe_process() -> str:
+    """Name this process for people. Each hub's name, and so each `Link.peer`, ends with a slash and this text."""
+    return f"process {os.getpid()} on {socket.gethostname()}"
 
 
 def current_hub() -> Hub:

@@ -1,7 +1,7 @@
 """`Listener`, which accepts connections to an actor.
 
 Accepting and handshakes run on the service loop. Each authenticated connection is then handed to the hub of the loop
-that the dialler asked for.
+that the dialler asked for. A dialler that asks for `INSPECTION` is served on the service loop, and gets no link.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import os
 import random
 import secrets
 import socket
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable
 
 import anyio
 import anyio.abc
@@ -28,28 +28,33 @@ from . import service, settings
 from .hub import Hub
 from .sockets.connection import Connection, admit
 
+INSPECTION = ""
+"""What a dialler gives in place of a concurrency group, to ask what the actor is doing. No group has this name."""
+
 _MAX_HANDSHAKES = 256
 """How many unauthenticated connections may be open at once."""
+_INSPECTION_SECONDS = 60.0
+"""How long an inspection may take, so that a dialler which has stopped reading holds nothing for good."""
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 class Listener:
     """An actor's two listening sockets: a Unix socket for its own machine, and a TCP socket for others."""
 
-    def __init__(self) -> None:
+    def __init__(self, inspect: Callable[[Connection], Awaitable[None]]) -> None:
+        """`inspect` serves an authenticated connection that has asked for `INSPECTION`."""
         self.open = False
+        self.hubs: dict[str | None, Hub] = {}
+        """The hub of each concurrency group, with the default loop's under `None`, once the actor takes calls."""
+        self._inspect = inspect
         self._sockets: list[socket.socket] = []
         self._path = ""
         self._serving: concurrent.futures.Future[None] | None = None
         self._handshakes: dict[anyio.CancelScope, None] = {}
         """The cancel scopes of the handshakes in progress, oldest first."""
 
-    def start(self, incarnation: str, actor: bytes, hubs: Mapping[str | None, Hub]) -> Address:
-        """Begin to listen, and return the address to dial, which includes a new secret.
-
-        `actor` is the actor's `ActorRef.token`. `hubs` has the hub of each concurrency group, with the default loop's
-        under `None`.
-        """
+    def start(self, incarnation: str) -> Address:
+        """Begin to listen, and return the address to dial, which includes a new secret."""
         backend = parts[Backend]
         folder = backend.socket_folder()
         os.makedirs(folder, mode=0o700, exist_ok=True)
@@ -62,33 +67,31 @@ class Listener:
         unix.listen(socket.SOMAXCONN)
         secret = secrets.token_bytes(32)
         self.open = True
-        self._serving = service.start(self._serve(secret, hubs))
+        self._serving = service.start(self._serve(secret))
         bound, port = tcp.getsockname()[:2]
         translated = ipaddress.ip_address(bound).is_unspecified
-        return Address(incarnation, backend.node, os.getpid(), self._path, backend.ip, port, secret, actor, translated)
+        return Address(incarnation, backend.node, os.getpid(), self._path, backend.ip, port, secret, b"", translated)
 
-    async def _serve(self, secret: bytes, hubs: Mapping[str | None, Hub]) -> None:
+    async def _serve(self, secret: bytes) -> None:
         try:
             async with anyio.create_task_group() as tasks:
                 for listening in self._sockets:
-                    tasks.start_soon(self._accept, listening, tasks, secret, hubs)
+                    tasks.start_soon(self._accept, listening, tasks, secret)
         finally:
             for listening in self._sockets:
                 listening.close()
 
-    async def _accept(
-        self, listening: socket.socket, tasks: anyio.abc.TaskGroup, secret: bytes, hubs: Mapping[str | None, Hub]
-    ) -> None:
+    async def _accept(self, listening: socket.socket, tasks: anyio.abc.TaskGroup, secret: bytes) -> None:
         listening.setblocking(False)
         while self.open:
             await anyio.wait_readable(listening)
             try:
-                tasks.start_soon(self._admit, Connection(listening.accept()[0]), secret, hubs)
+                tasks.start_soon(self._admit, Connection(listening.accept()[0]), secret)
             except OSError as error:
                 if error.errno in (errno.EMFILE, errno.ENFILE):
                     await anyio.sleep(0.1)  # Poll, because no event tells when a file descriptor is free.
 
-    async def _admit(self, connection: Connection, secret: bytes, hubs: Mapping[str | None, Hub]) -> None:
+    async def _admit(self, connection: Connection, secret: bytes) -> None:
         """Run the handshake, and hand the connection to its hub. Close the connection if that fails or times out."""
         if len(self._handshakes) >= _MAX_HANDSHAKES:
             # Evict the oldest handshake, so that silent peers can neither use up the file descriptors nor lock honest
@@ -100,9 +103,12 @@ class Listener:
             self._handshakes[scope] = None
             try:
                 await connection.secure(parts[Backend].tls(server=True), server=True)
-                hub = hubs[await admit(connection, secret, hubs)]
-                if self.open:
-                    hub.accept(connection)
+                group = await admit(connection, secret, [INSPECTION, *self.hubs])
+                if group == INSPECTION:
+                    scope.deadline += _INSPECTION_SECONDS
+                    await self._inspect(connection)
+                elif self.open:
+                    self.hubs[group].accept(connection)
             finally:
                 self._handshakes.pop(scope, None)
                 connection.close_unless_handed_off()

@@ -18,7 +18,7 @@ have been bound. It then becomes a *held value*, which an internal *recall node*
 The actor and its loops:
 
 - `actor_process`, `actor_loop`: starting, lifespans, installing partitions, and stopping.
-- `blocked_loops`: the warning about a method that blocks the default loop.
+- `blocked_loops`, `full_loops`: the warnings about a method that blocks the default loop, and a loop that stays full.
 - `sequencer`, `arguments`: the order of `.remote()` calls, and the references among their arguments.
 
 Running a partition:

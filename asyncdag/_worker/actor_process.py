@@ -13,8 +13,9 @@ import functools
 import logging
 import os
 import secrets
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from .._interfaces import ActorConfig, ActorRef
 from .._parts import ProcessPart, parts
@@ -27,6 +28,7 @@ from .._runtime.resources import ActorIdentity, LoopResources
 from .._transport import service
 from .._transport.hub import current_hub
 from .._transport.listener import Listener
+from .._transport.sockets.connection import Connection
 from .._transport.sockets.socket_link import SocketLink
 from .._weak import WeakTable
 from .._wire.addresses import LOOP_PORT, Address, LoopAddress
@@ -34,6 +36,7 @@ from .._wire.failures import Failure
 from .._wire.values import restore
 from .actor_loop import ActorLoop
 from .blocked_loops import BlockedLoopMonitor
+from .full_loops import FullLoopMonitor
 
 FAREWELL_SECONDS = 1.0
 """How long a stopped actor delays its exit, so that its answers to `locate` and `drain` can reach their callers."""
@@ -43,12 +46,18 @@ _call_finalizer = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_CallFinal
 logger = logging.getLogger("asyncdag")
 
 
+class Inspector(Protocol):
+    """Tells other processes what this process's actors are doing. The session registers the one in `_snapshot`."""
+
+    async def __call__(self, process: ActorProcess, connection: Connection) -> None: ...
+
+
 class ActorProcess:
     """One incarnation of an actor: the user's object, its loops, and the listener that accepts links to them.
 
     The backend calls `construct`, and then calls `adopt` on each loop, which starts that loop's lifespan. A supervisor
-    on the service loop starts listening once every lifespan has yielded, and later coordinates the stop. The loops run
-    on different threads, so they signal each other with `concurrent.futures.Future`.
+    on the service loop accepts links once every lifespan has yielded, and later coordinates the stop. The loops run on
+    different threads, so they signal each other with `concurrent.futures.Future`.
     """
 
     def __init__(self, config: ActorConfig, ref: ActorRef, exit: Callable[[], None]) -> None:
@@ -56,7 +65,9 @@ class ActorProcess:
         self.ref = ref
         self.incarnation = secrets.token_hex(12)
         self.pid = os.getpid()
-        self.listener = Listener()
+        self.listener = Listener(self._inspect)
+        self.constructing_thread: int | None = None
+        """The thread that is running the user's `__init__`, until that has ended."""
         self._partitions: dict[Callable[[], bool], int] = {}
         self.loops: dict[str | None, ActorLoop] = {}
         self.itself: object = None
@@ -73,7 +84,7 @@ class ActorProcess:
         self._instance: Any = None
         self._context = contextvars.Context()
         self._address: concurrent.futures.Future[Address | None] = concurrent.futures.Future()
-        """Resolves to the address once the actor listens, or to `None` if it never will."""
+        """Resolves to the address once the actor accepts links, or to `None` if it never will."""
         self._adopted = {group: concurrent.futures.Future[ActorLoop]() for group in self.spec.limits}
         self._lifespan_tasks: dict[str | None, asyncio.Task[None]] = {}
         self._ended = {group: concurrent.futures.Future[None]() for group in self.spec.limits}
@@ -83,6 +94,10 @@ class ActorProcess:
     def construct(self) -> None:
         """Run the user's `__init__`. Call this on the default loop's thread, and then call `adopt` on each loop."""
         try:
+            # Listen first, so that an `__init__` or a lifespan that hangs can be inspected.
+            self._listening_at = self.listener.start(self.incarnation)
+            self.ref.advertise(self._listening_at)
+            self.constructing_thread = threading.get_ident()
             self._instance = self._context.run(self._instantiate)
             if self.spec.ranks:
                 self.rank = self._instance
@@ -90,7 +105,12 @@ class ActorProcess:
             parts[_Processes][id(self._instance)] = self
         except BaseException as error:
             self._fail(error, "__init__")
+        self.constructing_thread = None
         self._supervisor = service.start(self._supervise())
+
+    async def _inspect(self, connection: Connection) -> None:
+        if inspector := parts.get(Inspector):
+            await inspector(self, connection)
 
     def _instantiate(self) -> object:
         cls, args, kwargs = restore(self._config.recipe)
@@ -174,16 +194,17 @@ class ActorProcess:
             service.resolve(loop.entered, None)
 
     async def _supervise(self) -> None:
-        """On the service loop: listen once all the lifespans have yielded, and stop all the loops when asked to."""
+        """On the service loop: accept links once all the lifespans have yielded, and stop the loops when asked to."""
         loops = [await service.wait(adopted) for adopted in self._adopted.values()]
-        monitor = BlockedLoopMonitor(self.loops[None].resources)
+        monitors: list[Callable[[], None]] = [*map(FullLoopMonitor, loops)]
+        if self.rank is None:  # A rank of a mesh is expected to block, in its collectives.
+            monitors.append(BlockedLoopMonitor(self.loops[None].resources))
         try:
             for loop in loops:
                 await service.wait(loop.entered)
-            self._listen()
+            self._accept_links()
             service.resolve(self._address, None)
-            if self.rank is None:  # A rank of a mesh is expected to block, in its collectives.
-                service.tickers().add(monitor)
+            service.tickers().update(monitors)
             fenced = await service.wait(self._stopping)
             for loop in loops:
                 service.post(loop.resources.loop, loop.begin_stopping, fenced)
@@ -192,22 +213,22 @@ class ActorProcess:
             for ended in self._ended.values():
                 await service.wait(ended)
         finally:
-            service.tickers().discard(monitor)
+            service.tickers().difference_update(monitors)
             self.listener.close()
             service.resolve(self._address, None)
             service.resolve(self.stopped, None)
 
-    def _listen(self) -> None:
+    def _accept_links(self) -> None:
         if self.failure is not None:
             return
         try:
-            hubs = {group: loop.resources.hub for group, loop in self.loops.items()}
-            address = self.listener.start(self.incarnation, self.ref.token(), hubs)
+            address = self._listening_at._replace(actor=self.ref.token())
         except Exception as error:
             self._fail(error, "__init__")
             return
         for group, loop in self.loops.items():
-            loop.resources.address = LoopAddress.pack(address._replace(actor=b""), group)
+            loop.resources.address = LoopAddress.pack(self._listening_at, group)
+            self.listener.hubs[group] = loop.resources.hub
         self._address.set_result(address)
 
     def _links(self) -> list[SocketLink]:

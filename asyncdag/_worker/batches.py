@@ -429,6 +429,10 @@ class Batchers:
         table, key = self._by_method, hidden or name
         return table.get(key) or table.setdefault(key, Batcher(self._resources, name, batching, hidden))
 
+    def running(self) -> set[Batch]:
+        """Return the batches that are running. Any thread may call this."""
+        return {batch for one in list(self._by_method.values()) for batch in one.running.copy().values()}
+
     def serving(self) -> set[asyncio.Task[object] | None]:
         """Return the tasks that are gathering items, or are running a batch for which some item still waits."""
         batchers = list(self._by_method.values())

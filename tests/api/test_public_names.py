@@ -6,7 +6,7 @@ NAMES = """
     Actor ActorDiedError BrokenStateError CompileError Error Graph GraphClosedError IncrementalIndex LinkLostError
     OverloadedError RecoveryFailed Return batch compile compiled current current_state empty enable_opentelemetry
     get_actor init kill method enable_prometheus open_state persist pool propagate replicas resolve run shutdown stop
-    when current_mesh mesh scatter
+    when current_mesh mesh scatter snapshot
 """
 
 

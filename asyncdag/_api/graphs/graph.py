@@ -345,7 +345,8 @@ class Graph(Generic[P, R_co]):
 
         Returns:
             A printable sequence of the executions, oldest first. Each has `execution`, `state` and `nodes`. Each node
-            has `name`, `actor`, `loop` and `state`, and the `file`, `line` and `function` where your code is.
+            has `name`, `actor`, `loop` and `state`, and the `file`, `line` and `function` where your code is. Its
+            `waits_for` has the calls that it waits for, across actors, and `deadlocked` marks a cycle of such waits.
 
         Raises:
             GraphClosedError: The graph is closed.

@@ -21,6 +21,7 @@ from ..._observe.probes import CallSnapshot, Probe
 from ..._observe.reports import Pending, PendingExecution, PendingNode, Statistics
 from ..._parts import parts
 from ..._plan.ranks import rank_name
+from ..._snapshot.chains import Chains
 from ..._transport import service
 from ..._transport.hub import Hubs
 from ..._wire.addresses import CALLER_LOOP_PORT
@@ -116,6 +117,8 @@ async def pending(executor: Executor, targets: Targets) -> Pending:
     call_snapshots: dict[tuple[int, int], list[CallSnapshot]] = defaultdict(list)
     for call_snapshot in sorted(await survey.run(), key=lambda call_snapshot: call_snapshot.node):
         call_snapshots[call_snapshot.deployment, call_snapshot.attempt_id].append(call_snapshot)
+    chains = await Chains.beneath([one for some in call_snapshots.values() for one in some])
+    executor.check_open()
     # These three go by execution number. An execution lingers if an attempt is over but some of its nodes still run.
     in_flight: dict[int, list[PendingNode]] = defaultdict(list)
     lingering: dict[int, list[PendingNode]] = defaultdict(list)
@@ -123,7 +126,7 @@ async def pending(executor: Executor, targets: Targets) -> Pending:
     for member in executor.members():
         for deployment in member.deployments():
             for attempt_id, attempt in deployment.attempts.by_id.copy().items():
-                seen = [reports.pending_node(member.plan, one) for one in call_snapshots[deployment.port, attempt_id]]
+                seen = [chains.pending_node(member.plan, one) for one in call_snapshots[deployment.port, attempt_id]]
                 if seen or not attempt.concluded:
                     (lingering if attempt.concluded else in_flight)[attempt.execution] += seen
             waiting = deployment.caller.queue.attempts()

@@ -11,6 +11,7 @@ a task. The *GCS* is Ray's central store of cluster metadata.
 Actors and the cluster:
 
 - `backend.py`, `actor_ref.py` and `shell.py` define `RayBackend`, `RayRef` and `Shell`.
+- `cluster.py` lists the actors of all jobs and says why one has no room. `discovery.py` finds a Ray to list them in.
 - `group_loops.py` repairs a race in how Ray starts the loops of concurrency groups.
 - `deaths.py` interprets the errors that report an actor's death. `placement.py` manages meshes' placement groups.
 - `embedded.py` starts a private Ray, and `reaper.py` ends its leftover processes. `output.py` waits at shutdown for

@@ -18,7 +18,8 @@ from ..._interfaces import ActorRef, Gone, RemoteCall
 from ..._parts import ProcessPart, parts
 from ..._plan.specs import ActorSpec
 from ..._transport import service
-from . import private
+from ..._wire.addresses import Address
+from . import cluster, private
 from .callers import Caller, CallPosition
 from .connections import RayConnection, connection
 from .deaths import DEATH_ERRORS, raise_when_group_removed, reason
@@ -70,6 +71,7 @@ async def _call_through_restarts(handle: ActorHandle, call: Callable[..., ray.Ob
             answer.cancel()
             del answer  # Break a reference cycle: the future may hold an exception whose traceback holds this frame.
         while private.is_restarting(handle):
+            parts[cluster.RoomWatch].follow(private.actor_id(handle))
             await asyncio.sleep(_RESTART_POLL_SECONDS)
 
 
@@ -187,6 +189,7 @@ class RayRef(ActorRef):
             ray.kill(self._handle, no_restart=not restart)
             if not restart:
                 parts[Reservations].release(self.id)
+                cluster.withdraw_address(self.id)
 
     def leave_note(self, incarnation: str, text: str) -> None:
         private.put_for_job(f"note {self.id} {incarnation}", text.encode(errors="backslashreplace"), self.id)
@@ -194,6 +197,9 @@ class RayRef(ActorRef):
     def read_note(self, incarnation: str) -> str:
         connected = connection() == self._connection
         return ((connected and private.get_for_job(f"note {self.id} {incarnation}", self.id)) or b"").decode()
+
+    def advertise(self, address: Address) -> None:
+        cluster.store_address(self.id, address)
 
     async def why_unplaced(self) -> str:
         group = await private.placement_group(self._handle) if connection() == self._connection else None

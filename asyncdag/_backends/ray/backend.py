@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import os
 import ssl
@@ -18,13 +17,14 @@ from ray.exceptions import AsyncioActorExit, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..._errors import Error
-from ..._interfaces import ActorConfig, Backend, ConfigureMesh, Gone
+from ..._interfaces import ActorConfig, Backend, ConfigureMesh, Gone, ListedActor
 from ..._parts import parts
 from ..._plan.placeholders import Placeholder
 from ..._transport import service
 from ..._wire.payloads import BufferPayload, Payload, size_of
 from . import child_processes, dags, output, placement, private
 from .actor_ref import CONTROL_GROUP, RayRef
+from .cluster import RayCluster, RoomWatch
 from .connections import connection
 from .embedded import EmbeddedRay
 from .forks import ForkHooks
@@ -74,6 +74,7 @@ class RayBackend(Backend):
         self.ip = ray.util.get_node_ip_address()
         self.transient = private.in_worker() and ray.get_runtime_context().get_actor_id() is None
         self._connection = connection()
+        self._cluster = RayCluster(private.Gcs.joined())
         parts[SourceSharing].join()
         if private.in_worker():
             child_processes.share_main_module()
@@ -134,6 +135,8 @@ class RayBackend(Backend):
         config = config._replace(references=dict.fromkeys(config.references))
         prepare = EarlySetUp(self._prepare, config.settings) if references else self._prepare
         ref = RayRef(shell_class(config.spec).options(**options).remote(prepare, config, *references))
+        if not (ref.is_weak or config.spec.ranks):  # `placement.watch` follows a mesh.
+            parts[RoomWatch].follow(ref.id)
         if keep and not ref.is_weak:
             ref.recipe = config.recipe, references
             if options.get("lifetime") == "detached":
@@ -173,6 +176,9 @@ class RayBackend(Backend):
             raise Gone("Ray has been shut down")
         return RayRef(ray.cloudpickle.loads(token))
 
+    async def list_actors(self) -> list[ListedActor]:
+        return await self._cluster.list_actors()
+
     def socket_folder(self) -> str:
         # The one-letter name keeps our socket paths no longer than Ray's own, which Ray has checked against the
         # system's limit.
@@ -186,9 +192,7 @@ class RayBackend(Backend):
         return {"memory": 1, "scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=True)}
 
     def tls(self, *, server: bool) -> ssl.SSLContext | None:
-        if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
-            return None
-        return _tls(server, *(os.environ[f"RAY_TLS_{name}"] for name in ("SERVER_CERT", "SERVER_KEY", "CA_CERT")))
+        return self._cluster.tls(server=server)
 
     async def is_running(self, node: str, pid: int) -> bool:
         if node == self.node:
@@ -211,18 +215,6 @@ class RayBackend(Backend):
         self, node: object, inputs: Placeholder[Any] | None, resolve: Callable[[object], Placeholder[Any]]
     ) -> object:
         return dags.adopt(node, inputs, resolve)
-
-
-@functools.cache
-def _tls(server: bool, certificate: str, key: str, authority: str) -> ssl.SSLContext:
-    """Return a context for mutual TLS that uses Ray's own certificates."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
-    # The certificate only shows that the peer belongs to the Ray cluster. The actor's secret proves which peer it is.
-    context.check_hostname = False
-    context.verify_mode = ssl.CERT_REQUIRED
-    context.load_cert_chain(certificate, key)
-    context.load_verify_locations(authority)
-    return context
 
 
 def _is_running(pid: int) -> bool:

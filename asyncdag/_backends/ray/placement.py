@@ -40,6 +40,9 @@ _NAME_PREFIX = "asyncdag-mesh-"
 _PRECISION = 10_000
 """Ray counts resources in fixed point, with this many units to 1."""
 
+SEE_ACTORS = "To see the actors that have room and those that wait, run `asyncdag actors`."
+"""The end of each warning about an actor that has no room."""
+
 logger = logging.getLogger("asyncdag")
 
 
@@ -105,8 +108,8 @@ def share(group: PlacementGroup, options: Mapping[str, Any], size: int) -> list[
     indices = [index for taken in range(size) for index in capacity if capacity[index] > taken][:size]
     if len(indices) < size:
         raise ValueError(
-            f"The mesh has {size} ranks, of {_describe(need) or 'no resources'} each, but from bundle {first} on its "
-            f"placement group has room for {len(indices)}: {bundles}. Reserve more, or ask for less."
+            f"The mesh has {size} ranks, of {describe_resources(need) or 'no resources'} each, but from bundle {first} "
+            f"on its placement group has room for {len(indices)}: {bundles}. Reserve more, or ask for less."
         )
     captures = given.placement_group_capture_child_tasks
     return _rank_options(options, [PlacementGroupSchedulingStrategy(group, i, captures) for i in sorted(indices)])
@@ -149,7 +152,7 @@ async def _watch(group: PlacementGroup, actor: str, name: str, connected: Callab
         if time.monotonic() - checked > _WARN_SECONDS:
             checked, before, need = time.monotonic(), need, await service.blocking(describe_need, group)
             if need and not before:
-                logger.warning("The mesh of %s is waiting for room: %s.", name, need)
+                logger.warning("The mesh of %s is waiting for room: %s. %s", name, need, SEE_ACTORS)
         await asyncio.sleep(_POLL_SECONDS)
     await _wait_for_exit(actor, connected)
     if connected():
@@ -202,16 +205,20 @@ _keeper_class = ray.remote(num_cpus=0, lifetime="detached", max_restarts=-1, sch
 
 def describe_need(group: PlacementGroup) -> str:
     """Describe the resources that a group is waiting for, or return `""` if it is not waiting. This may block."""
-    table = ray.util.placement_group_table(group) if ray.is_initialized() else {}
+    return need_in(ray.util.placement_group_table(group) if ray.is_initialized() else {})
+
+
+def need_in(table: Mapping[str, Any]) -> str:
+    """Like `describe_need`, given Ray's record of the group."""
     if table.get("state") not in ("PENDING", "RESCHEDULING"):
         return ""
     bundles, strategy = list(table["bundles"].values()), table["strategy"]
     if table["name"].startswith(_NAME_PREFIX):
-        need = f"{len(bundles)} ranks, of {_describe(bundles[0])} each"
+        need = f"{len(bundles)} ranks, of {describe_resources(bundles[0])} each"
     else:
         need = f"placement group, of the bundles {bundles}"
     return f"the cluster cannot place its {need}, with strategy {strategy}"
 
 
-def _describe(resources: Mapping[str, float]) -> str:
+def describe_resources(resources: Mapping[str, float]) -> str:
     return " and ".join(f"{amount:g} {name}" for name, amount in resources.items())

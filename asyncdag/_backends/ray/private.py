@@ -18,16 +18,20 @@ import secrets
 import signal
 import threading
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias, cast
 
 import ray
-from ray._private import node, ray_constants, ray_logging, state, worker
+from ray._private import node, ray_constants, ray_logging, services, state, worker
+from ray._private.authentication import authentication_token_setup
 from ray.actor import ActorHandle
 from ray.cloudpickle import cloudpickle
 from ray.core.generated import gcs_pb2
 from ray.dag import DAGNode
 from ray.util.placement_group import PlacementGroup
+
+ActorTableData: TypeAlias = gcs_pb2.ActorTableData
+"""The GCS's record of an actor."""
 
 _CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # Despite its name, it works on Linux too.
 _FUNCTIONS = ray_constants.KV_NAMESPACE_FUNCTION_TABLE
@@ -158,10 +162,78 @@ def get_for_job(name: str, actor: str | None = None) -> bytes | None:
     return value
 
 
+def delete_for_job(name: str, actor: str, seconds: float) -> None:
+    """Delete a value that `put_for_job` stored. Raise `RayError` if the GCS has not answered after `seconds`."""
+    worker.global_worker.gcs_client.internal_kv_del(_job_key(name, actor), False, _FUNCTIONS, seconds)
+
+
 def _job_key(name: str, actor: str | None) -> bytes:
     job = worker.global_worker.current_job_id if actor is None else ray.ActorID.from_hex(actor).job_id
     # Ray deletes keys with this prefix when it cleans up the job. Any other key would last as long as the cluster.
     return f"RemoteFunction:{job.hex()}:asyncdag:{name}".encode()
+
+
+def local_addresses() -> list[str]:
+    """Return the GCS address of each Ray that has a node on this machine, as the raylets' command lines give it."""
+    services.find_gcs_addresses.cache_clear()
+    return sorted(services.find_gcs_addresses())
+
+
+class Gcs:
+    """Reads a cluster's records. The process need not have joined the cluster, and does not join it."""
+
+    SECONDS = 10
+    """The limit on a request. Ray ends a process whose request without a limit has found no GCS for a minute."""
+
+    def __init__(self, client: Any, tables: state.GlobalState) -> None:
+        self._client = client
+        self._tables = tables
+
+    @classmethod
+    def joined(cls) -> Gcs:
+        """Return a reader for the cluster that `ray.init` has joined."""
+        return cls(worker.global_worker.gcs_client, state.state)
+
+    @classmethod
+    def connect(cls, address: str) -> Gcs:
+        """Connect with this user's token. This method blocks, and raises `AuthenticationError` if Ray refuses."""
+        # Without this check, a missing token would abort the process.
+        authentication_token_setup.ensure_token_if_auth_enabled(create_token_if_missing=False)
+        client, tables = ray._raylet.GcsClient(address=address), state.GlobalState()
+        tables._initialize_global_state(
+            ray._raylet.GcsClientOptions.create(address, client.cluster_id.hex(), False, False)
+        )
+        return cls(client, tables)
+
+    async def live_actors(self, actor: str | None) -> list[gcs_pb2.ActorTableData]:
+        """Return the record of each actor that is not dead, or only that of the actor with the given id."""
+        # Ask by state, because the GCS also remembers up to 100,000 dead actors. If an actor moves on between two
+        # answers, the later answer replaces the earlier.
+        records, id = {}, actor and ray.ActorID.from_hex(actor)
+        for name in ("DEPENDENCIES_UNREADY", "PENDING_CREATION", "RESTARTING", "ALIVE"):
+            asked = self._client.async_get_all_actor_info(id, actor_state_name=name, timeout=self.SECONDS)
+            records.update(await asyncio.shield(asked))
+        return list(records.values())
+
+    async def values(self, names: Iterable[tuple[str, str]]) -> list[bytes | None]:
+        """Return what `put_for_job` has stored, for each pair of its arguments `name` and `actor`."""
+        keys = [_job_key(name, actor) for name, actor in names]
+        found = await asyncio.shield(self._client.async_internal_kv_multi_get(keys, _FUNCTIONS, self.SECONDS))
+        return [found.get(key) for key in keys]
+
+    def resources(self) -> tuple[list[dict[str, float]], list[dict[str, float]]]:
+        """Return the total resources of each node, and the free resources of each. This method blocks."""
+        total, free = self._tables.total_resources_per_node(), self._tables.available_resources_per_node()
+        return list(total.values()), list(free.values())
+
+    def placement_group(self, id: bytes) -> dict[str, Any]:
+        """Return what `ray.util.placement_group_table` would. This method blocks."""
+        return dict(self._tables.placement_group_table(ray.PlacementGroupID(id)))
+
+
+def waits_for_arguments(record: gcs_pb2.ActorTableData) -> bool:
+    """Return whether Ray is not placing an actor yet, because a reference among its arguments has no value."""
+    return bool(record.state == gcs_pb2.ActorTableData.DEPENDENCIES_UNREADY)
 
 
 def group_loop(group: str) -> asyncio.AbstractEventLoop:

@@ -24,7 +24,7 @@ from ..._transport import service
 from ..._wire.payloads import Payload, own
 from ..._worker.actor_process import ActorProcess
 from ..._worker.arguments import with_values
-from . import private
+from . import cluster, private
 from .actor_ref import CONTROL_GROUP, ControlCalls, RayRef
 from .callers import Callers, CallPosition
 from .group_loops import run_forgotten_loops
@@ -66,6 +66,10 @@ class Shell:
     def __repr__(self) -> str:
         """Return the prefix that Ray puts on each line that the actor prints. Ray reads it after `__init__`."""
         return self._label or type(self).__name__
+
+    def __ray_shutdown__(self) -> None:
+        """Ray calls this as the actor exits in an orderly way."""
+        cluster.withdraw_address(self._process.ref.id)
 
     def _check_loops(self) -> None:
         """End the process if one of the actor's loops has stopped unexpectedly.
@@ -207,7 +211,7 @@ def _shell_class(pickled: bytes) -> ray.actor.ActorClass:
     async def describe(self: Shell, asyncdag_spec: bytes = pickled) -> bytes:
         return asyncdag_spec
 
-    cls = type(spec.name, (Shell,), {"describe": describe, "__module__": "asyncdag.actors"})
+    cls = type(spec.name, (Shell,), {"describe": describe, "__module__": cluster.SHELL_MODULE})
     return ray.remote(concurrency_groups=dict.fromkeys(_groups(spec), _NO_LIMIT), max_concurrency=_NO_LIMIT)(cls)
 
 

@@ -13,15 +13,16 @@ AnyFuture: TypeAlias = asyncio.Future[Any]
 
 
 class Tasks:
-    """A snapshot of the running loop's waiting tasks, which is valid until any other task or callback runs."""
+    """A snapshot of a loop's waiting tasks, which is valid until any other task or callback runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        """Look at `loop`, which may be another thread's, or else at the running loop."""
         self.started_by: dict[Activity, list[AnyFuture]] = defaultdict(list)
         """For each call or batch, the tasks that are waiting: its own task, and those that its code has started."""
         self._groups: dict[AnyFuture | None, set[AnyFuture]] = {}
         """The tasks of each `TaskGroup` that is in `__aexit__`, by the future on which the group's parent task
         waits."""
-        tasks = asyncio.all_tasks()
+        tasks = asyncio.all_tasks(loop)
         # Python 3.11 does not expose a task's context, but the callback that will wake the task has it.
         for future in {*tasks, *map(awaited_by, tasks)}:
             for callback, context in getattr(future, "_callbacks", None) or ():

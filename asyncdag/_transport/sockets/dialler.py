@@ -10,7 +10,7 @@ from typing import Protocol
 
 import anyio
 
-from ..._interfaces import Backend, Gone
+from ..._interfaces import Backend, Cluster, Gone
 from ..._parts import parts
 from ..._wire.addresses import Address
 from ..._wire.handshake import TIME_LIMIT
@@ -74,9 +74,9 @@ async def probe(address: Address, thorough: bool) -> Health:
     return Health.SILENT
 
 
-def _socket_address(address: Address) -> tuple[socket.AddressFamily, str | tuple[str, int]]:
+def _socket_address(address: Address, cluster: Cluster) -> tuple[socket.AddressFamily, str | tuple[str, int]]:
     """Return the socket family and address to dial: the actor's Unix socket if it is usable, and otherwise TCP."""
-    near = address.node == parts[Backend].node
+    near = address.node == cluster.node
     # Even on the same machine, the socket file may belong to another user or container, or a cleaner of temporary files
     # may have removed it.
     if near and os.access(address.path, os.W_OK):
@@ -86,9 +86,13 @@ def _socket_address(address: Address) -> tuple[socket.AddressFamily, str | tuple
     return family, (loopback if near and address.translated else address.host, address.port)
 
 
-async def dial_once(address: Address, group: str | None, name: str) -> Connection:
-    """Connect and run the handshake, with no retry and no timeout. Raise `OSError` if either fails."""
-    family, place = _socket_address(address)
+async def dial_once(address: Address, group: str | None, name: str, cluster: Cluster | None = None) -> Connection:
+    """Connect and run the handshake, with no retry and no timeout. Raise `OSError` if either fails.
+
+    A process that has no session passes the `cluster` that it is looking at.
+    """
+    cluster = cluster or parts[Backend]
+    family, place = _socket_address(address, cluster)
     connection = Connection(socket.socket(family))
     try:
         code = connection.socket.connect_ex(place)
@@ -97,7 +101,7 @@ async def dial_once(address: Address, group: str | None, name: str) -> Connectio
             code = connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if code:
             raise OSError(code, os.strerror(code))
-        await connection.secure(parts[Backend].tls(server=False), server=False)
+        await connection.secure(cluster.tls(server=False), server=False)
         await greet(connection, address.secret, group, name)
     except BaseException:
         connection.close()
@@ -115,7 +119,7 @@ async def dial(address: Address, group: str | None, name: str) -> Connection:
     deadline = anyio.current_time() + settings.silence_seconds()
     pause, strikes = _PAUSE_SECONDS, 0
     while True:
-        _, place = _socket_address(address)
+        _, place = _socket_address(address, parts[Backend])
         tried = place if isinstance(place, str) else f"{place[0]}, port {place[1]}"
         try:
             with anyio.fail_after(min(TIME_LIMIT, settings.silence_seconds())):

@@ -1,0 +1,14 @@
+"""The `asyncdag` command, which shows a running cluster from another terminal.
+
+Each subcommand is a module with a function `add_parser(subparsers)`, and has a line in `main.SUBCOMMANDS`. That
+function sets the default `run` to a function that takes the parsed arguments. `run` may be a coroutine function. To
+fail with a message of one line, it raises `asyncdag.Error`. No module here imports Ray, which is loaded only once a
+subcommand looks for a cluster.
+
+Modules:
+
+    main                parses the arguments, runs the subcommand, and sets the exit status
+    output              prints tables, lines and JSON, and escapes users' text
+    cluster             the options of the subcommands that look at a cluster
+    actors, calls, top  the subcommands
+"""

@@ -1,0 +1,61 @@
+"""`Chains`, which puts the calls that a graph's nodes wait for beneath those nodes, for `Graph.pending`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+from .._errors import Error
+from .._observe.diagrams import group_name
+from .._observe.probes import CallSnapshot
+from .._observe.reports import PendingNode, pending_node
+from .._plan.plan import Plan
+from .outline import Snapshot, beneath
+from .records import CallRecord
+from .reports import call_id
+from .survey import snapshot
+
+_MAX_DEPTH = 100
+"""Where a chain is cut, as printing and comparing the nested records recurses."""
+
+
+def _id_of(node: CallSnapshot) -> str:
+    return call_id((node.deployment, node.attempt_id), node.node, node.rank)
+
+
+class Chains:
+    """A snapshot of the cluster, taken just after a graph's unfinished nodes were found."""
+
+    def __init__(self, taken: Snapshot, nodes: Sequence[CallSnapshot]) -> None:
+        self._calls = {call.id: call for call in taken.calls}
+        self._actors = {actor.id: str(actor) for actor in taken.actors}
+        self._nodes = set(map(_id_of, nodes))
+
+    @classmethod
+    async def beneath(cls, nodes: Sequence[CallSnapshot]) -> Chains:
+        with contextlib.suppress(Error):  # Ray's GCS is unreachable. The nodes themselves are still worth showing.
+            if nodes:
+                return cls(await snapshot(), nodes)
+        return cls(Snapshot((), ()), nodes)
+
+    def pending_node(self, plan: Plan, node: CallSnapshot) -> PendingNode:
+        """Return the record that users see of one of the nodes."""
+        found = pending_node(plan, node)
+        if (call := self._calls.get(_id_of(node))) is None:
+            return found
+        # The graph's other nodes, such as a mesh call's ranks, are listed in their own right.
+        waits_for = self._chains([id for id in beneath(call) if id not in self._nodes], (call.id,))
+        return dataclasses.replace(found, waits_for=waits_for, deadlocked=call.deadlocked)
+
+    def _chains(self, ids: Sequence[str], path: tuple[str, ...]) -> tuple[PendingNode, ...]:
+        """Return the calls with these ids, each with the chains beneath it. A cycle ends at its first repeat."""
+        return tuple([self._chain(self._calls[id], path) for id in ids])
+
+    def _chain(self, call: CallRecord, path: tuple[str, ...]) -> PendingNode:
+        is_end = call.id in path or len(path) >= _MAX_DEPTH
+        waits_for = () if is_end else self._chains(beneath(call), (*path, call.id))
+        where = self._actors.get(call.actor, "an actor"), group_name(call.group)
+        return PendingNode(
+            call.method, *where, call.state, call.file, call.line, call.function, waits_for, call.deadlocked
+        )

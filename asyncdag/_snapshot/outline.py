@@ -1,0 +1,124 @@
+"""`Snapshot`, and the outline in which people read its calls: a tree of waits, with like calls counted together."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from .._observe.diagrams import group_name, one_line
+from .records import ActorRecord, CallRecord, Frame
+
+DEADLOCK = "DEADLOCK"
+_MAX_DEPTH = 20
+"""The deepest level that is indented further than the one before it."""
+_MAX_NAMED = 3
+"""The most actors or callers that a group of calls names. It counts any more."""
+
+
+@dataclass(frozen=True, repr=False)
+class Snapshot:
+    """What `snapshot` returns: the actors of a cluster, and their calls in flight. It is a frozen record.
+
+    Printing it shows what `asyncdag calls` does. That text is for people, and may change.
+    """
+
+    actors: tuple[ActorRecord, ...]
+    """Every actor that has not died for good, in the order of their classes' names."""
+    calls: tuple[CallRecord, ...]
+    """Every call in flight, oldest first."""
+
+    def __repr__(self) -> str:
+        return "\n".join(map(one_line, outline(self)))
+
+
+def calls_of(snapshot: Snapshot, actors: Collection[ActorRecord]) -> Snapshot:
+    """Keep only the calls on some actors and those that they wait for, and the actors that any of these are on."""
+    by_id, ids = {call.id: call for call in snapshot.calls}, {actor.id for actor in actors}
+    kept, pending = set[str](), [call.id for call in snapshot.calls if call.actor in ids]
+    while pending:
+        if (id := pending.pop()) not in kept:
+            kept.add(id)
+            pending += beneath(by_id[id])
+    ids.update(by_id[id].actor for id in kept)
+    return Snapshot(
+        tuple([actor for actor in snapshot.actors if actor.id in ids]),
+        tuple([call for call in snapshot.calls if call.id in kept]),
+    )
+
+
+def beneath(call: CallRecord) -> tuple[str, ...]:
+    """Return the ids of the calls that hold a call up."""
+    return (*call.waits_for, call.behind) if call.behind else call.waits_for
+
+
+def troubles(snapshot: Snapshot) -> Iterator[str]:
+    """Yield a sentence for each actor that is unplaced or not answering."""
+    return (f"{actor} is {actor.state}: {actor.reason}." for actor in snapshot.actors if actor.reason)
+
+
+def outline(snapshot: Snapshot, *, stacks: bool = False) -> Iterator[str]:
+    """Yield the lines of the outline, with users' text not yet escaped."""
+    by_id, names = {call.id: call for call in snapshot.calls}, {actor.id: str(actor) for actor in snapshot.actors}
+    awaited = {id for call in snapshot.calls for id in call.waits_for}
+    shown: set[str] = set()
+    # Every call of a cycle may be awaited by another, so go through the awaited calls too, after the others.
+    for roots in ([call for call in snapshot.calls if call.id not in awaited], snapshot.calls):
+        for root in _grouped(roots, stacks):
+            pending = [(0, unshown)] if (unshown := [call for call in root if call.id not in shown]) else []
+            while pending:  # A chain can be longer than Python's recursion limit.
+                depth, calls = pending.pop()
+                new = [call for call in calls if call.id not in shown]
+                shown.update(call.id for call in new)
+                lines = _describe(new, names, stacks) if new else [f"{_title(calls, names)}, shown above"]
+                yield from _indented(lines, depth)
+                below = [by_id[id] for id in dict.fromkeys(id for call in new for id in beneath(call))]
+                pending += [(depth + 1, group) for group in reversed(_grouped(below, stacks))]
+            if unshown:
+                yield ""
+    yield from troubles(snapshot)
+    count = len(snapshot.calls)
+    yield f"{count:,} calls are in flight." if count > 1 else f"{'1' if count else 'No'} call is in flight."
+
+
+def _grouped(calls: Iterable[CallRecord], stacks: bool) -> list[list[CallRecord]]:
+    """Group the calls that are in the same state at the same line. The order is that of each group's first call."""
+    groups: dict[object, list[CallRecord]] = {}
+    for call in calls:
+        likeness = call.method, call.group, call.state, call.deadlocked, call.file, call.line, stacks and call.stack
+        groups.setdefault(likeness, []).append(call)
+    return list(groups.values())
+
+
+def _indented(lines: Sequence[str], depth: int) -> Iterator[str]:
+    margin = "   " * min(depth, _MAX_DEPTH)
+    yield f"{margin[3:]}└─ {lines[0]}" if depth else lines[0]
+    yield from (f"{margin}  {line}" for line in lines[1:])
+
+
+def _title(calls: Sequence[CallRecord], names: dict[str, str]) -> str:
+    first, actors = calls[0], _some({call.actor: names.get(call.actor, "an actor") for call in calls}, "actors")
+    count = f"{len(calls):,} calls of " if len(calls) > 1 else ""
+    return f"{count}{first.method} on {actors}" + ("" if first.group is None else f", {group_name(first.group)}")
+
+
+def _describe(calls: Sequence[CallRecord], names: dict[str, str], stacks: bool) -> list[str]:
+    first, title = calls[0], _title(calls, names)
+    if ages := [call.age for call in calls if call.age is not None]:
+        title += f", {'up to ' if len(calls) > 1 else ''}{_duration(max(ages))} old"
+    if callers := {call.caller: call.caller for call in calls if call.caller}:
+        title += f", from {_some(callers, 'callers')}"
+    lines = [title, f"{DEADLOCK}: {first.state}" if first.deadlocked else first.state]
+    own = [Frame(first.file, first.line or 0, first.function or "", first.source or "")] if first.file else []
+    for frame in first.stack if stacks else own:
+        lines.append(f"{frame.file}:{frame.line} in {frame.function}" + (f": {frame.source}" if frame.source else ""))
+    return lines
+
+
+def _some(names: dict[str, str], plural: str) -> str:
+    return " and ".join(names.values()) if len(names) <= _MAX_NAMED else f"{len(names):,} {plural}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

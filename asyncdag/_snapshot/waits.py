@@ -1,0 +1,116 @@
+"""`WaitFinder`, which works out, in an actor's process, the attempts that each of its calls is waiting for.
+
+Nothing records which call has made which. But an attempt knows the future that its outcome will resolve, and a task
+knows the future that it is suspended on, so the two can be matched afterwards.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from .._engine.deadlocks.tasks import AnyFuture, Tasks, awaited_by, waiters_of
+from .._engine.deployments.attempt import Attempt
+from .._engine.deployments.deployment import Deployment
+from .._engine.deployments.installer import Route
+from .._engine.dynamic.scheduler import Scheduler
+from .._engine.dynamic.subgraph import Subgraph
+from .._parts import parts
+from .._plan.plan import Plan
+from .._runtime.context import Activity
+from .._transport.hub import Hubs, describe_process
+from .ports import CallKey, MakesCalls
+from .reports import AwaitedAttempt, RemoteCaller, Target, Waits
+
+REMOTE_CALLER: ContextVar[RemoteCaller] = ContextVar("asyncdag.remote_caller")
+"""Set in the task that relays a `.remote()` call to the method's loop."""
+
+
+def remote_caller(activity: Activity | None) -> RemoteCaller:
+    """Describe the running code, which belongs to `activity`, as the caller of a `.remote()` call."""
+    parent = activity and activity.as_parent()
+    return RemoteCaller(describe_process(), parent.id if parent else None)
+
+
+class WaitFinder:
+    """A look, from another thread, at the attempts that this process's loops have open."""
+
+    def __init__(self) -> None:
+        self.awaited: dict[CallKey, AwaitedAttempt] = {}
+        """The attempts that `waits_of` has returned so far."""
+        self.remote_callers: dict[CallKey, RemoteCaller] = {}
+        """The attempts that relay `.remote()` calls."""
+        self._attempts: dict[CallKey, AwaitedAttempt] = {}
+        self._keys: dict[AnyFuture, list[CallKey]] = {}
+        """The attempts behind each future. The futures of one awaiting function share a list of all its attempts."""
+        self._tasks = functools.cache(Tasks)
+        by_scheduler: dict[Scheduler, list[CallKey]] = defaultdict(list)
+        for hub in parts[Hubs].all():
+            for receiver in list(hub.ports.values()):
+                if isinstance(receiver, MakesCalls):
+                    self._keys.update((future, [key]) for future, key in receiver.awaited_calls())
+                elif isinstance(receiver, Deployment):
+                    self._add_deployment(receiver, by_scheduler)
+        for scheduler, keys in by_scheduler.items():
+            self._keys.update(dict.fromkeys(_futures_of_function(scheduler), keys))
+
+    def _add_deployment(self, deployment: Deployment, by_scheduler: dict[Scheduler, list[CallKey]]) -> None:
+        targets = functools.cache(functools.partial(_targets, deployment.plan))
+        is_held_up = any(route.queued for route in list(deployment.routes.values()))
+        queued = [one for one in deployment.caller.queue.attempts() if deployment.owns(one.route)] if is_held_up else []
+        for attempt in [*queued, *list(deployment.attempts.by_id.values())]:
+            if attempt.concluded:
+                continue
+            key = deployment.port, attempt.id
+            self._attempts[key] = AwaitedAttempt(attempt.in_flight, targets(attempt.route))
+            driver = getattr(getattr(attempt.waiter, "callback", None), "__self__", None)
+            if isinstance(driver, Subgraph):
+                by_scheduler[driver.scheduler].append(key)
+            for future in _futures_of_attempt(attempt, driver):
+                self._keys[future] = [key]
+                for _, context in getattr(future, "_callbacks", None) or ():
+                    if caller := context.get(REMOTE_CALLER):
+                        self.remote_callers[key] = caller
+
+    def waits_of(self, task: asyncio.Task[Any], activity: Activity | None, is_in_users_frame: bool) -> Waits:
+        """Return what a call's task is waiting for. `is_in_users_frame` says that no library's coroutine is between."""
+        on_reference = is_in_users_frame and type(awaited := awaited_by(task)) is asyncio.Future
+        if not self._keys:
+            return Waits(on_reference=on_reference)
+        tasks = self._tasks(task.get_loop())
+        needed = self._keys_behind([*tasks.stuck_on([task], self._keys)])
+        started = self._keys_behind([*map(awaited_by, tasks.started_by.get(activity, ()))]) if activity else needed
+        self.awaited.update((key, self._attempts[key]) for key in started if key in self._attempts)
+        return Waits(started, needed, on_reference and awaited not in self._keys)
+
+    def _keys_behind(self, futures: Sequence[AnyFuture | None]) -> list[CallKey]:
+        lists = {id(keys): keys for future in futures if future and (keys := self._keys.get(future))}
+        return list(dict.fromkeys(key for keys in lists.values() for key in keys))
+
+
+def _targets(plan: Plan, route: Route) -> list[Target]:
+    """Return the first node that each of a route's actor loops runs."""
+    first = {node.partition: node for node in reversed(plan.nodes) if not node.is_internal}
+    return [
+        Target(first[placement.partition].name, endpoint.ref.id, placement.group)
+        for placement in route.placements
+        if placement.partition in first and (endpoint := placement.endpoint)
+    ]
+
+
+def _futures_of_attempt(attempt: Attempt, driver: object) -> list[AnyFuture]:
+    """Return the futures on which a task can wait for an attempt to be sent, to end, or to give a stream's item."""
+    sequential_answer, next_item = getattr(driver, "_answer", None), getattr(attempt.inbox, "_waiter", None)
+    candidates = [attempt.waiter, *waiters_of(attempt.dequeued), sequential_answer, next_item]
+    return [future for future in candidates if isinstance(future, asyncio.Future)]
+
+
+def _futures_of_function(scheduler: Scheduler) -> Iterator[AnyFuture]:
+    """Yield the futures on which an awaiting function waits for values, for streams, or for its last nodes to end."""
+    watchers = [watcher for subgraph in list(scheduler.subgraphs) for watcher in getattr(subgraph, "watchers", ())]
+    candidates = [getattr(watcher, name, None) for watcher in watchers for name in ("future", "waiter")]
+    return filter(None, [*candidates, getattr(scheduler.run, "_idle", None)])
