@@ -65,6 +65,7 @@ nav:
       - howto/test.md
       - howto/come-from-ray.md
       - howto/use-a-cluster.md
+      - howto/find-a-hang.md
       - howto/inspect.md
       - howto/examples.md
   - Topics:
@@ -83,6 +84,7 @@ nav:
       - topics/limits.md
   - Reference:
       - reference/api.md
+      - reference/command.md
       - reference/settings.md
   - Behind the scenes:
       - performance.md

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import math
 import os
 from collections.abc import Iterator
@@ -49,5 +50,9 @@ def without_rays_log() -> Iterator[None]:
 
 
 async def take_snapshot(arguments: argparse.Namespace) -> Snapshot:
-    with without_rays_log():
-        return await snapshot(arguments.address, timeout=arguments.timeout)
+    gc.disable()  # With many calls in flight, most of the time would go on collections that find nothing.
+    try:
+        with without_rays_log():
+            return await snapshot(arguments.address, timeout=arguments.timeout)
+    finally:
+        gc.enable()

@@ -28,8 +28,9 @@ class _Console(Console):
         raise BrokenPipeError  # Leave it to `main`, which treats all output alike.
 
 
-def console() -> Console:
-    return _Console(width=None if sys.stdout.isatty() else _ANY_WIDTH)
+def terminal() -> Console:
+    """Return a console that fits its output to the terminal, for a display that is redrawn in place."""
+    return _Console()
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +54,8 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, numeric: 
 
 
 def print_table(made: RenderableType) -> None:
-    console().print(made)
+    """Print a table at its own width, as cells that are folded to fit a terminal are harder to read than long lines."""
+    _Console(width=_ANY_WIDTH).print(made)
 
 
 def print_lines(lines: Iterable[str], *, alarm: str | None = None) -> None:
@@ -62,7 +64,7 @@ def print_lines(lines: Iterable[str], *, alarm: str | None = None) -> None:
     if alarm:
         text.highlight_words([alarm], "bold red")
     if text:
-        console().print(text, soft_wrap=True)
+        _Console().print(text, soft_wrap=True)
 
 
 def print_json(value: object) -> None:

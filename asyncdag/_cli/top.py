@@ -52,7 +52,7 @@ async def run(arguments: argparse.Namespace) -> None:
             async for interval in intervals:
                 output.print_json(interval)
         elif sys.stdout.isatty():
-            with Live(console=output.console(), auto_refresh=False) as live:
+            with Live(console=output.terminal(), auto_refresh=False) as live:
                 async for interval in intervals:
                     live.update(_render(interval), refresh=True)
         else:

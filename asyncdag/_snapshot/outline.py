@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -110,7 +111,8 @@ def _describe(calls: Sequence[CallRecord], names: dict[str, str], stacks: bool) 
     lines = [title, f"{DEADLOCK}: {first.state}" if first.deadlocked else first.state]
     own = [Frame(first.file, first.line or 0, first.function or "", first.source or "")] if first.file else []
     for frame in first.stack if stacks else own:
-        lines.append(f"{frame.file}:{frame.line} in {frame.function}" + (f": {frame.source}" if frame.source else ""))
+        file = frame.file.removeprefix(os.path.join(os.getcwd(), ""))
+        lines.append(f"{file}:{frame.line} in {frame.function}" + (f": {frame.source}" if frame.source else ""))
     return lines
 
 

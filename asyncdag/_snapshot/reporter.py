@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import functools
 import inspect
 import itertools
 import linecache
 from collections.abc import Iterator, Sequence
 from time import perf_counter
 from types import FrameType
-from typing import Any
+from typing import Any, TypeAlias
 
 from .._observe.probes import HOLDING, Unfinished, unfinished
 from .._observe.stacks import package_of, place_in, running_frames, suspended_frames, thread_frames
@@ -28,6 +27,9 @@ from .reports import WITH_RANKS, ActorReport, CallReport, Slots, Waits
 from .waits import WaitFinder
 
 _BLOCKED_SECONDS = 0.1
+
+_Location: TypeAlias = tuple[tuple[Frame, ...], Frame | None]
+"""A stack from the user's first frame inwards, and its innermost frame that is the user's code."""
 
 
 def report(process: ActorProcess) -> ActorReport:
@@ -78,7 +80,8 @@ class _Reporter:
     def __init__(self, process: ActorProcess) -> None:
         self.finder = WaitFinder()
         self._process = process
-        self._frame = functools.cache(_frame)  # Calls at the same line share a `Frame`, which is pickled only once.
+        self._locations: dict[object, _Location] = {}
+        """Calls that are at the same place share their `Frame`s, which are then made and pickled only once."""
         self._self_calls: dict[Activity | None, list[CallKey]] = {}
         """For each call, the keys of the items that it has given to batch methods on `self`, if those are running."""
         for loop in list(process.loops.values()):
@@ -154,7 +157,7 @@ class _Reporter:
         if isinstance(code, asyncio.Task):
             found = self._task(loop, code, key, method)
         elif inspect.isfunction(code):
-            place = self._frame(code.__code__.co_filename, code.__code__.co_firstlineno, code.__name__)
+            place = _frame(code.__code__.co_filename, code.__code__.co_firstlineno, code.__name__)
             found = found._replace(stack=(place,), place=place)
         return found._replace(age=since and perf_counter() - since, peer=peer)
 
@@ -176,11 +179,12 @@ class _Reporter:
             return waits._replace(started=[*waits.started, *batches])
         return waits
 
-    def _locate(self, frames: Sequence[FrameType]) -> tuple[tuple[Frame, ...], Frame | None]:
-        """Return the stack from the user's first frame inwards, and the innermost frame that is the user's code."""
-        frames = list(itertools.dropwhile(lambda frame: place_in([frame]) is None, frames))
-        stack = tuple([self._frame(one.f_code.co_filename, one.f_lineno, one.f_code.co_name) for one in frames])
-        return stack, self._frame(*place) if (place := place_in(frames)) else None
+    def _locate(self, frames: Sequence[FrameType]) -> _Location:
+        if (key := tuple([(id(frame.f_code), frame.f_lasti) for frame in frames])) not in self._locations:
+            frames = list(itertools.dropwhile(lambda frame: place_in([frame]) is None, frames))
+            stack = tuple([_frame(one.f_code.co_filename, one.f_lineno, one.f_code.co_name) for one in frames])
+            self._locations[key] = stack, _frame(*place) if (place := place_in(frames)) else None
+        return self._locations[key]
 
 
 def _held_by(activity: Activity) -> Slots | None:

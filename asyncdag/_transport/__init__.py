@@ -27,7 +27,7 @@ Modules:
 
 - `link.py`: the base classes `Link` and `Receiver`, and the link from a loop to itself.
 - `hub.py`: one loop's links and ports, and the session's table of hubs.
-- `listener.py`: an actor's listening sockets.
+- `listener.py`: an actor's listening sockets, which also serve the inspections of `_snapshot`.
 - `sockets/`: links over sockets, with handshakes, write batching, polling and heartbeats.
 - `shm/`: shared memory for large buffers.
 - `references.py`: sends `ObjectRef`s and actor handles beside a message.

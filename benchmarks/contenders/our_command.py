@@ -33,15 +33,20 @@ class Command:
     """Rows of the asyncdag contender."""
 
     async def calls_command(self, actors, calls):
-        """Half of the calls each wait for one of the other half, on the next actor. The time includes Python's start."""
-        waiters, each = [Waiter.options(**placed()).remote() for _ in range(actors)], calls // actors // 2
+        """Half of the calls each wait for one of the other half, on the next actor. Python's start is timed too."""
+        waiters, each = [], calls // actors // 2
+        for _ in range(actors):  # One at a time: on a small machine, Ray gives up on workers that all start at once.
+            waiters.append(Waiter.options(**placed()).remote())
+            await waiters[-1].until_waiting(0)
         pairs = zip(waiters, [*waiters[1:], waiters[0]], strict=True)
         tasks = [asyncio.ensure_future(one.forward(other)) for one, other in pairs for _ in range(each)]
         await asyncio.gather(*[waiter.until_waiting(each) for waiter in waiters])
 
+        command = [*COMMAND, "calls", "--timeout", "60"]
+
         async def trial():
             began = perf_counter()
-            text = await asyncio.to_thread(subprocess.check_output, [*COMMAND, "calls"], text=True)
+            text = await asyncio.to_thread(subprocess.check_output, command, text=True)
             ended = perf_counter()
             check(text.count(" calls of "), 2)
             check(f"{calls // 2:,} calls of Waiter.wait on {actors} actors" in text, True)

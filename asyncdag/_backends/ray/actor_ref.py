@@ -186,10 +186,11 @@ class RayRef(ActorRef):
 
     def kill(self, restart: bool) -> None:
         if connection() == self._connection:
+            if not restart:  # Do this first, since the actor may be killing itself.
+                cluster.withdraw_address(self.id)
             ray.kill(self._handle, no_restart=not restart)
             if not restart:
                 parts[Reservations].release(self.id)
-                cluster.withdraw_address(self.id)
 
     def leave_note(self, incarnation: str, text: str) -> None:
         private.put_for_job(f"note {self.id} {incarnation}", text.encode(errors="backslashreplace"), self.id)
