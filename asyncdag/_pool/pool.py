@@ -28,8 +28,9 @@ from .member import Member
 from .router import Router
 from .sticky import StickyLog
 
-_ROOM_SECONDS = 0.5
-"""How often `started` asks whether the cluster has room for a replica."""
+_ROOM_SECONDS, _ROOM_ANSWERS = 0.5, 5
+"""How often `started` asks whether the cluster has room for a replica, and how many answers running must deny it. While
+Ray is starting an actor's process, the resources that it has set aside for the actor look taken."""
 
 
 class PoolOrigin(NamedTuple):
@@ -158,18 +159,18 @@ class Pool(Callee):
 
     async def started(self) -> Sequence[Endpoint]:
         """A pool can do without a replica for which the cluster has no room, provided that another one is up."""
-        unplaced = []
-        for member in self.router.members:
-            replica = member.endpoint
-            while replica.address is None and replica.death is None and not member.draining:
-                with anyio.move_on_after(_ROOM_SECONDS):
-                    await replica.started()
-                is_spare = replica.address is None and any(other.address for other in self.serving)
-                lack: str = await service.wait(service.spawn(replica.ref.why_unplaced())) if is_spare else ""
-                if lack:
-                    unplaced.append(replica)
-                    break
-        return unplaced
+        denials = dict.fromkeys(self.router.members, 0)
+        while starting := [one for one, count in denials.items() if one.state == "starting" and count < _ROOM_ANSWERS]:
+            for member in starting:
+                member.endpoint.locating()
+            with anyio.move_on_after(_ROOM_SECONDS):
+                await starting[0].endpoint.started()
+                continue
+            if any(replica.address for replica in self.serving):
+                for member in starting:
+                    lack = await service.wait(service.spawn(member.endpoint.ref.why_unplaced()))
+                    denials[member] = denials[member] + 1 if lack else 0
+        return [member.endpoint for member in denials if member.state == "starting"]
 
     # Choosing
 

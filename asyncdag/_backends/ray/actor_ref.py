@@ -14,15 +14,17 @@ import ray.cloudpickle
 from ray.actor import ActorHandle
 from ray.exceptions import ActorUnavailableError, RayTaskError, UnserializableException
 
+from ..._errors import Error
 from ..._interfaces import ActorRef, Gone, RemoteCall
 from ..._parts import ProcessPart, parts
 from ..._plan.specs import ActorSpec
 from ..._transport import service
-from . import private
+from ..._wire.addresses import Address
+from . import cluster, private
 from .callers import Caller, CallPosition
 from .connections import RayConnection, connection
 from .deaths import DEATH_ERRORS, raise_when_group_removed, reason
-from .placement import Reservations, describe_need
+from .placement import Reservations
 from .submissions import Submissions
 
 T = TypeVar("T")
@@ -70,6 +72,7 @@ async def _call_through_restarts(handle: ActorHandle, call: Callable[..., ray.Ob
             answer.cancel()
             del answer  # Break a reference cycle: the future may hold an exception whose traceback holds this frame.
         while private.is_restarting(handle):
+            parts[cluster.RoomWatch].follow(private.actor_id(handle))
             await asyncio.sleep(_RESTART_POLL_SECONDS)
 
 
@@ -184,6 +187,8 @@ class RayRef(ActorRef):
 
     def kill(self, restart: bool) -> None:
         if connection() == self._connection:
+            if not restart:  # Do this first, since the actor may be killing itself.
+                cluster.withdraw_address(self.id)
             ray.kill(self._handle, no_restart=not restart)
             if not restart:
                 parts[Reservations].release(self.id)
@@ -195,6 +200,12 @@ class RayRef(ActorRef):
         connected = connection() == self._connection
         return ((connected and private.get_for_job(f"note {self.id} {incarnation}", self.id)) or b"").decode()
 
+    def advertise(self, address: Address) -> None:
+        cluster.store_address(self.id, address)
+
     async def why_unplaced(self) -> str:
-        group = await private.placement_group(self._handle) if connection() == self._connection else None
-        return await service.blocking(describe_need, group) if group else ""
+        if connection() == self._connection:
+            with contextlib.suppress(Error):  # The GCS is unreachable.
+                for actor in await cluster.RayCluster(private.Gcs.joined()).list_actors(self.id):
+                    return actor.lack
+        return ""
