@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm.asyncio import tqdm
 
 import asyncdag
 
@@ -47,11 +46,16 @@ async def open_graphs(passages: list[Passage], settings: Settings) -> AsyncItera
     rerankers = asyncdag.pool(new_reranker() for _ in range(settings.rerankers))
     cache, generator = Cache.remote(), Generator.remote(settings.threads)
 
+    texts = [passage.text for passage in passages]
+
+    def indexing(text):
+        return embedders.embed.bind(text)
+
     async with (
-        asyncdag.compile(lambda text: embedders.embed.bind(text), retries=RETRIES) as embedding,
-        embedding.map((passage.text for passage in passages), concurrency=64 * settings.embedders) as results,
+        asyncdag.compile(indexing, retries=RETRIES) as embedding,
+        embedding.map(texts, concurrency=64 * settings.embedders, progress=True) as results,
     ):
-        vectors = [vector async for vector in tqdm(results, desc="Indexing", total=len(passages), unit="passage")]
+        vectors = [vector async for vector in results]
     index = Index.remote(passages, np.stack(vectors))
 
     score = rerankers.score.options(spread=True)
