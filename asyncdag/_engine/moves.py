@@ -77,9 +77,13 @@ class Work(NamedTuple):
 
     def move_unsent(self, replica: Replica) -> bool:
         """Move an attempt that is in the `LaunchQueue`, and return whether that was possible."""
-        if (route := self.route_to(replica)) is None or not self._lease(replica):
+        queue, route = (
+            self.runner.deployment.caller.queue,
+            self.route_to(replica),
+        )  # Adding a route may send the attempt.
+        if route is None or not queue.has(self.attempt) or not self._lease(replica):
             return False
-        self.runner.deployment.caller.queue.reroute(self.attempt, route)
+        queue.reroute(self.attempt, route)
         return True
 
     def move_sent(self, replica: Replica, inputs: list[Put]) -> bool:

@@ -188,8 +188,9 @@ class Rebalancer:
         ]
         is_down = replica.endpoint.address is None
         for work in group:
-            destination = min(others if work.attempt.route.ready else settled, key=_load, default=None)
-            if destination is None or self._deployment.retired or work.attempt.in_flight or not work.can_move():
+            route = work.attempt.route
+            destination = min(others if route.ready else settled, key=_load, default=None)
+            if destination is None or route.is_open() or self._deployment.retired or not work.can_move():
                 continue
             if (is_down or 2 * _load(destination) < _load(replica)) and work.move_unsent(destination):
                 self._note_move(work)

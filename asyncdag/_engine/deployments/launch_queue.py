@@ -37,6 +37,9 @@ class LaunchQueue:
         """Return the attempts that are waiting. Any thread may call this."""
         return [attempt for waiting in list(self._routes.values()) for attempt in list(waiting)]
 
+    def has(self, attempt: Attempt) -> bool:
+        return attempt in self._routes.get(attempt.route, ())
+
     def add(self, attempt: Attempt, launch: Callable[[], None]) -> None:
         attempt.dequeued = asyncio.Event()
         self._put(attempt, _Entry(next(self._arrivals), launch))

@@ -123,17 +123,23 @@ async def test_the_executions_that_a_graph_holds_back_count_as_load(models, witn
 
 
 async def test_an_idle_pool_holds_no_actor_and_any_kind_of_call_starts_one(witness, key):
-    first = Model.remote("first")
-    pool = asyncdag.pool([first])
+    made = [Model.remote("first")]
+    pool = asyncdag.pool(made)
     replicas = asyncdag.replicas(pool)
     await witness.run(lambda self, pool: self.kept.update({key: pool}), pool)
+
+    def factory():
+        made.append(Model.remote(f"new{len(made)}"))
+        return made[-1]
+
+    def is_empty():
+        return len(replicas) == 0 and all(one._target.death for one in made)
 
     async def awaiting():
         return await pool.whoami.bind()
 
-    async with replicas.autoscale(named("new"), minimum=0, maximum=1, target_in_flight=4):
-        await eventually(lambda: len(replicas) == 0)
-        await eventually(lambda: first._target.death)
+    async with replicas.autoscale(factory, minimum=0, maximum=1, target_in_flight=4):
+        await eventually(is_empty)
         assert await pool.configure.options(sticky=True).broadcast(broken=True) == []
         async with asyncdag.compile(lambda: pool.whoami.bind()) as fixed, asyncdag.compile(awaiting) as dynamic:
             assert len(replicas) == 0
@@ -141,11 +147,11 @@ async def test_an_idle_pool_holds_no_actor_and_any_kind_of_call_starts_one(witne
             assert await asyncio.gather(*calls) == ["new1"] * 4
             with pytest.raises(Boom, match="new1 is broken"):
                 await collect(pool.tokens(1))
-            await eventually(lambda: len(replicas) == 0)
+            await eventually(is_empty)
             assert await witness.run(lambda self: self.kept.pop(key).whoami()) == "new2"
-            await eventually(lambda: len(replicas) == 0)
+            await eventually(is_empty)
             assert await pool.whoami.remote() == "new3"
-            await eventually(lambda: len(replicas) == 0)
+            await eventually(is_empty)
     with pytest.raises(asyncdag.ActorDiedError, match="has no replica, and no autoscaler"):
         await pool.whoami()
 

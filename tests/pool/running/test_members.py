@@ -198,7 +198,7 @@ async def test_mistakes_are_refused_and_change_nothing(models, witness):
             await mistake()
     with pytest.raises(TypeError, match="is one actor"):
         asyncdag.replicas(a)
-    for name, value in [("minimum", 0), ("maximum", 1), ("target_in_flight", 0)]:
+    for name, value in [("minimum", -1), ("maximum", 1), ("target_in_flight", 0)]:
         with pytest.raises(ValueError, match=name):
             replicas.autoscale(lambda: c, **{"minimum": 2, "maximum": 3, "target_in_flight": 1, name: value})
     assert (list(replicas), list(asyncdag.replicas(lone))) == ([a, b], [a])

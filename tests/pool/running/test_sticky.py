@@ -1,6 +1,7 @@
 """Sticky broadcasts: a replica that is added or restarted has had them before it gets any work."""
 
 import asyncio
+import contextlib
 import functools
 import gc
 import logging
@@ -10,6 +11,7 @@ import pytest
 from support import REQUEST, Boom, Worker, cancel, causes, collect, crash, start
 
 import asyncdag
+from asyncdag._interfaces import Gone
 
 from .actors import eventually, states
 
@@ -37,6 +39,16 @@ class Learner(Worker, max_restarts=-1):
 
     async def seen_stream(self):
         yield list(self.history)
+
+
+async def knows_it_is_up(actor):
+    """Return whether Ray has told this process of a restart. Until then, Ray refuses `.remote()` calls."""
+    with contextlib.suppress(Gone):
+        return await actor._target.ref.ask(is_running)
+
+
+async def is_running(process):
+    return True
 
 
 def sticky(method):
@@ -107,6 +119,8 @@ async def test_a_restarted_replica_gets_no_work_from_any_process_until_it_has_ha
     await sticky(pool.load)(weights, witness, key)
     await crash(learner, restart=True)
     await witness.until(key, "start")  # The broadcast is repeated although nobody has called the pool.
+    await eventually(lambda: witness.apply(knows_it_is_up, learner))
+    await eventually(lambda: knows_it_is_up(learner))
     looks = [start(ways_to_look(pool)), start(witness.run(lambda self: ways_to_look(self.kept.pop(key))))]
     assert await states(asyncdag.replicas(pool)) == ["starting"]
     await witness.open(key)
@@ -201,9 +215,10 @@ async def test_a_replica_that_restarts_after_the_maker_has_gone_counts_as_dead(o
     assert await pool.seen() == ["weights"]
     await crash(maker, restart=False)
     await crash(learner, restart=True)
-    for call in (pool.seen.remote(), pool.seen()):
-        with pytest.raises(Exception, match="maker has gone"):
-            await call
+    await eventually(lambda: knows_it_is_up(learner))
+    for call in (pool.seen.remote, pool.seen):
+        with pytest.raises(asyncdag.ActorDiedError, match="maker has gone"):
+            await call()
 
 
 async def test_a_mesh_in_a_pool_gets_the_broadcasts_again_on_every_rank():
