@@ -7,9 +7,11 @@ import dataclasses
 from collections.abc import Sequence
 
 from .._errors import Error
+from .._interfaces import Backend
 from .._observe.diagrams import group_name
 from .._observe.probes import CallSnapshot
 from .._observe.reports import PendingNode, pending_node
+from .._parts import parts
 from .._plan.plan import Plan
 from .outline import Snapshot, beneath
 from .records import CallRecord
@@ -35,7 +37,7 @@ class Chains:
     @classmethod
     async def beneath(cls, nodes: Sequence[CallSnapshot]) -> Chains:
         with contextlib.suppress(Error):  # Ray's GCS is unreachable. The nodes themselves are still worth showing.
-            if nodes:
+            if nodes and (backend := parts.get(Backend)) and backend.connected():
                 return cls(await snapshot(), nodes)
         return cls(Snapshot((), ()), nodes)
 

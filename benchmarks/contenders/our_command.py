@@ -13,7 +13,7 @@ from benchmarks.workloads import Shape
 COMMAND = [sys.executable, "-m", "asyncdag"]
 
 
-class Waiter(asyncdag.Actor):
+class Waiter(asyncdag.Actor, max_concurrency=100_000):
     def __init__(self):
         self.arrived = asyncio.Semaphore(0)
 

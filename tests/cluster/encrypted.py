@@ -49,6 +49,8 @@ async def main():
             assert await (await graph.execute(ray.put("a ref"))) == "a ref"
         assert await collect(far.count("key", 3000)) == list(range(3000))
         assert await near.apply(link_kinds) == {"AF_UNIX", "TLSv1.3"}
+    seen = await asyncdag.snapshot(os.environ["RAY_ADDRESS"], timeout=60)  # With an address, as the command does.
+    assert [actor.state for actor in seen.actors] == ["running", "running"]
     print("links are encrypted")
 
     rays = client(os.environ["RAY_TLS_SERVER_CERT"], os.environ["RAY_TLS_SERVER_KEY"])

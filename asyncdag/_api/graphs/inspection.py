@@ -18,8 +18,9 @@ from ..._errors import GraphClosedError
 from ..._interfaces import Gone
 from ..._observe import probes, reports, timelines
 from ..._observe.probes import CallSnapshot, Probe
-from ..._observe.reports import Pending, PendingExecution, PendingNode, Statistics
+from ..._observe.reports import Pending, PendingExecution, Statistics
 from ..._parts import parts
+from ..._plan.plan import Plan
 from ..._plan.ranks import rank_name
 from ..._snapshot.chains import Chains
 from ..._transport import service
@@ -117,16 +118,14 @@ async def pending(executor: Executor, targets: Targets) -> Pending:
     call_snapshots: dict[tuple[int, int], list[CallSnapshot]] = defaultdict(list)
     for call_snapshot in sorted(await survey.run(), key=lambda call_snapshot: call_snapshot.node):
         call_snapshots[call_snapshot.deployment, call_snapshot.attempt_id].append(call_snapshot)
-    chains = await Chains.beneath([one for some in call_snapshots.values() for one in some])
-    executor.check_open()
     # These three go by execution number. An execution lingers if an attempt is over but some of its nodes still run.
-    in_flight: dict[int, list[PendingNode]] = defaultdict(list)
-    lingering: dict[int, list[PendingNode]] = defaultdict(list)
+    in_flight: dict[int, list[tuple[Plan, CallSnapshot]]] = defaultdict(list)
+    lingering: dict[int, list[tuple[Plan, CallSnapshot]]] = defaultdict(list)
     queued: set[int] = set()
     for member in executor.members():
         for deployment in member.deployments():
             for attempt_id, attempt in deployment.attempts.by_id.copy().items():
-                seen = [chains.pending_node(member.plan, one) for one in call_snapshots[deployment.port, attempt_id]]
+                seen = [(member.plan, one) for one in call_snapshots[deployment.port, attempt_id]]
                 if seen or not attempt.concluded:
                     (lingering if attempt.concluded else in_flight)[attempt.execution] += seen
             waiting = deployment.caller.queue.attempts()
@@ -140,8 +139,9 @@ async def pending(executor: Executor, targets: Targets) -> Pending:
     states.update({number: ("in flight", seen) for number, seen in in_flight.items() if seen})
     reasons = executor.admission.reasons.copy().items()
     states.update({number: (f"waiting for {why}", []) for number, why in reasons if not in_flight.get(number)})
+    chains = await Chains.beneath([one for _, seen in states.values() for _, one in seen])
     executions = [
-        PendingExecution(f"{service.PROCESS}-{number}", state, tuple(seen))
+        PendingExecution(f"{service.PROCESS}-{number}", state, tuple([chains.pending_node(*one) for one in seen]))
         for number, (state, seen) in sorted(states.items())
     ]
     return Pending(tuple(executions), survey.unanswered)
