@@ -28,6 +28,9 @@ _MAX_FAILED_STARTS = 3
 """After this many rounds of failed starts, calls stop waiting through the backoff."""
 _GRACE_SECONDS = 5.0
 """How long a replica that has failed its checks gets to finish its calls, before it is killed."""
+_DRAINING_GRACE_SECONDS = 30.0
+"""The same for a replica on a draining node, if its replacement has to wait for its place. One of its executions may in
+turn be waiting for the replacement."""
 
 logger = logging.getLogger("asyncdag")
 
@@ -136,7 +139,7 @@ class Autoscaler:
             if member in self._doomed:
                 continue
             if self._health.has_failed(member):
-                service.start(_kill_unless_stopped(member, self._retire(member)))
+                service.start(_kill_unless_stopped(member, self._retire(member), _GRACE_SECONDS, "failed its checks"))
                 self._owed += 1
             elif member in self._health.on_draining_nodes:
                 self._doomed.append(member)
@@ -183,11 +186,11 @@ class Autoscaler:
 
     def _retire_doomed(self) -> None:
         """Retire each doomed replica whose replacement serves, or one whose place its replacement needs."""
-        is_stuck = self._owed and self._room() <= 0 and not (self._starting or self._leaving)
-        for _ in range(
-            max(len(self._doomed) - len(self._starting) - self._owed, 1 if is_stuck and self._doomed else 0)
-        ):
+        while len(self._doomed) > len(self._starting) + self._owed:
             self._retire(self._doomed.pop(0))
+        if self._doomed and self._owed and self._room() <= 0 and not (self._starting or self._leaving):
+            member, why = self._doomed.pop(0), "was on a draining node"
+            service.start(_kill_unless_stopped(member, self._retire(member), _DRAINING_GRACE_SECONDS, why))
 
     def _retire(self, member: Member) -> concurrent.futures.Future[None]:
         stopped = self._leaving[member] = retire(self._pool, member)
@@ -220,9 +223,11 @@ class Autoscaler:
             )
 
 
-async def _kill_unless_stopped(member: Member, stopped: concurrent.futures.Future[None]) -> None:
-    with anyio.move_on_after(_GRACE_SECONDS):
+async def _kill_unless_stopped(
+    member: Member, stopped: concurrent.futures.Future[None], seconds: float, why: str
+) -> None:
+    with anyio.move_on_after(seconds):
         await service.wait(stopped)
         return
-    mark_dead(member.endpoint.ref.id, "it failed its health checks, and was killed")
+    mark_dead(member.endpoint.ref.id, f"it {why}, and the autoscaler killed it")
     await service.blocking(member.endpoint.ref.kill, False)

@@ -154,9 +154,9 @@ class BoundMethod:
         on which a repeat raises counts as dead. Only the process that made the pool can make a sticky broadcast.
 
         Returns:
-            A list with each replica's result. On the handle of a single actor, a list of one. An autoscaled pool that
-            has no replica gives an empty list, and starts none. A sticky broadcast leaves out a replica that dies
-            during its call, or that the cluster has no room for, provided that another replica has had the call.
+            A list with each replica's result. On the handle of a single actor, a list of one. A sticky broadcast
+            leaves out a replica that dies during its call, or that the cluster has no room for, provided that another
+            replica has had the call.
 
         Raises:
             TypeError: The arguments do not fit the method, or the method is a generator.

@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Sequence
 from typing import Any, NamedTuple, cast
 
 from .._engine.deployments.attempt import Attempt
-from .._engine.deployments.endpoint import Callee, Endpoint, Endpoints, Targets
+from .._engine.deployments.endpoint import Callee, Endpoints, Targets
 from .._engine.execution import Execution, Inheritance
 from .._engine.executor import Executor
 from .._engine.fixed.driver import FixedDriver
@@ -67,19 +67,21 @@ def call_executor(target: Callee, method: MethodSpec, group: str | None, packed:
     return cast(Executor, target.executors[key])
 
 
-def _ordered_executor(endpoint: Endpoint, method: MethodSpec, group: str | None) -> Executor:
+def _ordered_executor(target: Callee, method: MethodSpec, group: str | None) -> Executor:
     """Return the executor for `.remote()` calls that must keep their order.
 
     Its output edge needs no credit. So each call starts as it arrives at its loop, and backpressure from large earlier
     results cannot hold it up.
     """
     key = method.name, group, "ordered"
-    if key not in endpoint.executors:
-        plan = call_plan(endpoint.spec.name, method, group, pooled=False, packed=True)
+    if key not in target.executors:
+        plan = call_plan(target.spec.name, method, group, pooled=target.pooled, packed=True)
         outputs = (plan.outputs[0]._replace(unbounded=True),)
-        plan = dataclasses.replace(plan, nodes=(plan.nodes[0]._replace(outlets=outputs),), outputs=outputs)
-        endpoint.executors[key] = Executor(plan, RetryPolicy(), callee=endpoint.alias)
-    return cast(Executor, endpoint.executors[key])
+        nodes = (plan.nodes[0]._replace(outlets=outputs),)
+        # On a pool, the plan counts as keyed, so that a call which has been sent does not move and lose its order.
+        plan = dataclasses.replace(plan, nodes=nodes, outputs=outputs, keys={0: 0} if target.pooled else {})
+        target.executors[key] = Executor(plan, RetryPolicy(), callee=target.alias)
+    return cast(Executor, target.executors[key])
 
 
 def submit(
@@ -120,18 +122,29 @@ def submit(
 def _submit_to_pool(pool: Pool, key: int | None, call: RemoteCall) -> Awaitable[Any]:
     request, _ = call.args
     pool.catch_up_now()
+    if call.is_ordered and pool.relaying is not None and not pool.relaying.done():
+        return _submit_to_directory(pool, key, call)  # The call must not overtake the ones that went that way.
     try:
         member = pool.acquire_lease(key=key)
     except NoReplica:
-        shared = share(pool)
-        directory = shared.directory or parts[Directories].own()
-        return directory.submit(call._replace(function=_relay, args=(request, shared, key), is_ordered=False))
+        return _submit_to_directory(pool, key, call)
     try:
         # A death is usually noticed by a lost link, but this process may have no link to the replica.
         service.start(member.endpoint.check_alive())
         return member.endpoint.ref.submit(call._replace(args=(request, member.gate)))
     finally:
         member.release_lease()
+
+
+def _submit_to_directory(pool: Pool, key: int | None, call: RemoteCall) -> Awaitable[Any]:
+    (request, _), shared = call.args, share(pool)
+    directory = shared.directory or parts[Directories].own()
+    reference = directory.submit(call._replace(function=_relay, args=(request, shared, key)))
+    if call.is_ordered:
+        earlier, pool.relaying = pool.relaying, service.start(directory.finish_submitted())
+        if earlier is not None:
+            earlier.cancel()
+    return reference
 
 
 class _RelayedExecution(Execution):
@@ -184,36 +197,33 @@ async def _serve(
     arguments. A call through a pool that has sticky broadcasts has a `gate` to wait at.
     """
     endpoint = process.itself = parts[Endpoints].of(process.ref)
-    method = process.spec.methods[request.method]
     if gate is not None:
         await gate.hold(process)
-    if ticket is None:
-        driver = FixedDriver(call_executor(endpoint, method, request.group, packed=True), (endpoint,), ())
-    else:
-        await ticket.wait(method.name if method.batching else None)
-        driver = _OrderedDriver(_ordered_executor(endpoint, method, request.group), (endpoint,), ticket)
-    return await _run(driver, request, values)
+    return await _run(endpoint, ticket, values, request)
 
 
 async def _relay(
     process: ActorProcess,
-    ticket: None,
+    ticket: Ticket | None,
     values: Sequence[object],
     request: _Request,
     shared: SharedPool,
     key: int | None,
 ) -> Payload:
     """Run a `.remote()` call inside a pool's directory, as a direct call to the pool, which waits for a replica."""
-    pool = parts[Pools].revive(shared)
-    driver = FixedDriver(
-        call_executor(pool, pool.spec.methods[request.method], request.group, packed=True), (pool,), ()
-    )
-    return await _run(driver, request, values, key)
+    return await _run(parts[Pools].revive(shared), ticket, values, request, key)
 
 
-async def _run(driver: FixedDriver, request: _Request, values: Sequence[object], key: int | None = None) -> Payload:
-    """Give a driver the request's arguments and context, and return its result still pickled."""
-    executor, targets, payload = driver.runner.executor, driver.runner.targets, request.arguments
+async def _run(
+    target: Callee, ticket: Ticket | None, values: Sequence[object], request: _Request, key: int | None = None
+) -> Payload:
+    """Make the direct call for a request, in its turn and in its caller's context. Return the result still pickled."""
+    method, targets, payload = target.spec.methods[request.method], (target,), request.arguments
+    if ticket is None:
+        driver = FixedDriver(executor := call_executor(target, method, request.group, packed=True), targets, ())
+    else:
+        await ticket.wait(method.name if method.batching else None)
+        driver = _OrderedDriver(executor := _ordered_executor(target, method, request.group), targets, ticket)
     if values:
         try:
             payload = with_values(payload, request.parameters, values)

@@ -24,10 +24,9 @@ from .recovery import Crash, FailureReport
 from .replica_choice import ReplicaChoice
 from .replicas import NoReplica, Pins, ReplicaSet
 from .retry_budget import RetryBudget
+from .stalls import NO_ROUTE
 
 _NO_POOLS: Replicas = ()
-_NO_ROUTE = Route(_NO_POOLS, [])
-"""The route of an attempt that was never given to a deployment."""
 _MAX_RESENDS = 10
 """Resending an attempt costs no retry, so it needs a limit of its own. Each spare replica allows one resend more."""
 
@@ -146,7 +145,7 @@ class Runner:
 
     def _refuse(self, failure: Failure, execution: int, waiter: service.Waiter) -> Attempt:
         """Return an attempt that has failed before it had a route."""
-        self.attempt = attempt = Attempt(0, execution, _NO_ROUTE, 0, waiter)
+        self.attempt = attempt = Attempt(0, execution, NO_ROUTE, 0, waiter)
         attempt.conclude(failure)
         return attempt
 
@@ -155,7 +154,7 @@ class Runner:
         self.executor.check_open()
         if (failure := pool.failure) is not None:
             return self._refuse(failure, execution, waiter)
-        self.attempt = attempt = Attempt(0, execution, _NO_ROUTE, 0, waiter)
+        self.attempt = attempt = Attempt(0, execution, NO_ROUTE, 0, waiter)
         self.stalled_by = pool
         self.executor.stalls.add(attempt, loop)
         pool.stalls.add(attempt, loop)
@@ -299,7 +298,7 @@ class Runner:
         """Cancel what is left of the latest attempt. Its stream's unread items are dropped, unless `keep_items`."""
         attempt = self.attempt
         self._end_stall()
-        if attempt is not None and attempt.route is not _NO_ROUTE and not self.deployment.loop.is_closed():
+        if attempt is not None and attempt.route is not NO_ROUTE and not self.deployment.loop.is_closed():
             if attempt.inbox is not None and not keep_items:
                 attempt.inbox.left = True
                 attempt.inbox.items.clear()
@@ -329,7 +328,7 @@ class Runner:
 
 def _is_stand_in(attempt: Attempt) -> bool:
     """Return whether an attempt did nothing but wait for a pool, and that wait is over."""
-    return attempt.failure is RETIRED and attempt.route is _NO_ROUTE
+    return attempt.failure is RETIRED and attempt.route is NO_ROUTE
 
 
 def describe_crash(endpoint: Endpoint, incarnation: str, execution: int, history: History | None) -> Crash | None:

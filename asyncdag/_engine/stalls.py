@@ -8,10 +8,15 @@ fails with `RETIRED`, so the driver starts another at no cost.
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 
 from .._transport import service
 from .deployments.attempt import Attempt
+from .deployments.installer import Route
 from .deployments.losses import RETIRED
+
+NO_ROUTE = Route((), [])
+"""The route of an attempt that was never given to a deployment."""
 
 
 class Stalls:
@@ -29,6 +34,17 @@ class Stalls:
 
     def discard(self, attempt: Attempt) -> None:
         self._loops.pop(attempt, None)
+
+    async def wait(self, review: Callable[[], None]) -> None:
+        """Count as one stalled attempt until the next `end_all`. `review` is called once the wait has been counted."""
+        loop = asyncio.get_running_loop()
+        attempt = Attempt(0, 0, NO_ROUTE, 0, ended := loop.create_future())
+        self.add(attempt, loop)
+        try:
+            review()
+            await ended
+        finally:
+            self.discard(attempt)
 
     def end_all(self) -> None:
         for attempt in list(self._loops):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from .._engine.deployments.endpoint import Callee, Endpoint
@@ -40,7 +40,9 @@ async def call_all(target: Callee, call: Callable[[Endpoint], Awaitable[Any]]) -
     if not isinstance(target, Pool):
         return [await call(target.replicas[0])]
     await target.catch_up()
-    with _live_members(target) as members:
+    async with _live_members(target) as members:
+        if not members and (failure := target.failure) is not None:
+            raise failure.error()
         return _results(dict(zip(members, await _outcomes(call, members), strict=True)))
 
 
@@ -48,7 +50,8 @@ async def call_all_and_remember(pool: Pool, broadcast: StickyBroadcast) -> list[
     """Make a sticky broadcast, which is like `call_all`, and record it if it succeeds.
 
     A replica that has no room to start is left out. So is one that dies during its call, provided that the call has
-    succeeded on another. Both get the broadcast from their keepers, if they start.
+    succeeded on another. Both get the broadcast from their keepers, if they start. If the autoscaler cannot start
+    any replica, the broadcast is recorded without being tried, since the one that it replaces may be the cause.
     """
     log = pool.make_sticky()
     await log.broadcasting.acquire()
@@ -57,8 +60,9 @@ async def call_all_and_remember(pool: Pool, broadcast: StickyBroadcast) -> list[
             await changes.settled(pool, None)
             log.is_known_everywhere = True
         await log.settled()
-        unplaced = await pool.started()
-        with _live_members(pool, unplaced) as members:
+        async with _live_members(pool, await pool.started()) as members:
+            if not members and not pool.is_autoscaled and (failure := pool.failure) is not None:
+                raise failure.error()
             outcomes = dict(zip(members, await _outcomes(broadcast.call, members), strict=True))
         if broadcast.ran_on:
             outcomes = {member: one for member, one in outcomes.items() if member.endpoint not in broadcast.died}
@@ -70,15 +74,17 @@ async def call_all_and_remember(pool: Pool, broadcast: StickyBroadcast) -> list[
         log.broadcasting.release()
 
 
-@contextlib.contextmanager
-def _live_members(pool: Pool, but: Sequence[Endpoint] = ()) -> Iterator[list[Member]]:
-    """Lease the serving members that are not dead. If there are none, and no autoscaler, raise the reason."""
-    with pool.lock:
-        members = [one for one in pool.router.members if one.endpoint.death is None and one.endpoint not in but]
-        if not members and not pool.is_autoscaled and (failure := pool.failure) is not None:
-            raise failure.error()
-        for member in members:
-            member.leases += 1
+@contextlib.asynccontextmanager
+async def _live_members(pool: Pool, but: Sequence[Endpoint] = ()) -> AsyncIterator[list[Member]]:
+    """Lease the serving members that are not dead. If there are none, first wait for any that an autoscaler starts."""
+    while True:
+        with pool.lock:
+            if not pool.is_vacant or pool.start_failure is not None:
+                members = [one for one in pool.router.members if not (one.endpoint.death or one.endpoint in but)]
+                for member in members:
+                    member.leases += 1
+                break
+        await pool.stalls.wait(pool.review_stalls)
     try:
         yield members
     finally:

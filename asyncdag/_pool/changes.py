@@ -10,6 +10,7 @@ from .._runtime.context import CURRENT
 from .._transport import service
 from .member import Member
 from .pool import Pool, check_alike
+from .sticky import Keeper
 
 
 def check_is_maker(pool: Pool, copied: bool, action: str) -> None:
@@ -41,21 +42,30 @@ async def join(pool: Pool, member: Member) -> None:
     """
     replica = member.endpoint
     try:
-        keeper = pool.sticky.keepers.get(replica.ref.id) if pool.sticky else None
-        if keeper is not None and (failure := await service.wait(keeper.admitted)):
-            raise failure.error()
-        await replica.check_alive()
-        while replica.address is None or replica.death is not None:
-            if replica.death is not None:
-                raise replica.death.error()
-            await service.wait(replica.locating())
-        _check_running(pool)
+        while member.joining:
+            if (keeper := _keeper_of(pool, replica)) is not None and (failure := await service.wait(keeper.admitted)):
+                raise failure.error()
+            await _wait_until_up(replica)
+            _check_running(pool)
+            with pool.lock:
+                if keeper is _keeper_of(pool, replica):  # Otherwise the first sticky broadcast has begun meanwhile.
+                    member.joining = False
+                    pool.announce()
     except BaseException:
         pool.delist(member)
         raise
-    with pool.lock:
-        member.joining = False
-        pool.announce()
+
+
+def _keeper_of(pool: Pool, replica: Endpoint) -> Keeper | None:
+    return pool.sticky.keepers.get(replica.ref.id) if pool.sticky else None
+
+
+async def _wait_until_up(replica: Endpoint) -> None:
+    await replica.check_alive()
+    while replica.address is None or replica.death is not None:
+        if replica.death is not None:
+            raise replica.death.error()
+        await service.wait(replica.locating())
 
 
 def _check_running(pool: Pool) -> None:

@@ -55,7 +55,9 @@ class StickyGate:
 
     async def hold(self, process: ActorProcess) -> None:
         """In the replica: wait until the gate is open, or raise `ActorDiedError` if it never will be."""
-        while not parts[_OpenGates].of(process, self.pool).done() and not process.is_stopping:
+        while not parts[_OpenGates].of(process, self.pool).done():
+            if process.is_stopping:
+                raise Failure.died(process.spec.name, "it was stopped").error()
             if (failure := (await _wait_briefly(process, self))[2]) is not None:
                 raise failure.error()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import itertools
 import secrets
 import threading
@@ -94,6 +95,8 @@ class Pool(Callee):
     """Whether the user has stopped the pool, after which it takes no new replica."""
     autoscaler: Autoscaling | None = None
     """In the maker: the pool's autoscaler, while it has one."""
+    relaying: concurrent.futures.Future[None] | None = None
+    """Done when the ordered `.remote()` calls that this process has sent by way of the directory have finished."""
     sticky: StickyLog | None = None
     """In the maker: the record of the sticky broadcasts, once there has been one."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -70,6 +71,13 @@ class Places:
         self._total = self._total - sum(sizes) if self._count else 0.0  # Rounding errors must not add up.
         if self._is_sized:
             self._offer(len(sizes))
+
+    async def let_in_queue(self) -> None:
+        """Wait until the calls that are queued for a place have filled the batch, or have all come in."""
+        for _ in range(self.limiter.queued if self._is_sized else 0):
+            if self.are_full or not self.limiter.queued:
+                return
+            await asyncio.sleep(0)
 
     def _offer(self, count: int) -> None:
         self.limiter.free = 0 if self.are_full else max(count, 1)

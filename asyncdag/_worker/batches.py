@@ -374,6 +374,7 @@ class Batcher:
                 continue
             await resources.limiter.acquire()
             try:
+                await self.places.let_in_queue()
                 # If the previous batch blocked the loop, there are results to send and new items to read. Let the loop
                 # do that before the next batch starts.
                 for _ in range(1 if self.places.are_full else 3):

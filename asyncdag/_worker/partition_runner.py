@@ -182,7 +182,7 @@ class PartitionRunner(Receiver):
             cancelled = attempt_id in self._cancelled
             if inlet.streams:
                 value = self._inboxes[attempt_id, edge_id] = Inbox(inlet, attempt_id)
-            elif link is not partition.link:
+            elif link is not partition.link or not cost:  # The caller passes on a moved attempt's inputs at no cost.
                 self.receipts.append((attempt_id, edge_id))
             if partition.resources.stopping and not cancelled:
                 cancelled = self._refuse(link, attempt_id)

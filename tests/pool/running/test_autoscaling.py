@@ -139,8 +139,8 @@ async def test_an_idle_pool_holds_no_actor_and_any_kind_of_call_starts_one(witne
         return await pool.whoami.bind()
 
     async with replicas.autoscale(factory, minimum=0, maximum=1, target_in_flight=4):
+        assert await pool.configure.options(sticky=True).broadcast(broken=True) == ["first"]
         await eventually(is_empty)
-        assert await pool.configure.options(sticky=True).broadcast(broken=True) == []
         async with asyncdag.compile(lambda: pool.whoami.bind()) as fixed, asyncdag.compile(awaiting) as dynamic:
             assert len(replicas) == 0
             calls = [pool.whoami(), pool.whoami.options(key=1)(), fixed.execute(), dynamic.execute()]
@@ -154,6 +154,49 @@ async def test_an_idle_pool_holds_no_actor_and_any_kind_of_call_starts_one(witne
             await eventually(is_empty)
     with pytest.raises(asyncdag.ActorDiedError, match="has no replica, and no autoscaler"):
         await pool.whoami()
+
+
+async def test_a_sticky_broadcast_to_an_empty_pool_is_tried_unless_no_replica_can_start(local_only, monkeypatch):
+    monkeypatch.setattr(autoscaler, "_FIRST_PAUSE_SECONDS", 0.05)
+    pool, files = asyncdag.pool([Model.remote("first")]), {"v1", "v2"}
+    broadcast, find = pool.run.options(sticky=True).broadcast, staticmethod(lambda: files)
+
+    class Shelf:  # A class reaches a local actor as itself, so the actors see the changes to `files`.
+        found = find
+
+    def load(self, name):
+        self.name = {one: one for one in Shelf.found()}[name]
+
+    async with asyncdag.replicas(pool).autoscale(named("new"), minimum=0, maximum=1, target_in_flight=4):
+        await broadcast(load, "v1")
+        asyncdag.kill(pool)
+        with pytest.raises(KeyError, match="missing"):
+            await broadcast(load, "missing")
+        assert await pool.whoami() == "v1"
+        files.remove("v1")
+        asyncdag.kill(pool)
+        assert await broadcast(load, "v2") == []
+        await eventually(lambda: not pool._target.start_failure)
+        assert await pool.whoami() == "v2"
+
+
+async def test_remote_calls_to_an_empty_pool_keep_their_order():
+    class Ledger(asyncdag.Actor):
+        def __init__(self):
+            self.entries = []
+
+        def add(self, entry):
+            self.entries.append(entry)
+            return list(self.entries)
+
+    pool = asyncdag.pool([Ledger.remote()])
+    replicas = asyncdag.replicas(pool)
+    async with replicas.autoscale(Ledger.remote, maximum=1, target_in_flight=100):
+        asyncdag.kill(pool)
+        references = [pool.add.remote(number) for number in range(10)]
+        await eventually(lambda: not pool._target.is_vacant)
+        references += [pool.add.remote(number) for number in range(10, 20)]
+        assert (await asyncio.gather(*references))[-1] == list(range(20))
 
 
 async def test_a_pool_with_short_calls_now_and_then_keeps_its_replica_and_an_idle_one_with_checks_does_not(local_only):

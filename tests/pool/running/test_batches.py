@@ -9,6 +9,8 @@ from support import Boom, Worker, cancel, collect, describe, settle, start
 
 import asyncdag
 
+from .actors import eventually
+
 
 class Batcher(Worker):
     @asyncdag.batch(max_size=3, max_wait=60)
@@ -172,6 +174,27 @@ async def test_a_backlog_of_sized_items_fills_its_batches(packer):
     results = await asyncio.gather(*map(packer.total, sizes))
     assert max(total for total, _ in results) <= 10
     assert sum(1 / count for _, count in results) < 1.5 * sum(sizes) / 8
+
+
+async def test_small_items_that_queued_behind_a_large_one_share_one_batch(backend, key):
+    class Single(Packer, max_concurrency=1):
+        @asyncdag.method(concurrency_group="wide")
+        async def release(self, key):
+            await self.open(key)
+
+    async with Single.remote() as single:
+        held = start(single.hold(key))
+        await single.until.options(concurrency_group="wide")(key, "start")
+        results = asyncio.gather(*map(single.total, [10, *[0.0625] * 160]))
+        pool = asyncdag.pool([single])
+
+        async def have_arrived():
+            return (await asyncdag.replicas(pool).statistics())[0].in_flight == 162
+
+        await eventually(have_arrived)
+        await single.release(key)
+        await held
+        assert await results == [(10, 1), *[(10, 160)] * 160]
 
 
 @pytest.mark.parametrize(

@@ -47,8 +47,8 @@ class Desk(asyncdag.Actor, max_concurrency=1, concurrency_groups={"side": 100}):
     async def sized(self, texts):
         return [self.name] * len(texts)
 
-    async def run(self, function):
-        return await function(self)
+    async def run(self, function, *args):
+        return await function(self, *args)
 
     async def hold(self, key):
         self.board.note(key, "start")
@@ -255,6 +255,25 @@ async def test_a_moved_call_can_fail_or_be_cancelled(jam, key):
     with pytest.raises(Boom, match="b"):
         await failing
     assert await jam.b.serve(None) == "b"
+
+
+async def test_a_moved_node_does_not_need_the_actor_that_made_its_input(jam, key):
+    source = Desk.remote("source")
+
+    async def finish(self, value):
+        await self.hold(key)
+        return value
+
+    async with asyncdag.compile(lambda: jam.pool.run.bind(finish, source.serve.bind(key))) as graph:
+        await jam.begin()
+        (execution,) = await jam.relieve(graph.execute())
+        await jam.b.until(key, "start")
+        held = start(source.hold(key))
+        await source.until(key, "start")
+        asyncdag.kill(source)
+        await asyncio.gather(held, return_exceptions=True)
+        await jam.b.open(key)
+        assert await execution == "source"
 
 
 async def test_the_backlog_of_a_removed_replica_moves(jam, key):

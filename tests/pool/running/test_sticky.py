@@ -12,6 +12,7 @@ from support import REQUEST, Boom, Worker, cancel, causes, collect, crash, start
 
 import asyncdag
 from asyncdag._interfaces import Gone
+from asyncdag._pool import loads
 
 from .actors import eventually, states
 
@@ -44,11 +45,7 @@ class Learner(Worker, max_restarts=-1):
 async def knows_it_is_up(actor):
     """Return whether Ray has told this process of a restart. Until then, Ray refuses `.remote()` calls."""
     with contextlib.suppress(Gone):
-        return await actor._target.ref.ask(is_running)
-
-
-async def is_running(process):
-    return True
+        return await actor._target.ref.ask(loads._count_calls) is not None
 
 
 def sticky(method):
