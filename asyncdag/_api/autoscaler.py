@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import logging
 import time
 
 import anyio
 
+from .._interfaces import Gone
 from .._pool import changes
 from .._pool.loads import measure
 from .._pool.member import Member
@@ -17,6 +19,7 @@ from .._pool.pool import Pool
 from .._pool.scaler import Scaler
 from .._transport import service
 from .._wire.failures import Cause, Failure
+from .._worker.offers import refuse_backlog
 from .health import Check, HealthWatch
 from .inventory import mark_dead
 from .replica_changes import Factory, grow, retire
@@ -28,8 +31,10 @@ _MAX_FAILED_STARTS = 3
 """After this many rounds of failed starts, calls stop waiting through the backoff."""
 _GRACE_SECONDS = 5.0
 """How long a replica that has failed its checks gets to finish its calls, before it is killed."""
+_LAST_WORD_SECONDS = 2.0
+"""How long such a replica gets to hand back the calls that it has not started."""
 _DRAINING_GRACE_SECONDS = 30.0
-"""The same for a replica on a draining node, if its replacement has to wait for its place. One of its executions may in
+"""The grace of a replica on a draining node, if its replacement has to wait for its place. One of its executions may in
 turn be waiting for the replacement."""
 
 logger = logging.getLogger("asyncdag")
@@ -84,12 +89,14 @@ class Autoscaler:
                 try:
                     self._health.start_checks(tasks)
                     loads = await self._measure()
-                    # `Replicas.replace` holds this lock while it runs, and the autoscaler does nothing meanwhile.
+                    # `Replicas.replace` holds this lock while it runs, and the autoscaler keeps out of its way.
                     if pool.is_autoscaled and pool.reshaping.try_acquire():
                         try:
                             self._adjust(loads, tasks)
                         finally:
                             pool.reshaping.release()
+                    elif pool.is_vacant:
+                        self._refill(tasks)
                 except Exception:
                     logger.exception("The autoscaler of a pool of %s failed, and will try again.", pool.spec.name)
                 with anyio.move_on_after(_SAMPLE_SECONDS):
@@ -130,6 +137,18 @@ class Autoscaler:
             if member.endpoint.death is not None:
                 self._retire(member)
 
+    def _refill(self, tasks: asyncio.TaskGroup) -> None:
+        """Start one replica although a `replace` is running, which may be waiting for an execution that needs it."""
+        self._starting = [task for task in self._starting if not task.done()]
+        is_coming = self._starting or any(member.joining for member in self._pool.members)
+        if not is_coming and time.monotonic() >= self._paused_until:
+            self._end_backoff()
+            self._starting.append(tasks.create_task(self._grow(None)))
+
+    def _end_backoff(self) -> None:
+        if self._pool.start_failure is not None:
+            self._pool.set_autoscaler(self)  # Calls wait again, for the next try.
+
     def _sort_out_unhealthy(self) -> list[Member]:
         """Owe a replacement for each replica that has turned unhealthy. Return the live replicas that are to stay."""
         alive = [member for member in self._pool.router.members if member.endpoint.death is None]
@@ -156,8 +175,7 @@ class Autoscaler:
         return self._scaler.maximum - len(actors) - len(self._starting)
 
     def _start_owed(self, tasks: asyncio.TaskGroup) -> None:
-        if self._pool.start_failure is not None:
-            self._pool.set_autoscaler(self)  # Calls wait again, for the next try.
+        self._end_backoff()
         while self._owed and (taken_back := self._take_back()) is not None:
             self._starting.append(task := tasks.create_task(self._grow(taken_back)))
             task.add_done_callback(functools.partial(self._delist_unless_joined, taken_back))
@@ -229,5 +247,7 @@ async def _kill_unless_stopped(
     with anyio.move_on_after(seconds):
         await service.wait(stopped)
         return
+    with anyio.move_on_after(_LAST_WORD_SECONDS), contextlib.suppress(Gone):
+        await member.endpoint.ref.ask(refuse_backlog, f"it {why}")
     mark_dead(member.endpoint.ref.id, f"it {why}, and the autoscaler killed it")
     await service.blocking(member.endpoint.ref.kill, False)

@@ -78,7 +78,9 @@ class HealthWatch:
         try:
             if inspect.isawaitable(result := self._check(Handle(member.endpoint))):
                 await result
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and record.task is not None and record.task.cancelling():
+                raise
             record.failures += 1
             outcome = "is replaced" if record.failures >= _MAX_FAILURES else "will be checked again"
             logger.warning(

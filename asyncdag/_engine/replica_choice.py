@@ -194,9 +194,7 @@ class ReplicaChoice:
         `companions` are the choices of the execution's other attempts that would move along with this one.
         """
         executor, member = self._executor, self.members[position]
-        if position in self.given or self.keys.get(position) is not None or member in self._used:
-            return False
-        if position in executor.twins or position in executor.twins.values():
+        if position in executor.plan.tied_choices or self.keys.get(position) is not None or member in self._used:
             return False
         if self._pins is None or position in executor.spread:
             return True

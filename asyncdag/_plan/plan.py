@@ -239,6 +239,12 @@ class Plan:
         return {(source, target) for source, target in pairs if target not in (source, CALLER)}
 
     @functools.cached_property
+    def tied_choices(self) -> Set[int]:
+        """The replica choices that are never changed: those with a key, with a twin, or with a held value to read."""
+        recalling = [self.pools.get(node.partition, -1) for node in self.nodes if node.method == RECALL]
+        return {*self.keys, *self.twins, *self.twins.values(), *recalling}
+
+    @functools.cached_property
     def entrances(self) -> Mapping[int, tuple[Edge, ...]]:
         """For each replica choice that can be changed after an attempt has been sent: the edges that lead into it.
 
@@ -250,10 +256,9 @@ class Plan:
         for node in self.nodes if self.pools else ():
             if (position := self.pools.get(node.partition)) is not None:
                 by_choice.setdefault(position, []).append(node)
-        tied = {*self.keys, *self.twins, *self.twins.values()}
         entrances = {}
         for position, nodes in by_choice.items():
-            if position not in tied:
+            if position not in self.tied_choices:
                 inside = self._with_sole_dependants(nodes)
                 edges = tuple(edge for node in nodes for edge in node.inlets if edge.source not in inside)
                 has_stream = any(edge.carries is Carries.STREAM for edge in edges)

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -121,6 +122,11 @@ class Backlog:
                     offered[attempt_id], room = list(map(_owned, puts)), room - size
         self._offers[number] = set(offered)
         return offered
+
+    def freeze(self) -> list[int]:
+        """Keep the waiting attempts from ever starting, by an offer that is never answered, and return them."""
+        self._offers[sys.maxsize] = frozen = set(self._arrived.copy())
+        return [attempt_id for attempt_id in frozen if not self.lacks(attempt_id)]
 
     def lacks(self, attempt_id: int) -> bool:
         """Return whether an attempt is not waiting here, although it or a later one has been read."""

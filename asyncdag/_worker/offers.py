@@ -9,7 +9,7 @@ from typing import NamedTuple
 import anyio
 
 from .._transport import service
-from .._wire.messages import Put
+from .._wire.messages import Put, Stopping
 from .actor_process import ActorProcess
 from .partition_runner import PartitionRunner
 
@@ -62,6 +62,15 @@ async def has_room(process: ActorProcess, port: int) -> bool:
     """Return whether the partition with this port would start an attempt at once."""
     partition = _partition(process, port)
     return partition is not None and not process.is_stopping and not await _is_held_up(partition)
+
+
+async def refuse_backlog(process: ActorProcess, reason: str) -> None:
+    """Before a replica is killed: tell its callers which attempts have not started, and now never will."""
+    for loop in list(process.loops.values()):
+        for runner in list(loop.partitions.values()):
+            partition = runner.partition
+            for attempt_id in partition.backlog.freeze() if partition.backlog is not None else ():
+                partition.link.send_now(Stopping(partition.caller_port, partition.port, attempt_id, False, reason))
 
 
 async def make_offer(process: ActorProcess, request: Request) -> Offer:

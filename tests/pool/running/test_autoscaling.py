@@ -12,7 +12,7 @@ from support import Boom, cancel, collect, crash, start
 
 import asyncdag
 from asyncdag._api import autoscaler, health
-from asyncdag._pool import demand, scaler
+from asyncdag._pool import demand, loads, scaler
 
 from .actors import Model, eventually, in_lanes, states
 
@@ -321,6 +321,50 @@ async def test_a_replica_whose_check_raises_three_times_running_is_replaced_even
         assert await pool.whoami() == "new1"
         await eventually(lambda: "new1" in checked)
     assert checked.count("first") == 9 and "(3 of 3), and is replaced" in caplog.text
+
+
+async def test_calls_that_had_not_started_on_an_unhealthy_replica_wait_for_its_replacement(monkeypatch, key):
+    class Narrow(Model, max_concurrency=1):
+        pass
+
+    monkeypatch.setattr(autoscaler, "_GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(autoscaler, "_LAST_WORD_SECONDS", 60)
+    first = Narrow.remote("first")
+    pool = asyncdag.pool([first])
+    replicas, hung = asyncdag.replicas(pool), start(pool.hold(key))
+    await first.until.options(concurrency_group="wide")(key, "start")
+    queued = asyncio.gather(pool.whoami(), pool.whoami())
+
+    async def have_arrived():
+        return await first._target.ref.ask(loads._count_calls) == 3
+
+    def check(replica):
+        assert replica != first
+
+    await eventually(have_arrived)
+    async with replicas.autoscale(lambda: Narrow.remote("new"), maximum=1, target_in_flight=4, check=check):
+        with pytest.raises(asyncdag.ActorDiedError):
+            await hung
+        assert await queued == ["new", "new"]
+
+
+async def test_a_pool_whose_replicas_all_die_during_a_rollout_is_refilled(local_only, key):
+    old, factory = Model.remote("old"), named("new")
+    pool = asyncdag.pool([old])
+    replicas = asyncdag.replicas(pool)
+
+    async def work(self):
+        return await self.hold(key) if self.name == "old" else self.name
+
+    graph = await asyncdag.compile(lambda: pool.run.bind(work), retries=1)
+    async with replicas.autoscale(factory, maximum=1, target_in_flight=4):
+        execution = start(graph.execute())
+        await old.until(key, "start")
+        rollout = start(replicas.replace(factory))
+        await eventually(lambda: pool._target.members[0].draining)
+        asyncdag.kill(pool)
+        assert await execution == "new2"
+        await rollout
 
 
 async def test_compile_does_not_wait_for_a_replica_that_has_no_room(on_ray, models):

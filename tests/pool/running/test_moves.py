@@ -247,6 +247,20 @@ async def test_an_earlier_node_on_the_replica_keeps_the_later_ones_there(jam, wi
         assert await asyncio.gather(*tasks) == [("a", "a")] * 6
 
 
+async def test_a_wait_for_a_running_node_stays_where_the_value_will_be(jam, key):
+    async def function():
+        node = jam.pool.block.bind(key)
+        await jam.a.until(key, "start")
+        return await node, await jam.pool.serve.bind(key)
+
+    async with asyncdag.compile(function) as graph:
+        (execution,) = await jam.relieve(graph.execute())
+        await jam.a.until(key, "start")
+        await asyncio.sleep(0.2)  # Give what must not happen its chance to.
+        await jam.a.open(key)
+        assert await execution == (None, "a")
+
+
 async def test_a_moved_call_can_fail_or_be_cancelled(jam, key):
     await jam.begin()
     failing, held = await jam.relieve(jam.pool.fail(), jam.pool.hold(key))
