@@ -209,10 +209,10 @@ async def test_a_change_through_another_class_is_not_taken_for_the_actors_own(wo
 
 
 async def test_a_class_is_not_pickled_again_for_a_new_number(on_ray, worker, other, monkeypatch):
-    from asyncdag._backends.ray import pickler
+    from asyncdag._backends.ray import class_registry, pickler
 
     Price = price_class()
-    monkeypatch.setattr(pickler, "_IDLE_SECONDS", 600)
+    monkeypatch.setattr(class_registry, "_IDLE_SECONDS", 600)
     for _ in range(2):  # Pickling its first instance gives a class an attribute.
         await worker.echo(Price())
     with monkeypatch.context() as patch:
@@ -244,10 +244,10 @@ async def test_a_class_that_counts_its_instances_can_be_sent_again_and_again(wor
 
 
 async def test_a_class_that_has_not_changed_is_not_pickled_again(on_ray, worker, monkeypatch):
-    from asyncdag._backends.ray import pickler
+    from asyncdag._backends.ray import class_registry, pickler
 
     Price = price_class()
-    monkeypatch.setattr(pickler, "_IDLE_SECONDS", 600)
+    monkeypatch.setattr(class_registry, "_IDLE_SECONDS", 600)
     for _ in range(2):  # Pickling its first instance gives a class an attribute.
         await worker.echo(Price())
     monkeypatch.delattr(pickler, "_DefinitionPickler")
@@ -255,9 +255,9 @@ async def test_a_class_that_has_not_changed_is_not_pickled_again(on_ray, worker,
 
 
 async def test_a_class_that_has_been_sent_is_freed(on_ray, worker, monkeypatch):
-    from asyncdag._backends.ray import pickler
+    from asyncdag._backends.ray import class_registry
 
-    monkeypatch.setattr(pickler, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(class_registry, "_IDLE_SECONDS", 0)
     Price = price_class()
     await worker.apply(charge, Price())
     reference = weakref.ref(Price)

@@ -110,13 +110,13 @@ async def test_a_name_stays_imported_when_an_actor_sends_the_class_on(worker):
 
 
 async def test_using_an_imported_object_is_no_change_to_the_class(on_ray, worker, key, monkeypatch):
-    from asyncdag._backends.ray import pickler
+    from asyncdag._backends.ray import class_registry, pickler
 
     class Die:
         def roll(self):
             return random(), numpy_random(), key in variables
 
-    monkeypatch.setattr(pickler, "_IDLE_SECONDS", 600)
+    monkeypatch.setattr(class_registry, "_IDLE_SECONDS", 600)
     for _ in range(2):  # Pickling its first instance gives a class an attribute.
         await worker.echo(Die())
     monkeypatch.delattr(pickler, "_DefinitionPickler")

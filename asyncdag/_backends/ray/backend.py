@@ -27,8 +27,9 @@ from . import child_processes, dags, output, placement, private
 from .actor_ref import CONTROL_GROUP, RayRef
 from .connections import connection
 from .embedded import EmbeddedRay
+from .encoded_values import StoredValue
 from .forks import ForkHooks
-from .pickler import Pickler, StoredValue
+from .pickler import Pickler
 from .shell import EarlySetUp, shell_class
 from .sources import SourceSharing
 from .submissions import Submissions

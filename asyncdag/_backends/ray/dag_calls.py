@@ -21,7 +21,7 @@ from ..._wire import exceptions
 from ..._wire.failures import Cause, Failure, Forwarded
 from ..._wire.values import capture, restore
 from .deaths import DEATH_ERRORS, reason
-from .pickler import for_plain_actor
+from .encoded_values import for_plain_actor
 from .tasks import for_task, remote_function
 
 

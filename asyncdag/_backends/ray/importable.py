@@ -8,8 +8,9 @@ import site
 import subprocess
 import sys
 import sysconfig
+import types
 
-from ..._parts import parts
+from ..._parts import ProcessPart, parts
 from . import private
 from .sources import SourceSharing, driver_folders
 
@@ -22,6 +23,12 @@ print(getattr(importlib.util.find_spec(sys.argv[1]), "origin", ""))
 
 _INSTALLED = tuple(os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages()))
 """The folders of the standard library and of installed packages, which workers are assumed to have too."""
+
+
+class MissingModules(ProcessPart):
+    """Records whether pickling has met a module that cloudpickle takes to be importable, but that workers lack."""
+
+    seen = False
 
 
 def importable(name: str, /) -> bool:
@@ -44,6 +51,23 @@ def importable(name: str, /) -> bool:
     if last.startswith("test_") or last.endswith("_test") or last == "conftest":
         return False
     return _worker_finds(package, getattr(sys.modules.get(package), "__file__", None))
+
+
+def goes_by_value(function: types.FunctionType) -> bool:
+    """Return whether a function has to be sent with its code, because workers cannot import it."""
+    return workers_lack(function.__module__) or not private.goes_by_name(function)
+
+
+def workers_lack(module: object) -> bool:
+    """Return whether workers lack the module with this name, although cloudpickle assumes that they can import it.
+
+    Cloudpickle could be told about such a module with `register_pickle_by_value`, but that would also change how the
+    user's own Ray calls are pickled.
+    """
+    if not isinstance(module, str) or module == "__main__" or module not in sys.modules or importable(module):
+        return False
+    parts[MissingModules].seen = True
+    return True
 
 
 @functools.cache

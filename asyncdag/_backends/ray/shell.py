@@ -27,8 +27,8 @@ from ..._worker.arguments import with_values
 from . import private
 from .actor_ref import CONTROL_GROUP, ControlCalls, RayRef
 from .callers import Callers, CallPosition
+from .encoded_values import EncodedValue, encode_in_place
 from .group_loops import run_forgotten_loops
-from .pickler import EncodedValue, encode_in_place
 
 _NO_LIMIT = 2**31 - 1
 """The concurrency limit that Ray is given. Our loops enforce the user's limits, and Ray's would delay our own calls."""

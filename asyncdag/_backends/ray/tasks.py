@@ -24,7 +24,8 @@ from ..._wire.failures import unsendable
 from ..._wire.payloads import Payload, own
 from ..._wire.values import capture, restore
 from .child_processes import share_main_module
-from .pickler import EncodedValue, Pickler
+from .encoded_values import EncodedValue
+from .pickler import Pickler
 from .sources import SourceSharing
 
 
