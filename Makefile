@@ -24,7 +24,6 @@ $(VENV)/.installed: pyproject.toml
 # The tests of pictures need Graphviz's dot, which PyPI does not have.
 $(VENV)/.test: $(VENV)/.installed
 	tests/install-dot $(abspath $(VENV))/graphviz
-	$(BIN)/python -m compileall -q asyncdag # or each of the tests' actors may compile it again
 	touch $@
 
 # The dependencies that pyproject.toml declares, each at its lower bound.

@@ -1,8 +1,11 @@
 """What every package of tests shares."""
 
+import compileall
+import gc
 import importlib.machinery
 import pathlib
 import re
+import sys
 import uuid
 
 import pytest
@@ -32,6 +35,18 @@ def pytest_sessionstart():
                 raise pytest.UsageError(f"{source} has changed since it was compiled. Run `make`.")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Save the bytecode of the package and of the tests, even under `PYTHONDONTWRITEBYTECODE`.
+
+    Otherwise each of Ray's workers compiles the package, and takes half as long again to start.
+    """
+    compileall.compile_dir(pathlib.Path(asyncdag.__file__).parent, quiet=2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "dont_write_bytecode", False)
+        return (yield)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Make the word `local` in `-k` mean the local backend, so that `pytest -k local` starts no Ray.
@@ -55,6 +70,24 @@ def pytest_runtest_makereport():
     report = yield
     report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
     return report
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_the_heap():
+    """Hide what exists before a file's tests from the collector, or each collection would examine every library."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    """Let pytest's last collection, which reports unclosed resources, examine everything."""
+    gc.unfreeze()
+
+
+@pytest.fixture
+def whole_heap():
+    """Let `gc.get_objects` and `gc.get_referrers` find the objects that are older than this file's first test."""
+    gc.unfreeze()
 
 
 @pytest.fixture

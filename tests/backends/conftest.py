@@ -2,8 +2,7 @@ import contextlib
 import pathlib
 
 import pytest
-
-import asyncdag
+from sessions import embedded_ray
 
 from .watching import Program
 
@@ -19,8 +18,5 @@ def launch(tmp_path):
 
 @pytest.fixture(scope="module")
 def embedded():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("RAY_ADDRESS", raising=False)
-        asyncdag.init(num_cpus=4)
-    yield
-    asyncdag.shutdown()
+    with embedded_ray(num_cpus=4):
+        yield

@@ -130,7 +130,7 @@ def test_a_link_ends_when_its_peer_dies_with_last_words_and_unread_bytes(embedde
         process, call = psutil.Process(await worker.apply(os.getpid)), start(worker.hold("key"))
         await worker.until("key", "start")
         (link,) = current_hub().links()
-        # The loop does not turn from here on, so that it finds a heartbeat and a reset at once.
+        # The loop does not run from here on, so that it finds a heartbeat and a reset at once.
         select.select([link.pipe.socket], [], [])
         process.suspend()
         wait_until(lambda: process.status() == psutil.STATUS_STOPPED)

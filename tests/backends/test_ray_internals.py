@@ -22,6 +22,7 @@ from ray._private import node, ray_constants
 from ray._private.function_manager import make_function_table_key
 from ray.dag import InputNode
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from sessions import embedded_ray
 from support import Worker
 
 from asyncdag._backends.ray import private
@@ -29,6 +30,13 @@ from asyncdag._backends.ray import private
 from .watching import is_alive, wait_until
 
 pytestmark = pytest.mark.usefixtures("embedded")
+
+
+@pytest.fixture(scope="module")
+def embedded():
+    """With its optional packages, Ray starts more servers, and each must listen on loopback only."""
+    with embedded_ray(plain=False, num_cpus=4):
+        yield
 
 
 def plain_class():

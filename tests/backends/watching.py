@@ -14,7 +14,7 @@ from asyncdag._transport.hub import current_hub
 from asyncdag._wire.addresses import LOOP_PORT
 
 
-def _turns(condition, seconds):
+def _polls(condition, seconds):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"this did not come true in {seconds} s"
@@ -23,12 +23,12 @@ def _turns(condition, seconds):
 
 def wait_until(condition, seconds=30):
     """Wait for what no event announces, such as the end of another process's child."""
-    for _ in _turns(condition, seconds):
+    for _ in _polls(condition, seconds):
         time.sleep(0.02)
 
 
 async def until(condition, seconds=30):
-    for _ in _turns(condition, seconds):
+    for _ in _polls(condition, seconds):
         await asyncio.sleep(0.02)
 
 

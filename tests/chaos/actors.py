@@ -91,7 +91,7 @@ class Stage(asyncdag.Actor, concurrency_groups={"narrow": 2}, max_restarts=-1):
         return {"token": token, "id": uuid.uuid4().hex}
 
     async def sign(self, token, *after):
-        """Tell which replica this is, and which life of it."""
+        """Tell which replica this is, and which incarnation of it."""
         _hiccup_if(after and token % 3 == 0)
         return self.name, os.getpid()
 
@@ -154,7 +154,7 @@ def fails_alone(token, rank):
 
 
 class Shard(asyncdag.Actor, max_restarts=-1):
-    """A rank of a mesh. Each answer has its life and a digest of its calls so far, on which all ranks must agree."""
+    """A mesh's rank. Each answer has its incarnation and a digest of its calls so far, on which ranks must agree."""
 
     def __init__(self):
         self.history = 0

@@ -1,4 +1,4 @@
-"""One chaos run: lanes of executions, faults spread evenly among them, and a count of what is left."""
+"""One chaos run: concurrent executions, faults spread evenly among them, and a count of what is left."""
 
 import asyncio
 import collections
@@ -16,7 +16,7 @@ from .workloads import RANKS, Workloads
 CLIENTS = 6
 HANG_SECONDS = 60
 DIRECT = 2
-"""How many sites the direct call of the mesh keeps on a rank, at most."""
+"""How many partitions the direct call of the mesh keeps on a rank, at most."""
 BLOCK_SECONDS = (0.01, 0.03, 0.1, 0.3, 1.5)
 """The longest outlasts a heartbeat, and the patience of a node that has only some of its inputs."""
 

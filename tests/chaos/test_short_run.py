@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from sessions import plain_installation
 
 ROOT = pathlib.Path(__file__).parents[2]
 
@@ -11,7 +12,8 @@ ROOT = pathlib.Path(__file__).parents[2]
 def test_a_short_chaos_run_finds_nothing_wrong():
     faults = ["--kills", "5", "--cuts", "30", "--interrupts", "24", "--blocks", "10", "--changes", "10"]
     command = [sys.executable, "-m", "tests.chaos", "--executions", "3000", *faults, "--ranks", "6"]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=170, check=False)
+    with plain_installation():
+        run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=170, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
     figures = dict(line.split(": ", 1) for line in run.stdout.splitlines() if ": " in line)
     assert int(figures["succeeded"]) > 2000

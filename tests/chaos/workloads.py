@@ -320,7 +320,7 @@ class Workloads:
         harms = self._harms_ended
         for _, (first, second) in _finished(await self._run(random, self.graphs[graph].execute, excused)):
             if harms == self._harms_begun:
-                self.expect(f"the replicas and lives in {graph}", second, first)
+                self.expect(f"the replicas and incarnations in {graph}", second, first)
             elif graph == "signed_once":
                 self.expect(f"the replicas in {graph}", [name for name, _ in second], [name for name, _ in first])
 
@@ -354,11 +354,11 @@ class Workloads:
             self._run(random, self.mesh.count, FAULTS), self._run(random, ranked, Hiccup)
         )
         for _, agreed in _finished(counts):
-            self.expect("the ranks' lives and histories", agreed, agreed[:1] * RANKS)
+            self.expect("the ranks' incarnations and histories", agreed, agreed[:1] * RANKS)
         for token, (answers, entries) in _finished(results):
             agreed, shards, receipts, finishes = zip(*answers, strict=True)
-            self.expect("how often each rank finished one call in one life", finishes, (1,) * RANKS)
-            self.expect("the ranks' lives and histories", agreed, agreed[:1] * RANKS)
+            self.expect("how often each rank finished one call in one incarnation", finishes, (1,) * RANKS)
+            self.expect("the ranks' incarnations and histories", agreed, agreed[:1] * RANKS)
             self.expect("what went from rank to rank", shards, tuple(range(token, token + RANKS)))
             self._audit(entries, [(token, *pair) for pair in enumerate(receipts)])
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 from ray.cluster_utils import Cluster
+from sessions import plain_installation
 from support import Worker
 
 from asyncdag._backends.ray import private
@@ -13,7 +14,7 @@ from asyncdag._transport import service
 
 def add_node(cluster, *resources, **options):
     # A node with no CPUs starts no workers ahead of need, and our actors ask for none.
-    with private.loopback_only(dashboard=False):
+    with private.loopback_only(dashboard=False), plain_installation():
         resources = dict.fromkeys(resources, 100)
         return cluster.add_node(num_cpus=0, include_dashboard=False, resources=resources, **options)
 

@@ -6,9 +6,8 @@ import uuid
 
 import pytest
 import uvloop
+from sessions import backend_fixture
 from support import Worker
-
-import asyncdag
 
 HERE = pathlib.Path(__file__).parent
 
@@ -33,14 +32,7 @@ def pytest_collection_modifyitems(items):
     return result
 
 
-@pytest.fixture(scope="package", autouse=True, params=["local", "ray"])
-def backend(request):
-    if request.param == "local":
-        asyncdag.init(local=True)
-    else:
-        asyncdag.init(num_cpus=8)
-    yield request.param
-    asyncdag.shutdown()
+backend = backend_fixture("local", "ray", plain=False, num_cpus=8)
 
 
 @pytest.fixture(autouse=True)

@@ -110,7 +110,7 @@ FROM_PEER = Edge(12, 1, CALLER, 1, CALLER, Carries.VALUE, ())
 @pytest.mark.parametrize(
     ("brought", "receipts", "needs"),
     [
-        pytest.param({}, set(), True, id="nothing has left the site"),
+        pytest.param({}, set(), True, id="nothing has left the partition"),
         pytest.param({0: 7}, set(), True, id="the peer lacks its value"),
         pytest.param({}, {(1, TO_PEER.id)}, True, id="the caller lacks its value"),
         pytest.param({0: 7}, {(2, TO_PEER.id)}, True, id="the receipt is another attempt's"),

@@ -317,7 +317,7 @@ async def test_a_rank_runs_a_batch_of_one():
 # Starting and stopping
 
 
-class Lives(Worker):
+class WithLifespan(Worker):
     def __init__(self, witness, key):
         super().__init__()
         self.witness, self.key, self.loaded = witness, key, set()
@@ -352,7 +352,7 @@ LOADED = [(True, "loop None"), (True, "loop compute")]
 
 
 async def test_every_lifespan_may_call_before_it_yields_and_after(worker, key):
-    class Warming(Lives):
+    class Warming(WithLifespan):
         @contextlib.asynccontextmanager
         async def around(self, group):
             await self.witness.record(key, tuple(await self.both()))
@@ -365,7 +365,7 @@ async def test_every_lifespan_may_call_before_it_yields_and_after(worker, key):
 
 
 async def test_a_task_from_init_waits_for_the_lifespans(worker, key):
-    class Early(Lives):
+    class Early(WithLifespan):
         def __init__(self, *args):
             super().__init__(*args)
             self.task = asyncio.ensure_future(self.both())
@@ -397,10 +397,10 @@ async def test_a_call_that_a_stop_waits_for_finds_the_batches_loops_still_in_the
         await self.witness.hold(key)
         return await self.both()
 
-    lives = Lives.remote(worker, key)
-    call = start(on(lives, "run")(later))
+    actor = WithLifespan.remote(worker, key)
+    call = start(on(actor, "run")(later))
     await worker.until(key, "start")
-    stopping = start(asyncdag.stop(lives))
+    stopping = start(asyncdag.stop(actor))
     await worker.until(key, "left pair")
     await settle(worker)
     await worker.open(key)

@@ -73,7 +73,7 @@ async def by_threads(workers, counter):
 @pytest.mark.parametrize(
     "starter", [by_direct_calls, by_remote_calls, by_a_broadcast, by_a_map, by_an_awaiting_function, by_threads]
 )
-async def test_each_piece_of_nested_work_takes_effect_once(worker, other, counter, starter):
+async def test_each_kind_of_nested_work_takes_effect_once(worker, other, counter, starter):
     async def node(workers):
         counts = await starter(workers, counter)
         fail_once()

@@ -1,17 +1,11 @@
 """Faults of real processes, on one Ray node."""
 
 import pytest
-
-import asyncdag
+from sessions import backend_fixture
 
 from .victims import Victim
 
-
-@pytest.fixture(scope="package", autouse=True)
-def backend():
-    asyncdag.init(num_cpus=4, log_to_driver=False)
-    yield
-    asyncdag.shutdown()
+backend = backend_fixture("ray", num_cpus=4, log_to_driver=False)
 
 
 @pytest.fixture(autouse=True)

@@ -93,4 +93,4 @@ async def test_the_state_actor_starts_on_first_use(a, b, phoenix, use):
             return answer, await (await state.get("counter")).read()
 
     assert await phoenix.apply(own, await phoenix.process()) == (1, 1)
-    asyncdag.kill(phoenix, restart=True)  # its next life has no state actor
+    asyncdag.kill(phoenix, restart=True)  # its next incarnation has no state actor

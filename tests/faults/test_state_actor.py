@@ -178,7 +178,7 @@ async def test_a_call_in_flight_at_the_death_takes_effect_once(monkeypatch, jour
             patch.setitem(Owner.handlers, messages.Append, intercept)
             call = start(counter.add())
             await asyncio.to_thread(arrived.wait, 30)
-            # It has run, but until the journal says that it has it, this life of the actor can give no answer.
+            # The call has run, but this incarnation cannot answer until the journal confirms that it has the call.
             assert (await inside(state_actor(), holdings))["state calls"] == 1 and not call.done()
             await kill_9(state_actor())
         assert await call == await counter.read() == 1
@@ -209,7 +209,7 @@ async def test_an_incarnation_that_the_journal_has_left_is_fenced_off(monkeypatc
 
 
 async def counters_here():
-    """In a state actor: the value of each counter that this life has."""
+    """In a state actor: the value of each counter that this incarnation has."""
     (server,) = [port for port in all_ports() if isinstance(port, Server)]
     objects = [remote for scope in list(server._scopes.values()) for remote in scope.store.objects.values()]
     return [remote.instance.value for remote in objects if remote.name == "fenced"]
@@ -217,24 +217,24 @@ async def counters_here():
 
 @pytest.fixture
 def move_journal(monkeypatch):
-    """Start a second life of the state actor and give it the journal, as if the first were presumed dead."""
-    lives = []
+    """Start a second incarnation of the state actor and give it the journal, as if the first were presumed dead."""
+    incarnations = []
 
     async def move(owner):
         monkeypatch.setattr(
             "asyncdag._state.owner.state_actor_name", lambda process: f"asyncdag-state-second-{process}"
         )
-        lives.extend([owner.endpoint, owner._spawn()])
+        incarnations.extend([owner.endpoint, owner._spawn()])
         monkeypatch.undo()
-        owner.endpoint = lives[-1]
+        owner.endpoint = incarnations[-1]
         owner._link.close()
 
     yield lambda: service.wait(service.spawn(move(journal_owner())))
-    for incarnation in lives:  # the owner then starts one that others can find by its name
+    for incarnation in incarnations:  # the owner then starts one that others can find by its name
         asyncdag.kill(Handle(incarnation))
 
 
-async def test_of_two_lives_at_once_only_the_one_with_the_journal_answers(move_journal):
+async def test_of_two_incarnations_at_once_only_the_one_with_the_journal_answers(move_journal):
     async with asyncdag.open_state() as state:
         counter = await state.create("fenced", Counter)
         assert await counter.add() == 1
@@ -243,7 +243,7 @@ async def test_of_two_lives_at_once_only_the_one_with_the_journal_answers(move_j
         await move_journal()
         new = state_actor(f"second-{service.PROCESS}")
 
-        # This loop still has its link to the old life, which runs these calls.
+        # This loop still has its link to the old incarnation, which runs these calls.
         stale = [start(call) for call in (counter.add(10), counter.read(), state.get("fenced"), counter.reach(1))]
         failing = start(counter.fail())
 
@@ -251,7 +251,7 @@ async def test_of_two_lives_at_once_only_the_one_with_the_journal_answers(move_j
             return await inside(old, counters_here) == [11] and "state calls" in await inside(old, holdings)
 
         await eventually(has_run_them)
-        # Another loop finds the new life, which knows nothing of them.
+        # Another loop finds the new incarnation, which knows nothing of them.
         assert await asyncio.to_thread(asyncio.run, counter.add(100)) == 101
         assert (await inside(old, counters_here), await inside(new, counters_here)) == ([11], [101])
         link.catch_up()

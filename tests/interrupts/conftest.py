@@ -3,15 +3,9 @@
 import sys
 
 import pytest
+from sessions import backend_fixture
 
-import asyncdag
-
-
-@pytest.fixture(scope="package", autouse=True)
-def backend():
-    asyncdag.init(local=True)
-    yield
-    asyncdag.shutdown()
+backend = backend_fixture("local")
 
 
 @pytest.fixture(autouse=True)

@@ -139,7 +139,9 @@ SHORTAGES = {
 @pytest.mark.skipif(not mappings.AVAILABLE, reason="there is no shared memory to run out of")
 @pytest.mark.parametrize("pattern", [[True], [True, False, False]], ids=["always", "now and then"])
 @pytest.mark.parametrize("shortage", SHORTAGES)
-async def test_a_value_that_cannot_use_shared_memory_takes_the_socket_in_its_turn(shortage, pattern, monkeypatch):
+async def test_a_value_that_cannot_use_shared_memory_takes_the_socket_and_keeps_its_order(
+    shortage, pattern, monkeypatch
+):
     owner, name, failing = SHORTAGES[shortage]
     # The two ends are in one process, which would otherwise map a segment only once.
     monkeypatch.setattr(parts[segments.Segments], "_by_token", Forgetful())

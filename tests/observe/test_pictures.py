@@ -4,6 +4,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+from sessions import backend_fixture
 from support import Worker
 
 import asyncdag
@@ -18,11 +19,7 @@ class Scorer(asyncdag.Actor):
         return items
 
 
-@pytest.fixture(scope="module", autouse=True)
-def backend():
-    asyncdag.init(local=True)
-    yield
-    asyncdag.shutdown()
+backend = backend_fixture("local", scope="module")
 
 
 @pytest.fixture

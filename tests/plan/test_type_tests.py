@@ -21,6 +21,8 @@ from asyncdag._plan.placeholders import Binding, ForeignCallee, record_binding
 from asyncdag._plan.tracer import trace
 from asyncdag._wire.values import Picklers, ValuePickler
 
+pytestmark = pytest.mark.usefixtures("whole_heap")  # The tracer finds a function's defaults with `gc.get_referrers`.
+
 MISSING = object()
 
 
@@ -234,7 +236,7 @@ def place(function):
 
 
 @pytest.mark.parametrize("function", REFUSED)
-def test_a_question_about_a_value_is_refused_by_its_line(function):
+def test_a_type_test_about_a_value_is_refused_by_its_line(function):
     before = sys.gettrace()
     with pytest.raises(CompileError, match=place(function)):
         trace(function)
@@ -386,7 +388,7 @@ def test_an_optional_argument_that_is_given_a_parameter_is_refused():
         *(constants, libraries, shadowed_builtin, logged),
     ],
 )
-def test_a_question_about_the_graph_or_a_constant_is_accepted(function):
+def test_a_type_test_about_the_graph_or_a_constant_is_accepted(function):
     assert len(trace(function).bindings) == 3
 
 
@@ -439,7 +441,7 @@ def test_another_trace_function_gets_the_same_events_and_stays():
     assert events_of(lambda: trace(chain)) == events_of(lambda: chain(1)) != []
 
 
-def test_a_question_is_refused_under_another_trace_function():
+def test_a_type_test_is_refused_under_another_trace_function():
     def run():
         with pytest.raises(CompileError, match=place(a_default)):
             trace(a_default)

@@ -3,19 +3,10 @@
 import functools
 
 import pytest
+from sessions import backend_fixture
 from support import Worker
 
-import asyncdag
-
-
-@pytest.fixture(scope="package", autouse=True, params=["local", "ray"])
-def backend(request):
-    if request.param == "local":
-        asyncdag.init(local=True)
-    else:
-        asyncdag.init(num_cpus=4, log_to_driver=False)
-    yield request.param
-    asyncdag.shutdown()
+backend = backend_fixture("local", "ray", num_cpus=4, log_to_driver=False)
 
 
 @pytest.fixture(autouse=True)

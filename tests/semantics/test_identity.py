@@ -50,12 +50,12 @@ async def test_no_two_nodes_executions_graphs_or_direct_calls_share_a_step_id(a,
     assert len(set(ids)) == 3 + 18
 
 
-async def test_each_turn_of_a_loop_has_its_own_step_id_though_the_earlier_nodes_are_freed(a):
+async def test_each_iteration_of_a_loop_has_its_own_step_id_though_the_earlier_nodes_are_freed(a):
     async def loop():
         ids = []
-        for turn in range(20):
+        for iteration in range(20):
             ids.append(await a.apply.bind(step_id))
-            if turn % 10 == 0:
+            if iteration % 10 == 0:
                 gc.collect()
         return ids
 

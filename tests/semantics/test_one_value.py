@@ -215,13 +215,13 @@ async def test_a_long_chain_through_streams_gives_its_last_value_with_retries(a,
 
 
 async def return_and_block(self, key, value):
-    """The first time, block the loop in the very turn in which the call ends."""
+    """The first time, block the loop in the very iteration in which the call ends."""
     if not await self.log(key):
         await self.hold(key)
         loop = asyncio.get_running_loop()
-        turn = loop.create_future()
-        loop.call_soon(lambda: (turn.set_result(None), loop.call_soon(self.block, (key, "loop"))))
-        await turn
+        resumed = loop.create_future()
+        loop.call_soon(lambda: (resumed.set_result(None), loop.call_soon(self.block, (key, "loop"))))
+        await resumed
     return value
 
 

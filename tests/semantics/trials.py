@@ -31,7 +31,7 @@ class Report:
     outcome: Outcome
     visits: dict
     """The runs of each step that reports them."""
-    ended_lives: list
+    ended_incarnations: list
 
 
 class Cast:
@@ -61,7 +61,7 @@ class Saboteur:
     def __init__(self, cast, token):
         self.cast, self.token = cast, token
         self.replicas = asyncdag.replicas(cast.pool)
-        self.ended_lives = []
+        self.ended_incarnations = []
         self._gone = set()
         self._lock = asyncio.Lock()
         self._tasks = asyncio.TaskGroup()
@@ -113,7 +113,7 @@ class Saboteur:
     async def _kill(self, point, fault):
         victim, restarts = self.cast.actors[fault.victim], fault.action == "crash"
         incarnation = await victim.which_incarnation()
-        self.ended_lives.append(incarnation)
+        self.ended_incarnations.append(incarnation)
         asyncdag.kill(victim, restart=restarts)
         if not restarts:
             self._gone.add(fault.victim)
@@ -141,7 +141,7 @@ async def run_trial(cast, program, *, awaits):
     ):
         await asyncio.gather(*[_execute(graph, program, *pair) for pair in zip(tokens, outcomes, strict=True)])
     return [
-        Report(program, awaits, outcome, await cast.witness.take_visits(token), saboteur.ended_lives)
+        Report(program, awaits, outcome, await cast.witness.take_visits(token), saboteur.ended_incarnations)
         for token, outcome in zip(tokens, outcomes, strict=True)
     ]
 

@@ -29,7 +29,7 @@ def complaints(report):
     if outcome.error is None and (plain.error or outcome.value != plain.value):
         yield f"It gave {_brief(outcome.value)}, but plain objects give {_brief(plain.error or plain.value)}."
     if outcome.error is not None and not _is_explained(outcome.error, report, plain):
-        yield f"No fault explains {outcome.error!r}, after {len(report.ended_lives)} deaths."
+        yield f"No fault explains {outcome.error!r}, after {len(report.ended_incarnations)} deaths."
 
     if outcome.effects is not None:
         if repeated := _repeated(label for label, _ in outcome.effects):
@@ -56,7 +56,7 @@ def _is_explained(error, report, plain):
     if isinstance(error, Flaky):
         return _retries_needed(report) > report.program.retries
     if isinstance(error, asyncdag.ActorDiedError):
-        return bool(report.ended_lives) and _retries_needed(report) > report.program.retries
+        return bool(report.ended_incarnations) and _retries_needed(report) > report.program.retries
     if isinstance(error, Forgotten):
         return _died_with_its_process(report, *error.args)
     if isinstance(error, asyncdag.RecoveryFailed):
@@ -75,12 +75,12 @@ def _retries_needed(report):
     nests = [step for step in steps if step.nest]
     flakes = sum(min(step.flakes, _runs(report, step.name)) for step in steps)
     flakes += sum(min(step.nest.flakes, _runs(report, (step.name, "nested"))) for step in nests)
-    return flakes + len(report.ended_lives) * (1 + len(nests))
+    return flakes + len(report.ended_incarnations) * (1 + len(nests))
 
 
 def _died_with_its_process(report, storer, replica):
-    """Without retries, a node may find a new life of the replica that had the note, but never another replica."""
-    lost = [visit for visit in report.visits.get(storer, ()) if visit.incarnation in report.ended_lives]
+    """Without retries, a node may find a new incarnation of the note's replica, but never another replica."""
+    lost = [visit for visit in report.visits.get(storer, ()) if visit.incarnation in report.ended_incarnations]
     return any(report.program.retries or visit.actor == replica for visit in lost)
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-TURN_SECONDS = 20e-6
+ITERATION_SECONDS = 20e-6
 
 
 class VirtualLoop(asyncio.BaseEventLoop):
@@ -18,7 +18,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
     def select(self, timeout):
         assert timeout is not None, "the loop would sleep for ever"
-        self._now += max(timeout, TURN_SECONDS)
+        self._now += max(timeout, ITERATION_SECONDS)
         return []
 
     def _process_events(self, events):

@@ -49,7 +49,7 @@ class Incarnation:
 
     def __init__(self, world, actor):
         self.actor = actor
-        self.address = Address(f"life{len(world.incarnations)}", "", 0, "", "", 0, b"", b"")
+        self.address = Address(f"incarnation{len(world.incarnations)}", "", 0, "", "", 0, b"", b"")
         self.over = False
         self.loops = {}
         self._stopping = None

@@ -3,17 +3,11 @@
 import tracemalloc
 
 import pytest
-
-import asyncdag
+from sessions import backend_fixture
 
 from .gauges import SharedBoard, Watched, held_mib
 
-
-@pytest.fixture(autouse=True)
-def backend():
-    asyncdag.init(local=True)
-    yield
-    asyncdag.shutdown()
+backend = backend_fixture("local", scope="function")
 
 
 @pytest.fixture

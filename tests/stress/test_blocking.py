@@ -1,4 +1,4 @@
-"""What blocks one piece of work must not hold up the thread that keeps links alive, or unrelated work."""
+"""What blocks one call must not hold up the thread that keeps links alive, or unrelated work."""
 
 import asyncio
 import contextlib
@@ -12,19 +12,13 @@ from backends.watching import is_alive, until
 from chaos.probes import state_actor
 from cluster.nodes import address_of
 from ray.dag import InputNode
+from sessions import backend_fixture
 from support import Counter, Worker, start
 
 import asyncdag
 from asyncdag._transport import service
 
-
-@pytest.fixture(scope="module", autouse=True)
-def backend():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("RAY_ADDRESS", raising=False)
-        asyncdag.init(num_cpus=4, log_to_driver=False)
-        yield
-        asyncdag.shutdown()
+backend = backend_fixture("ray", scope="module", num_cpus=4, log_to_driver=False)
 
 
 @contextlib.contextmanager

@@ -310,15 +310,15 @@ async def test_a_join_completes_though_its_two_inputs_come_in_opposite_orders(so
     count = overflowing(MIB)
 
     def pipeline(number):
-        backwards = narrow.make.bind(MIB, a.hold.bind(("turn", number)))
+        backwards = narrow.make.bind(MIB, a.hold.bind(("gate", number)))
         return reader.use.bind(source.make.bind(MIB), backwards)
 
     async with asyncdag.compile(pipeline) as graph:
         results = asyncio.gather(*map(graph.execute, range(count)))
-        await board.until(("turn", count - 1), "start")
+        await board.until(("gate", count - 1), "start")
         for number in reversed(range(count)):
-            board.open(("turn", number))
-            await board.until(("turn", number), "end")
+            board.open(("gate", number))
+            await board.until(("gate", number), "end")
         assert await soon(results) == [MIB] * count
 
 

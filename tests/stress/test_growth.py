@@ -29,7 +29,7 @@ class Signer(asyncdag.Actor):
 
 @pytest.fixture
 def orders(monkeypatch):
-    """The type of each message that installs a site, or links it to another."""
+    """The type of each message that installs a partition, or links it to another."""
     seen = []
 
     def watch(receiver, kind):

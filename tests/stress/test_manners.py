@@ -97,7 +97,7 @@ async def test_nothing_that_a_user_can_print_shows_an_actors_secret(a, b):
     assert [text for text in texts for secret in secrets_of(a, b) if shows(text, secret)] == []
 
 
-async def test_no_object_of_the_library_shows_an_actors_secret(a, b, c, board):
+async def test_no_object_of_the_library_shows_an_actors_secret(a, b, c, board, whole_heap):
     """Tracebacks with local variables, debuggers and error trackers print whatever is at hand."""
 
     async def nested():

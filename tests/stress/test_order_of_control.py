@@ -14,7 +14,7 @@ from .gauges import MIB, Watched, round_trips, soon, stalled
 
 
 class Grinder(Watched):
-    """Its methods never await, so its loop turns only between calls."""
+    """Its methods never await, so its loop iterates only between calls."""
 
     def grind(self, number):
         self.board.note("ground", number)

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 import ray
+from sessions import embedded_ray
 from support import Counter, Worker, start
 
 import asyncdag
@@ -22,11 +23,9 @@ SILENCE = 3
 @pytest.fixture(scope="module", autouse=True)
 def backend():
     with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("RAY_ADDRESS", raising=False)
         patch.setenv("ASYNCDAG_SILENCE_S", str(SILENCE))
-        asyncdag.init(num_cpus=4, log_to_driver=False)
-        yield
-        asyncdag.shutdown()
+        with embedded_ray(num_cpus=4, log_to_driver=False):
+            yield
 
 
 def output_of(program, *args):

@@ -104,7 +104,7 @@ class Scales:
 
 
 def run_and_close(coroutine):
-    """Unlike `asyncio.run`, this gives the loop no turn after the coroutine's last."""
+    """Unlike `asyncio.run`, this gives the loop no iteration after the coroutine's last."""
     loop = asyncio.new_event_loop()
     try:
         return loop.run_until_complete(coroutine)

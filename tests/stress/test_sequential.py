@@ -73,7 +73,7 @@ async def test_a_waiting_loop_sends_and_receives_on_its_own_thread(a, monkeypatc
         monkeypatch.setattr(service, "post", lambda loop, *call: posted.append(loop) or post(loop, *call))
         for number in range(200):
             assert await graph.execute(number) == number
-    # The library's thread still takes a turn every few milliseconds, and may then find a result first.
+    # The library's thread still gets the GIL every few milliseconds, and may then find a result first.
     assert posted.count(asyncio.get_running_loop()) < 100
 
 

@@ -1,19 +1,10 @@
 """What depends on the version of asyncio or of the interpreter. Each test runs on both backends."""
 
 import pytest
+from sessions import backend_fixture
 from support import Worker
 
-import asyncdag
-
-
-@pytest.fixture(scope="package", autouse=True, params=["local", "ray"])
-def backend(request):
-    if request.param == "local":
-        asyncdag.init(local=True)
-    else:
-        asyncdag.init(num_cpus=8)
-    yield request.param
-    asyncdag.shutdown()
+backend = backend_fixture("local", "ray", num_cpus=8)
 
 
 @pytest.fixture(scope="package")

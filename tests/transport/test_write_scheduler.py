@@ -10,15 +10,15 @@ class Bench:
 
     def __init__(self):
         self.now = 1.0
-        self.next_turn = []
+        self.next_iteration = []
         self.timers = []
         self.writer = WriteScheduler(
-            self.next_turn.append, lambda: None, lambda *timer: self.timers.append(timer), lambda: self.now
+            self.next_iteration.append, lambda: None, lambda *timer: self.timers.append(timer), lambda: self.now
         )
         self.writer.flush()
 
-    def turn(self):
-        self.next_turn.pop()()
+    def iterate(self):
+        self.next_iteration.pop()()
 
     def dirty_link(self):
         link = Link()
@@ -51,13 +51,13 @@ def test_a_sender_that_is_alone_writes_every_link_at_once(bench):
     assert [link.writes for link in links] == [1, 1] and not bench.writer.dirty and not bench.timers
 
 
-def test_a_busy_loop_leaves_its_output_for_the_end_of_the_turn(bench):
+def test_a_busy_loop_leaves_its_output_for_the_end_of_the_iteration(bench):
     link = bench.dirty_link()
     bench.now += BATCH_SECONDS / 2
     bench.writer.settle()
     bench.writer.settle()
-    assert link.writes == 0 and len(bench.next_turn) == 1
-    bench.turn()
+    assert link.writes == 0 and len(bench.next_iteration) == 1
+    bench.iterate()
     assert link.writes == 1
 
 

@@ -40,7 +40,7 @@ def annotations(cls):
 
 def examples(cls):
     choices = [[sample for name in text.split(" | ") for sample in SAMPLES[name]] for text in annotations(cls)]
-    return [cls(*[some[turn % len(some)] for some in choices]) for turn in range(max(map(len, choices)))]
+    return [cls(*[some[index % len(some)] for some in choices]) for index in range(max(map(len, choices)))]
 
 
 def carry_as_blobs(message):

@@ -1,18 +1,9 @@
 """Waits that would never end, and their look-alikes. Each test runs on both backends."""
 
 import pytest
+from sessions import backend_fixture
 
-import asyncdag
-
-
-@pytest.fixture(scope="package", autouse=True, params=["local", "ray"])
-def backend(request):
-    if request.param == "local":
-        asyncdag.init(local=True)
-    else:
-        asyncdag.init(num_cpus=8)
-    yield request.param
-    asyncdag.shutdown()
+backend = backend_fixture("local", "ray", num_cpus=8)
 
 
 @pytest.fixture(autouse=True)

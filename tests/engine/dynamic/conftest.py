@@ -1,21 +1,12 @@
 """Graphs whose function awaits. Each test runs on both backends, and must leave nothing on the actors."""
 
 import pytest
+from sessions import backend_fixture
 from support import Worker
-
-import asyncdag
 
 from .helpers import nothing_left
 
-
-@pytest.fixture(scope="package", autouse=True, params=["local", "ray"])
-def backend(request):
-    if request.param == "local":
-        asyncdag.init(local=True)
-    else:
-        asyncdag.init(num_cpus=8)
-    yield request.param
-    asyncdag.shutdown()
+backend = backend_fixture("local", "ray", num_cpus=8)
 
 
 @pytest.fixture(autouse=True)

@@ -267,16 +267,16 @@ async def test_the_cache_is_bounded_in_nodes_too(a, monkeypatch):
 
 
 async def test_a_reader_that_waits_to_be_sent_does_not_take_a_value_from_a_later_one(a, b, c):
-    async def pipeline(turns):
-        node = a.echo.bind(turns)
+    async def pipeline(iterations):
+        node = a.echo.bind(iterations)
         await node
         first = b.echo.bind(node)  # a new shape, so it waits for its actors
-        for _ in range(turns):
+        for _ in range(iterations):
             await asyncio.sleep(0)
         second = c.echo.bind(node)
         del node
         await asyncio.sleep(0)
         return first, second
 
-    for turns in range(60):
-        assert await run(pipeline, turns) == (turns, turns)
+    for iterations in range(60):
+        assert await run(pipeline, iterations) == (iterations, iterations)

@@ -21,7 +21,7 @@ def rank():
 class Rank(asyncdag.Actor):
     def __init__(self, name="rank", on_init=None, on_leaving=None):
         self.name = name
-        self.life = uuid.uuid4().hex
+        self.incarnation = uuid.uuid4().hex
         self.at_init = asyncdag.current_mesh()
         self.logs = collections.defaultdict(list)
         self.on_leaving = on_leaving

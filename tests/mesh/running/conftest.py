@@ -1,21 +1,14 @@
 """Meshes. Each test runs on both backends, unless it is about processes."""
 
 import pytest
+from sessions import backend_fixture
 from support import Worker
 
 import asyncdag
 
 from .actors import Rank
 
-
-@pytest.fixture(scope="package", autouse=True, params=["local", "ray"])
-def backend(request):
-    if request.param == "local":
-        asyncdag.init(local=True)
-    else:
-        asyncdag.init(num_cpus=2, num_gpus=4)  # Ray counts them, and nothing uses them
-    yield request.param
-    asyncdag.shutdown()
+backend = backend_fixture("local", "ray", num_cpus=2, num_gpus=4)  # Ray counts the GPUs, and nothing uses them
 
 
 @pytest.fixture(autouse=True)

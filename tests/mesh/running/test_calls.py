@@ -152,7 +152,7 @@ async def test_an_exception_arrives_at_once_and_the_next_call_waits_for_the_othe
             raise Boom("on one rank")
         await witness.hold(key)
 
-    lives = await three.attribute("life")
+    incarnations = await three.attribute("incarnation")
     with pytest.raises(Boom, match="on one rank") as caught:
         await three.apply(step)
     assert f"rank {culprit}" in describe(caught.value)
@@ -162,7 +162,7 @@ async def test_an_exception_arrives_at_once_and_the_next_call_waits_for_the_othe
     await witness.open(key)
     await following
     assert await witness.log(key) == ["start"] * 2 + ["end"] * 2 + ["next"] * 3
-    assert await three.attribute("life") == lives
+    assert await three.attribute("incarnation") == incarnations
 
 
 async def test_a_large_exception_arrives_while_rank_0_blocks(three, tmp_path):

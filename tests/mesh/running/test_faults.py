@@ -22,8 +22,8 @@ async def die():
     await asyncio.Event().wait()
 
 
-async def is_all_new(mesh, lives):
-    return not set(lives) & set(await mesh.attribute("life"))
+async def is_all_new(mesh, incarnations):
+    return not set(incarnations) & set(await mesh.attribute("incarnation"))
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -32,10 +32,10 @@ async def test_a_death_names_its_rank_and_all_restart_together_for_one_of_max_re
         return die() if rank() == victim else witness.hold(key)
 
     async with restarting().remote() as mesh:
-        lives = await mesh.attribute("life")
+        incarnations = await mesh.attribute("incarnation")
         with pytest.raises(asyncdag.ActorDiedError, match=f"rank {victim}"):
             await mesh.apply(step)
-        assert await is_all_new(mesh, lives)
+        assert await is_all_new(mesh, incarnations)
         with pytest.raises(asyncdag.ActorDiedError, match=f"rank {victim}"):
             await mesh.apply(step)
         with pytest.raises(asyncdag.ActorDiedError):
@@ -52,13 +52,13 @@ async def test_calls_that_wait_out_the_grace_run_after_the_restart_and_the_faile
         return mesh.record.bind(key, bytearray(2**17))
 
     async with restarting(grace=0.5).remote() as mesh, asyncdag.compile(awaiting) as graph:
-        lives = await mesh.attribute("life")
+        incarnations = await mesh.attribute("incarnation")
         with pytest.raises(Boom):
             await mesh.apply(step)
         results = await asyncio.gather(graph.execute(), *[mesh.record(key, number) for number in range(3)])
         assert results == [[value] * 2 for value in (bytearray(2**17), 0, 1, 2)]
         assert [len(log) for log in await mesh.log(key)] == [4, 4]
-        assert await is_all_new(mesh, lives)
+        assert await is_all_new(mesh, incarnations)
     assert (await witness.log(key)).count("start") == 1
 
 
@@ -88,9 +88,9 @@ async def test_a_graph_with_retries_gets_past_a_death():
 
 async def test_kill_restarts_all_the_ranks_or_ends_them_all():
     mesh = restarting(restarts=5).remote()
-    lives = await mesh.attribute("life")
+    incarnations = await mesh.attribute("incarnation")
     asyncdag.kill(mesh, restart=True)
-    assert await is_all_new(mesh, lives)
+    assert await is_all_new(mesh, incarnations)
     asyncdag.kill(mesh)
     with pytest.raises(asyncdag.ActorDiedError, match="killed"):
         await mesh.echo()
@@ -135,12 +135,12 @@ async def test_a_link_that_is_lost_between_calls_costs_nothing_and_in_a_call_res
         CURRENT.get().resources.loop.kept = start(cut_later())
 
     async with restarting().remote() as mesh:
-        lives = await mesh.attribute("life")
+        incarnations = await mesh.attribute("incarnation")
         await mesh.apply(begin)
         await witness.open(key)
         await witness.until(key, "cut", 2)
         await settle(witness)
-        assert await mesh.attribute("life") == lives
+        assert await mesh.attribute("incarnation") == incarnations
         with pytest.raises(asyncdag.ActorDiedError, match="a link between its ranks was lost"):
             await mesh.apply(cut)
-        assert await is_all_new(mesh, lives)
+        assert await is_all_new(mesh, incarnations)

@@ -100,14 +100,14 @@ async def test_an_exception_in_the_last_stage_of_a_pipeline_costs_no_restart():
 
 
 def dying_at_start(folder, victims):
-    """In each life, the next of the victims dies while the others are in a collective."""
+    """In each incarnation, the next of the victims dies while the others are in a collective."""
 
     def on_init():
-        life = len(list(folder.glob("died-*")))
+        incarnation = len(list(folder.glob("died-*")))
         (folder / f"pid-{os.getpid()}").touch()
         barrier()
-        if victims[life : life + 1] == [rank()]:
-            (folder / f"died-{life}").touch()
+        if victims[incarnation : incarnation + 1] == [rank()]:
+            (folder / f"died-{incarnation}").touch()
             die()
         barrier()
 

@@ -1,16 +1,10 @@
 """Runs every test here on both backends."""
 
 import pytest
+from sessions import backend_fixture
 from support import Worker
 
-import asyncdag
-
-
-@pytest.fixture(scope="package", autouse=True, params=["local", "ray"])
-def backend(request):
-    asyncdag.init(**{"local": {"local": True}, "ray": {"num_cpus": 8}}[request.param])
-    yield request.param
-    asyncdag.shutdown()
+backend = backend_fixture("local", "ray", num_cpus=8)
 
 
 @pytest.fixture(scope="package")

@@ -60,7 +60,7 @@ async def test_each_loop_has_a_track_and_each_edge_an_arrow(a, b, key, path):
     ]
 
 
-async def test_calls_that_overlap_get_lanes_and_arrows_keep_to_their_execution(a, b, key, path):
+async def test_calls_that_overlap_get_their_own_tracks_and_arrows_keep_to_their_execution(a, b, key, path):
     async with asyncdag.compile(lambda: b.echo.bind(a.hold.bind(key))) as graph, graph.trace(path):
         executions = [start(graph.execute()) for _ in range(5)]
         await a.until(key, "start", 5)

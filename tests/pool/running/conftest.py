@@ -1,21 +1,12 @@
 """Pools that change, and graphs under load. Each test runs on both backends, unless it names one."""
 
 import pytest
+from sessions import backend_fixture
 from support import Worker
-
-import asyncdag
 
 from .actors import Model
 
-
-@pytest.fixture(scope="package", autouse=True, params=["local", "ray"])
-def backend(request):
-    if request.param == "local":
-        asyncdag.init(local=True)
-    else:
-        asyncdag.init(num_cpus=2)
-    yield request.param
-    asyncdag.shutdown()
+backend = backend_fixture("local", "ray", num_cpus=2)
 
 
 @pytest.fixture(autouse=True)
