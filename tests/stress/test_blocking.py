@@ -91,17 +91,15 @@ async def test_a_ray_task_that_used_shared_state_leaves_no_state_actor():
     def task():
         async def count():
             async with asyncdag.open_state() as state:
-                return await (await state.create("counter", Counter)).add()
-
-        async def pid():
-            return (await address_of(state_actor(service.PROCESS))).pid
+                result = await (await state.create("counter", Counter)).add()
+                # Find the process while the scope is open, because an idle state actor may end at any time.
+                return result, psutil.Process((await address_of(state_actor(service.PROCESS))).pid)
 
         async def main():
-            results = [await count()]
-            first = psutil.Process(await pid())
-            await until(lambda: not is_alive(first))
-            results.append(await count())
-            return results, await pid()
+            first, process = await count()
+            await until(lambda: not is_alive(process))
+            second, process = await count()
+            return [first, second], process.pid
 
         return asyncio.run(main())
 
