@@ -14,8 +14,8 @@ import asyncdag
 def plain_installation():
     """Give a Ray that starts in this block, and all its workers, none of Ray's optional packages.
 
-    Ray then runs as it does after a plain `pip install asyncdag`. Otherwise each worker would import pydantic, PyArrow
-    and NumPy just because they are installed, which is almost a third of the cost of starting an actor.
+    Ray then runs as it does for a user who has installed no extras. Otherwise each worker would import pydantic,
+    PyArrow and NumPy just because they are installed, which is a quarter of the cost of starting an actor.
     """
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(pathlib.Path(__file__).with_name("plain_installation")), prepend=os.pathsep)
