@@ -1,4 +1,4 @@
-"""What blocks one piece of work must not hold up the thread that keeps links alive, or unrelated work."""
+"""What blocks one call must not hold up the thread that keeps links alive, or unrelated work."""
 
 import asyncio
 import contextlib
@@ -12,19 +12,13 @@ from backends.watching import is_alive, until
 from chaos.probes import state_actor
 from cluster.nodes import address_of
 from ray.dag import InputNode
+from sessions import backend_fixture
 from support import Counter, Worker, start
 
 import asyncdag
 from asyncdag._transport import service
 
-
-@pytest.fixture(scope="module", autouse=True)
-def backend():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("RAY_ADDRESS", raising=False)
-        asyncdag.init(num_cpus=4, log_to_driver=False)
-        yield
-        asyncdag.shutdown()
+backend = backend_fixture("ray", scope="module", num_cpus=4, log_to_driver=False)
 
 
 @contextlib.contextmanager
@@ -97,17 +91,15 @@ async def test_a_ray_task_that_used_shared_state_leaves_no_state_actor():
     def task():
         async def count():
             async with asyncdag.open_state() as state:
-                return await (await state.create("counter", Counter)).add()
-
-        async def pid():
-            return (await address_of(state_actor(service.PROCESS))).pid
+                result = await (await state.create("counter", Counter)).add()
+                # Find the process while the scope is open, because an idle state actor may end at any time.
+                return result, psutil.Process((await address_of(state_actor(service.PROCESS))).pid)
 
         async def main():
-            results = [await count()]
-            first = psutil.Process(await pid())
-            await until(lambda: not is_alive(first))
-            results.append(await count())
-            return results, await pid()
+            first, process = await count()
+            await until(lambda: not is_alive(process))
+            second, process = await count()
+            return [first, second], process.pid
 
         return asyncio.run(main())
 
