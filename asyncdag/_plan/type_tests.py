@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import builtins
 import gc
+import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 
 from .._errors import CompileError
 from .bytecode import CodeAnalysis, TypeTest, is_always_a_node
+from .callables import layers
 from .expressions import UNKNOWN, Call, Expression, Namespaces, Variable
 from .placeholders import Binding, Path, Placeholder, source_and_path
 from .templates import Template, holes
@@ -161,8 +163,12 @@ def _defaults_to_none(code: CodeType, expression: Expression) -> bool:
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     if not isinstance(expression, Variable) or expression.name not in parameters:
         return False
-    for function in gc.get_referrers(code):  # A frame has only the code, and the defaults are on the function.
-        if type(function) is FunctionType:
+    # A frame has only the code, and the defaults are on the function. The collector finds that unless it is frozen.
+    named = inspect.getmodule(code)
+    for name in code.co_qualname.split("."):
+        named = inspect.getattr_static(named, name, None)
+    for function in [*layers(named), *gc.get_referrers(code)]:
+        if type(function) is FunctionType and function.__code__ is code:
             defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
             if (defaults | (function.__kwdefaults__ or {})).get(expression.name, UNKNOWN) is None:
                 return True

@@ -21,8 +21,6 @@ from asyncdag._plan.placeholders import Binding, ForeignCallee, record_binding
 from asyncdag._plan.tracer import trace
 from asyncdag._wire.values import Picklers, ValuePickler
 
-pytestmark = pytest.mark.usefixtures("whole_heap")  # The tracer finds a function's defaults with `gc.get_referrers`.
-
 MISSING = object()
 
 
