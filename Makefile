@@ -21,9 +21,10 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/python -m pip install --quiet -e '.[dev]'
 	touch $@
 
-# The tests of pictures need Graphviz's dot, which PyPI does not have.
+# The tests need Graphviz's dot and a PostgreSQL server, which PyPI does not have.
 $(VENV)/.test: $(VENV)/.installed
 	tests/install-dot $(abspath $(VENV))/graphviz
+	tests/install-postgresql $(abspath $(VENV))/postgresql
 	$(BIN)/python -m compileall -q asyncdag # or each of the tests' actors may compile it again
 	touch $@
 
@@ -43,9 +44,10 @@ $(VENV)-newest/.installed: pyproject.toml
 $(VENV)/.search: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet -e '.[search]'
 	$(BIN)/python -m examples.search_service.models
+	$(BIN)/python -m examples.agent.model
 	touch $@
 
-$(VENV)/.bench: $(VENV)/.search
+$(VENV)/.bench: $(VENV)/.search $(VENV)/.test
 	$(BIN)/python -m pip install --quiet -e '.[bench]'
 	touch $@
 
@@ -79,7 +81,7 @@ lint: $(VENV)/.installed
 docs: $(VENV)/.installed
 	$(BIN)/mkdocs build
 
-# The search example's packages and models. Without them, its tests are skipped.
+# The packages and models of the search and agent examples. Without them, their tests are skipped.
 models: $(VENV)/.search
 
 search: install models
@@ -88,7 +90,7 @@ search: install models
 bench: install $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-chaos: install
+chaos: install $(VENV)/.test
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 # It builds a copy of the package with AddressSanitizer, which needs GCC. Warnings of failed allocations are expected.

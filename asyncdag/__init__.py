@@ -33,6 +33,7 @@ execution. A *call* is one run of a method, on a *loop*: an actor's default even
 - Several actors as one: `pool` and `replicas` (a call runs on one of them), or `mesh`, `scatter` and `current_mesh` (a
   call runs on all of them).
 - Graphs: `compile`, `Graph`, `resolve`, `Return`.
+- Durable runs: `open_store`, `Store`, `DurableGraph`, `Run`, and inside a run `receive` and `record`.
 - The running call's context: `current`, `persist`, `propagate`.
 - Shared state: `open_state`, `current_state`, `when`, `IncrementalIndex`.
 - Monitoring: `enable_prometheus`, `enable_opentelemetry`, and `compiled`, which tells whether the C extensions run.
@@ -53,6 +54,7 @@ listed before it, and each package's `__init__.py` explains its model.
 - `_backends`: Ray, and the local backend, which runs actors on threads.
 - `_engine`: the caller's side: executions, attempts and recovery from faults.
 - `_pool`: a pool's members, and the choice among them.
+- `_store`, `_durable`: a database with leases, and the runs that are replayed from it.
 - `_api`: the objects that users hold: actor classes, handles and graphs. Start reading here.
 - `_mesh`, `_state`: meshes, and remote objects.
 - `_session`: `init` and `shutdown`, which create and destroy the state of all the other layers.
@@ -62,10 +64,13 @@ from ._loader import compiled  # isort: skip
 from ._api.actor import Actor
 from ._api.decorators import batch, method
 from ._api.graphs.compiler import compile
+from ._api.graphs.durable_graph import DurableGraph
 from ._api.graphs.graph import Graph
 from ._api.graphs.metrics import enable_prometheus
 from ._api.handles import get_actor, kill, pool, stop
 from ._api.replicas import replicas
+from ._durable.primitives import receive, record
+from ._durable.run import Run
 from ._engine.dynamic.nodes import resolve
 from ._errors import (
     ActorDiedError,
@@ -87,6 +92,7 @@ from ._session import init, run, shutdown
 from ._state.guards import when
 from ._state.index import IncrementalIndex
 from ._state.proxy import current_state, open_state
+from ._store.store import Store, open_store
 from ._transport.shm.empty import empty
 from ._worker.scatter import scatter
 
@@ -95,6 +101,7 @@ __all__ = [
     "ActorDiedError",
     "BrokenStateError",
     "CompileError",
+    "DurableGraph",
     "Error",
     "Graph",
     "GraphClosedError",
@@ -103,6 +110,8 @@ __all__ = [
     "OverloadedError",
     "RecoveryFailed",
     "Return",
+    "Run",
+    "Store",
     "batch",
     "compile",
     "compiled",
@@ -118,9 +127,12 @@ __all__ = [
     "mesh",
     "method",
     "open_state",
+    "open_store",
     "persist",
     "pool",
     "propagate",
+    "receive",
+    "record",
     "replicas",
     "resolve",
     "run",

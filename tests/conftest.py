@@ -67,3 +67,19 @@ def key():
 def on_ray(backend):
     if backend != "ray":
         pytest.skip("has no meaning on the local backend")
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    import postgres
+
+    with postgres.running() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def location(request, tmp_path):
+    """Where a new store can be opened, of each kind in turn."""
+    if request.param == "sqlite":
+        return str(tmp_path / "store.db")
+    return request.getfixturevalue("postgresql").new_store()

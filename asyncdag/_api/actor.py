@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, Self, TypeV
 
 from .._engine.deployments.endpoint import Endpoints
 from .._engine.execution import name_after_parent
+from .._engine.recorder import refuse_in_a_run
 from .._interfaces import ActorConfig, ActorRef
 from .._parts import parts
 from .._plan.batch_member import wrap_batch_methods
@@ -89,6 +90,7 @@ class Launcher(Generic[P, A]):
         The concurrency options are left out of the backend's, because each loop enforces its own limit.
         """
         cls = self._cls
+        refuse_in_a_run(f"The actor {cls.__name__} was started")
         try:
             signature_of(cls, follow_wrapped=False).bind(*args, **kwargs)
         except TypeError as error:

@@ -12,6 +12,7 @@ from .._engine.deployments.endpoint import Callee, Endpoint, Endpoints
 from .._engine.execution import name_after_parent
 from .._engine.executor import Executor
 from .._engine.fixed.driver import FixedDriver
+from .._engine.recorder import RECORDER, refuse_in_a_run
 from .._engine.stream import Stream
 from .._errors import BindError, CompileError
 from .._interfaces import ActorRef
@@ -38,6 +39,7 @@ A = TypeVar("A")
 
 _OPTIONS = ("concurrency_group", "after", "copy", "readonly", "spread", "key")
 _binder, _trace = BINDER.get, TRACE.get  # Looked up once, to save creating a bound method on every call.
+_recorder = RECORDER.get
 
 
 @dataclass(slots=True, repr=False, eq=False)
@@ -122,6 +124,8 @@ class BoundMethod:
             spec.check(self._target.spec.name, args, kwargs)
         if _trace() is not None:
             raise CompileError(f"{self._name} was called while a graph was being built. Use .bind(...) for a node.")
+        if (recorder := _recorder()) is not None:
+            return recorder.call(self._name, self, args, kwargs, spec.streams)
         packed = bool(kwargs) or len(args) != 1
         executor = self._executors.get(packed) or self._executor(packed)
         inputs = ((args, kwargs),) if packed else args
@@ -178,6 +182,8 @@ class BoundMethod:
                 f"{self._name} is a stream, which cannot be broadcast. Call each of asyncdag.replicas(pool)."
             )
         self._spec.check(self._target.spec.name, args, kwargs)
+        if (recorder := _recorder()) is not None:
+            return await recorder.call(f"{self._name}.broadcast", self.broadcast, args, kwargs, False)  # type: ignore[no-any-return]
         group, name = self._call_group(), self._spec.name
         return await call_all(
             self._target, lambda one: BoundMethod(one, one.spec.methods[name], group)(*args, **kwargs)
@@ -232,6 +238,7 @@ class BoundMethod:
         self._spec.check(self._target.spec.name, args, kwargs)
         if self._spec.streams:
             raise TypeError(f"{self._name} is a stream, which has no ObjectRef. Iterate over a direct call instead.")
+        refuse_in_a_run(f"{self._name}.remote() was called")
         return submit(self._target, self._spec, self._call_group(), self._key_digest(), args, kwargs)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._engine.execution import current_parent
+from .._engine.recorder import refuse_in_a_run
 from .._engine.scopes import Scopes, current_scope
 from .._errors import ScopeClosedError
 from .._interfaces import SessionStarter
@@ -301,6 +302,7 @@ def current_state() -> State:
         2
         ```
     """
+    refuse_in_a_run("asyncdag.current_state() was called")
     scope = current_scope()
     if scope is None:
         raise RuntimeError(
@@ -351,6 +353,7 @@ async def open_state() -> AsyncIterator[State]:
         1 2
         ```
     """
+    refuse_in_a_run("asyncdag.open_state() was called")
     scope = ScopeName(service.PROCESS, parts[Scopes].open())
     outer = OPEN_SCOPE.get()
     OPEN_SCOPE.set(scope)

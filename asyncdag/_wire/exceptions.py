@@ -49,7 +49,7 @@ def reduce(error: BaseException) -> object:
     if custom or cls is base:
         return NotImplemented
     args, state = _take_apart(error)
-    return _create, (cls, args), state, None, None, set_attributes
+    return create, (cls, args), state, None, None, set_attributes
 
 
 def _take_apart(error: BaseException) -> tuple[tuple[object, ...], dict[str, object]]:
@@ -105,7 +105,7 @@ def _reduce_partly(error: BaseException, salvage: _Salvage) -> object:
     if lost:
         salvage.notes.append(f"Left out of {type(error).__name__}, as they cannot be pickled: {', '.join(lost)}.")
     args, state = _without(state, args, lost)
-    return _create, (type(error), args), (state, text), None, None, _fill_partly
+    return create, (type(error), args), (state, text), None, None, _fill_partly
 
 
 def _without(state: dict[str, Any], args: tuple[object, ...], lost: list[str]) -> tuple[Any, dict[str, object]]:
@@ -133,7 +133,7 @@ def _fill_partly(error: BaseException, rest: tuple[Mapping[str, object], str | N
             set_attributes(error, {"__class__": type(cls.__name__, (cls,), members)})
 
 
-def _create(cls: type, args: tuple[Any, ...]) -> Any:
+def create(cls: type, args: tuple[Any, ...]) -> Any:
     """Create an exception by running only its builtin base class's `__new__` and `__init__`."""
     base = _builtin_base(cls)
     error = base.__new__(cls, *args)

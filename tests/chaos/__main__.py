@@ -14,6 +14,7 @@ import psutil
 
 import asyncdag
 
+from . import durable
 from .interrupts import number_in
 from .probes import eventually, has_ended
 from .run import Chaos
@@ -61,19 +62,24 @@ def main():
     parser.add_argument("--blocks", type=int, default=100, help="how often to block a loop, for up to 1.5 s")
     parser.add_argument("--changes", type=int, default=100, help="how often to add a replica to the pool or remove one")
     parser.add_argument("--ranks", type=int, default=36, help="how often to kill, cut off or block a rank of the mesh")
+    parser.add_argument("--runs", type=int, default=5000, help="how many durable runs on each kind of store")
+    parser.add_argument("--run-faults", type=int, default=60, help="how often to harm their callers or their store")
     options = parser.parse_args()
+    runs, run_faults = vars(options).pop("runs"), vars(options).pop("run_faults")
 
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         chaos = run(options, pathlib.Path(folder))
 
-    violations = chaos.work.violations
+    durable_figures, durable_violations = durable.on_both_stores(options.seed, runs, run_faults) if runs else ({}, [])
+    violations = chaos.work.violations + durable_violations
     figures = {
         "seed": options.seed,
         "executions": chaos.started,
         **dict(chaos.outcomes.most_common()),
         "effects checked": chaos.effects,
         **dict(sorted(chaos.faults.items())),
+        **durable_figures,
         "seconds": round(time.monotonic() - began),
         "violations": len(violations),
     }

@@ -10,6 +10,7 @@ from typing import Any
 from ..._engine.admission import Limits
 from ..._engine.dynamic.driver import DynamicDriver
 from ..._engine.dynamic.executor import DynamicExecutor
+from ..._engine.recorder import RECORDER
 from ..._engine.recovery import RetryPolicy
 from ..._engine.stream import Stream, not_a_value
 from ..._plan.callables import signature_of
@@ -41,9 +42,13 @@ class AwaitingGraph(Graph):
     async def execute(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._streams:
             raise not_a_value(self._executor.plan.name)
+        if (recorder := RECORDER.get()) is not None:
+            return await recorder.call(self._executor.plan.name, self.execute, args, kwargs, False)
         return await DynamicDriver(self._executor, self._function, args, kwargs).run()
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream[Any]:
+        if (recorder := RECORDER.get()) is not None:
+            return recorder.call(self._executor.plan.name, self.stream, args, kwargs, True)  # type: ignore[no-any-return]
         driver = DynamicDriver(self._executor, self._function, args, kwargs)
         return Stream(driver.stream(self), self._executor.plan.name)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Coroutine, Generator, Iterable
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 from ..._engine.admission import Limits
 from ..._engine.recovery import RetryPolicy
@@ -12,25 +12,29 @@ from ..._errors import CompileError
 from ..._plan.planner import make_plan
 from ..._plan.tracer import trace
 from ..._runtime.bound_variables import travelling_variables
+from ..._store.store import Store
 from ..actor import check_count
 from ..inventory import current_inventory
 from .awaiting_graph import AwaitingGraph
+from .durable_graph import DurableGraph
 from .fixed_graph import FixedGraph
 from .graph import Graph, P, R_co
 
+G = TypeVar("G", bound=Graph[Any, Any])
 
-class Compiling(Coroutine[Any, Any, Graph[P, R_co]]):
+
+class Compiling(Coroutine[Any, Any, G]):
     """What `compile` returns. Await it for the graph, or use it with `async with`, which also closes the graph.
 
     It is a coroutine, so `asyncio.create_task` accepts it.
     """
 
-    def __init__(self, graph: Graph[P, R_co]) -> None:
+    def __init__(self, graph: G) -> None:
         self._graph = graph
         self._coroutine = self._start(graph)
 
     @staticmethod
-    async def _start(graph: Graph[P, R_co]) -> Graph[P, R_co]:
+    async def _start(graph: G) -> G:
         """Wait until the graph is ready. Close it if that fails or is cancelled."""
         try:
             await graph._start()
@@ -41,7 +45,7 @@ class Compiling(Coroutine[Any, Any, Graph[P, R_co]]):
             raise
         return graph
 
-    def __await__(self) -> Generator[Any, None, Graph[P, R_co]]:
+    def __await__(self) -> Generator[Any, None, G]:
         return self._coroutine.__await__()
 
     def send(self, value: Any) -> Any:
@@ -53,13 +57,43 @@ class Compiling(Coroutine[Any, Any, Graph[P, R_co]]):
     def close(self) -> None:
         self._coroutine.close()
 
-    async def __aenter__(self) -> Graph[P, R_co]:
+    async def __aenter__(self) -> G:
         return await self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self._graph.aclose()
 
 
+@overload
+def compile(
+    fn: Callable[P, Coroutine[Any, Any, R_co]],
+    *,
+    store: Store,
+    name: str | None = None,
+    version: str | int = "",
+    keep: float | None = None,
+    concurrency_group: str | None = None,
+    max_in_flight: int = 10_000,
+    retries: int = 0,
+    retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
+    backoff: float = 0.0,
+    max_waiting: int | None = None,
+) -> Compiling[DurableGraph[P, R_co]]: ...
+@overload
+def compile(
+    fn: Callable[P, R_co],
+    *,
+    store: Store,
+    name: str | None = None,
+    version: str | int = "",
+    keep: float | None = None,
+    concurrency_group: str | None = None,
+    max_in_flight: int = 10_000,
+    retries: int = 0,
+    retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
+    backoff: float = 0.0,
+    max_waiting: int | None = None,
+) -> Compiling[DurableGraph[P, R_co]]: ...
 @overload
 def compile(  # type: ignore[overload-overlap]
     fn: Callable[P, Coroutine[Any, Any, R_co]],
@@ -71,7 +105,7 @@ def compile(  # type: ignore[overload-overlap]
     retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
     backoff: float = 0.0,
     max_waiting: int | None = None,
-) -> Compiling[P, R_co]: ...
+) -> Compiling[Graph[P, R_co]]: ...
 @overload
 def compile(  # type: ignore[overload-overlap]
     fn: Callable[P, R_co],
@@ -83,7 +117,7 @@ def compile(  # type: ignore[overload-overlap]
     retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
     backoff: float = 0.0,
     max_waiting: int | None = None,
-) -> Compiling[P, R_co]: ...
+) -> Compiling[Graph[P, R_co]]: ...
 @overload
 def compile(
     fn: object,
@@ -95,7 +129,7 @@ def compile(
     retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
     backoff: float = 0.0,
     max_waiting: int | None = None,
-) -> Compiling[..., Any]: ...
+) -> Compiling[Graph[..., Any]]: ...
 def compile(
     fn: Any,
     *,
@@ -106,7 +140,11 @@ def compile(
     retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
     backoff: float = 0.0,
     max_waiting: int | None = None,
-) -> Compiling[..., Any]:
+    store: Store | None = None,
+    name: str | None = None,
+    version: str | int = "",
+    keep: float | None = None,
+) -> Compiling[Any]:
     """Make a graph from a function that binds nodes.
 
     A plain `def` is called at once, and only once, with a placeholder for each parameter. Each `bind` in it makes a
@@ -117,6 +155,9 @@ def compile(
     An `async def` or an async generator is instead run by each execution, on the real arguments. It may await its
     nodes, branch and loop on their values, and catch their exceptions. Values still go from actor to actor, and reach
     the function only where it awaits them. Its graph is ready at once.
+
+    With a `store`, either kind of function is run by each execution, as a durable run that outlives its process. The
+    result is then a `DurableGraph`, and `retries` and `backoff` apply to each node.
 
     Cancelling the wait for a graph closes that graph.
 
@@ -134,6 +175,10 @@ def compile(
         backoff: About how many seconds the first retry waits. The wait doubles with each retry that is spent.
         max_waiting: How many executions may wait for `max_in_flight` before `execute` raises `OverloadedError`. By
             default, any number may.
+        store: Where the graph's runs are kept, from `open_store`.
+        name: With a store, the name under which processes share the runs. It defaults to the function's name.
+        version: With a store, which code this is. A run is resumed only by a graph of the version that started it.
+        keep: With a store, for how many seconds a run that has ended is kept. By default, until it is deleted.
 
     Returns:
         An awaitable that gives the `Graph`. It is also an async context manager, which closes the graph on leaving.
@@ -187,6 +232,12 @@ def compile(
     if sequential and retries:
         raise CompileError("A sequential graph cannot have retries, as they would break its order. Leave one out.")
     current_inventory()
+    if store is not None:
+        if sequential:
+            raise CompileError("A graph with a store has no fixed order of nodes. Leave out sequential=True.")
+        return Compiling(DurableGraph(fn, concurrency_group, limits, policy, store, name, version, keep))
+    if name is not None or version != "" or keep is not None:
+        raise TypeError("name=, version= and keep= describe durable runs, so they need store= too.")
     if (traced := trace(fn, travelling_variables)) is not None:
         plan, targets = make_plan(traced, concurrency_group, sequential)
         return Compiling(FixedGraph(plan, targets, limits, policy))  # type: ignore[arg-type]

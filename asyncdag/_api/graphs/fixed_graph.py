@@ -12,6 +12,7 @@ from ..._engine.dynamic.keyed_graph import KeyedGraphDriver, KeyedGraphExecutor,
 from ..._engine.executor import Executor
 from ..._engine.fixed.driver import FixedDriver
 from ..._engine.fixed.sequential import GraphSequencer, SequentialDriver
+from ..._engine.recorder import RECORDER
 from ..._engine.recovery import RetryPolicy
 from ..._engine.stream import Stream, not_a_stream, not_a_value
 from ..._plan.plan import Plan
@@ -78,10 +79,14 @@ class FixedGraph(Graph):
     async def execute(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._streams:
             raise not_a_value(self._executor.plan.name)
+        if (recorder := RECORDER.get()) is not None:
+            return await recorder.call(self._executor.plan.name, self.execute, args, kwargs, False)
         inputs = self._bind(args, kwargs) if kwargs or len(args) != self._fast_arg_count else args
         return await self._driver(self._executor, self._targets, inputs).run()
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream[Any]:
+        if (recorder := RECORDER.get()) is not None:
+            return recorder.call(self._executor.plan.name, self.stream, args, kwargs, True)  # type: ignore[no-any-return]
         name = self._executor.plan.name
         if not self._streams:
             raise not_a_stream(name)

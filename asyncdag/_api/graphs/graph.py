@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, Protocol, Se
 from ..._engine.deadlocks.inside import check_can_drain
 from ..._engine.deployments.endpoint import Targets
 from ..._engine.executor import Executor
+from ..._engine.recorder import RECORDER, refuse_in_a_run
 from ..._engine.stream import Stream, not_a_value
 from ..._observe import diagrams, pictures, svg
 from ..._observe.reports import Pending, Statistics
@@ -209,6 +210,7 @@ class Graph(Generic[P, R_co]):
         concurrency: int = 64,
         ordered: bool = True,
         return_exceptions: Literal[False] = False,
+        run_id: Callable[[T], str] | None = None,
     ) -> Stream[R]: ...
     @overload
     def map(
@@ -218,6 +220,7 @@ class Graph(Generic[P, R_co]):
         concurrency: int = 64,
         ordered: bool = True,
         return_exceptions: bool,
+        run_id: Callable[[T], str] | None = None,
     ) -> Stream[R | Exception]: ...
     def map(
         self: Any,
@@ -226,6 +229,7 @@ class Graph(Generic[P, R_co]):
         concurrency: int = 64,
         ordered: bool = True,
         return_exceptions: bool = False,
+        run_id: Callable[[Any], str] | None = None,
     ) -> Stream[Any]:
         """Run the graph once for each input, several at a time, and iterate over the results.
 
@@ -248,6 +252,9 @@ class Graph(Generic[P, R_co]):
             ordered: If true, results come in the order of the inputs. Otherwise they come as they finish.
             return_exceptions: If true, an execution's exception is given in place of its result. Otherwise it is raised
                 where its result would have come, and the other executions are cancelled.
+            run_id: For a graph that has a store, a function that gives each input's run its id. A job that is started
+                again then takes the stored results of the runs that have succeeded, and runs the rest. Such runs are
+                kept, and ending the map does not cancel them.
 
         Returns:
             An async iterator that is also an async context manager, and has `aclose()`.
@@ -283,7 +290,14 @@ class Graph(Generic[P, R_co]):
         if not isinstance(inputs, AsyncIterable):
             inputs = iter(inputs)
         tracker = InputTracker() if runs_user_code(inputs) else None
-        execute = functools.partial(self._prepare_for_map, tracker=tracker)
+        execute: Callable[[Any], Callable[[], Awaitable[Any]]]
+        if run_id is not None:
+            refuse_in_a_run("map(run_id=...) was called")
+            execute = self._prepare_runs_for_map(run_id)
+        elif RECORDER.get() is not None:
+            execute = functools.partial(functools.partial, self.execute)  # Each execution is a step of the durable run.
+        else:
+            execute = functools.partial(self._prepare_for_map, tracker=tracker)
         check_count("concurrency", concurrency)
         in_flight, waiting = self._executor.admission.limits
         # Load shedding never refuses a map's executions, so bound how far they can crowd out other callers.
@@ -298,6 +312,10 @@ class Graph(Generic[P, R_co]):
         With a `tracker`, the iterator may change the input later, so the input is copied before this method returns.
         """
         raise NotImplementedError
+
+    def _prepare_runs_for_map(self, run_id: Callable[[Any], str]) -> Callable[[Any], Callable[[], Awaitable[Any]]]:
+        """Return what takes the place of `_prepare_for_map` in a `map` that has `run_id`."""
+        raise TypeError("run_id= names durable runs, so it needs a graph that was compiled with a store.")
 
     async def statistics(self) -> Statistics:
         """Ask the actors how often each node has run and failed, and how long it was queued and running.

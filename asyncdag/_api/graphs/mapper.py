@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, 
 from time import perf_counter
 from typing import Any, TypeAlias
 
+from ..._engine.recorder import RECORDER
 from ..._engine.scopes import Scopes
 from ..._errors import BrokenStateError
 from ..._parts import parts
@@ -149,7 +150,8 @@ class Mapper:
         self._start(value)
         # Without these yields, a slow sync iterator would block the loop until the window was full. The iterator cannot
         # be moved to another thread, because some, like SQLite's cursors, work only on the thread that made them.
-        if self._seconds_reading > _MAX_READING_SECONDS:
+        # A durable run's function must not depend on the time that this takes.
+        if self._seconds_reading > _MAX_READING_SECONDS and RECORDER.get() is None:
             self._seconds_reading = 0.0
             for _ in range(_YIELD_ITERATIONS):
                 await asyncio.sleep(0)

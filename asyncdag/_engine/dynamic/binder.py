@@ -72,7 +72,8 @@ class Binder:
 
         Inside an `open_state` block this is a sentinel that never matches, since the block may close between two binds.
         """
-        self._enclosing = BINDER.get()
+        enclosing = BINDER.get()
+        self._enclosing = enclosing if isinstance(enclosing, Binder) else None
         """The binder of the awaiting function that started this execution, if one did."""
         ancestry = execution.inherited and execution.inherited.ancestry
         self._may_run_again = bool(ancestry and ancestry.retriers)
@@ -98,7 +99,7 @@ class Binder:
         binder: Binder | None = self
         while binder is not None and not binder.scheduler.over:
             yield binder.scheduler
-            binder = cast("Binder | None", binder._enclosing)
+            binder = binder._enclosing
 
     def as_parent(self) -> Parent | None:
         """Return the source of ids for the work that the function starts, or `None` if it needs no stable ids."""
@@ -274,14 +275,19 @@ class Binder:
         if self._adopted is None:
             self._adopted = weakref.WeakKeyDictionary()
         if foreign not in self._adopted:
-            adopted = parts[ForeignGraphs].adopt(foreign, None, self.adopt)
-            if isinstance(adopted, Placeholder) and isinstance(binding := source_and_path(adopted)[0], Binding):
-                callee = binding.callee
-                args = tuple(map(_value_of, binding.args))
-                kwargs = {name: _value_of(template) for name, template in binding.kwargs.items()}
-                adopted = self.bind(MethodUse(repr(callee), callee, binding.name), args, kwargs, ())
-            self._adopted[foreign] = adopted
+            self._adopted[foreign] = bind_foreign(self, foreign)
         return self._adopted[foreign]
+
+
+def bind_foreign(binder: shapes.Binder, foreign: object) -> Any:
+    """Bind the call that one of Ray's nodes stands for. Return the new node, or a list if it only gathers values."""
+    adopted = parts[ForeignGraphs].adopt(foreign, None, binder.adopt)
+    if isinstance(adopted, Placeholder) and isinstance(binding := source_and_path(adopted)[0], Binding):
+        callee = binding.callee
+        args = tuple(map(_value_of, binding.args))
+        kwargs = {name: _value_of(template) for name, template in binding.kwargs.items()}
+        return binder.bind(MethodUse(repr(callee), callee, binding.name), args, kwargs, ())
+    return adopted
 
 
 def _value_of(template: Template) -> Any:

@@ -18,6 +18,7 @@ from ..._plan.node_search import PLAIN, Builder, NodeSearch
 from ..._plan.placeholders import Placeholder
 from ..._plan.shapes import BINDER, freeze
 from ..._wire.values import Symbolic, SymbolicValue
+from ..recorder import RECORDER
 from .step import Ref
 from .waits import StreamIterator, fetch
 
@@ -54,7 +55,7 @@ class Node(Symbolic):
         try:
             return _Selection(self, freeze(key))
         except SymbolicValue:
-            _refuse(self, "selected from by another node")
+            refuse_use(self, "selected from by another node")
 
     def __getattr__(self, name: str) -> Node:
         if name.startswith("_"):
@@ -69,7 +70,7 @@ class Node(Symbolic):
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Node):
-            _refuse(self, "compared")
+            refuse_use(self, "compared")
         return self is other
 
     def __ne__(self, other: object) -> bool:
@@ -80,17 +81,17 @@ class Node(Symbolic):
 
     def __reduce__(self) -> tuple[object, ...]:
         # Fail on loading, not on pickling: Ray's own `.bind` pickles its arguments in order to look for nodes.
-        return _refuse, (repr(self), "copied or pickled")
+        return refuse_use, (repr(self), "copied or pickled")
 
 
-def _refuse(node: Node | str, use: str) -> NoReturn:
+def refuse_use(node: Node | str, use: str) -> NoReturn:
     raise CompileError(
         f"{node if isinstance(node, str) else repr(node)} cannot be {use}, as it only stands for a value. "
         "Await it first, or pass it to a method with .bind()."
     )
 
 
-refuse_uses(Node, _refuse)
+refuse_uses(Node, refuse_use)
 
 
 class _Selection(Node):
@@ -208,6 +209,8 @@ async def resolve(value: T) -> T:
         25
         ```
     """
+    if (recorder := RECORDER.get()) is not None:
+        return await recorder.resolve(value)  # type: ignore[no-any-return]
     values = [value]
     del value  # Drop this reference, so that a node which nothing else refers to need not be held.
     return await pop_and_resolve(values)  # type: ignore[no-any-return]

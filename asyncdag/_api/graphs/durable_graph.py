@@ -1,0 +1,274 @@
+"""`DurableGraph`, the graph that `compile` makes of a function when it is given a store."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import math
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from typing import Any, NamedTuple
+
+from ..._durable import tables
+from ..._durable.launcher import StepParent
+from ..._durable.replay import Ending, dump_start
+from ..._durable.run import Run
+from ..._durable.scheduler import Scheduler
+from ..._durable.tables import PAGE, STATUSES, SUCCEEDED, Name, Status, check_text
+from ..._engine.admission import NO_LIMITS, Limits
+from ..._engine.dynamic.executor import DynamicExecutor
+from ..._engine.recorder import RECORDER, refuse_in_a_run
+from ..._engine.recovery import RetryPolicy
+from ..._engine.stream import Stream, not_a_stream, not_a_value
+from ..._errors import CompileError, Error
+from ..._plan.callables import signature_of
+from ..._plan.plan import Plan
+from ..._plan.shapes import BINDER
+from ..._plan.templates import Constant
+from ..._plan.unawaited import check_awaits
+from ..._store.digests import digest
+from ..._store.store import Store
+from .graph import Graph, P, R_co
+from .map_inputs import InputTracker
+
+_UNCOLLECTED_SECONDS = 86400.0
+"""How long the outcome of an `execute` is kept if its caller has died, unless the graph has `keep`."""
+
+
+class _Arguments(NamedTuple):
+    digest: str
+    stored: bytes
+
+
+class _RunsExecutor(DynamicExecutor):
+    """Runs the nodes of a graph's runs. The inventory closes a graph through its executor, which passes that on."""
+
+    scheduler: Scheduler
+
+    def close(self, here: asyncio.AbstractEventLoop | None = None) -> None:
+        super().close(here)
+        self.scheduler.close_soon()
+
+
+class DurableGraph(Graph[P, R_co]):
+    """A graph whose executions are *runs*, which outlive their process. `compile` gives one when it has a `store`.
+
+    `start` begins a run under an id of your choice. `execute`, `stream` and `map` work as on any graph, through runs
+    with fresh ids that are forgotten once their outcome has been given.
+
+    While the graph is open, this process takes part in all the runs of its name and version, on the loop that awaited
+    `compile`. Closing the graph hands them back at once. With `aclose(drain=True)`, their nodes in flight are first
+    finished and stored. The graph cannot be passed to another process, which compiles the function itself.
+
+    Example:
+        ```python
+        import asyncdag
+
+
+        class Billing(asyncdag.Actor):
+            async def pay(self, amount):
+                return f"paid {amount}"
+
+
+        billing = Billing.remote()
+
+
+        async def refund(amount):
+            if amount > 100:
+                await asyncdag.receive("approval")
+            return await billing.pay.bind(amount)
+
+
+        async with asyncdag.open_store("shop.db") as store:
+            async with asyncdag.compile(refund, store=store) as graph:
+                await graph.start("order-17", 250)
+
+            async with asyncdag.compile(refund, store=store) as graph:  # This could be another process, days later.
+                await graph.run("order-17").send("approval")
+                print([(run.id, await run.result()) async for run in graph.runs()])
+        ```
+
+        ```text
+        [('order-17', 'paid 250')]
+        ```
+    """
+
+    _executor: _RunsExecutor
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        group: str | None,
+        limits: Limits,
+        policy: RetryPolicy,
+        store: Store,
+        name: str | None,
+        version: str | int,
+        keep: float | None,
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f"With a store, compile takes a function, not {type(function).__name__}.")
+        if name is None and not str(name := getattr(function, "__name__", "")).isidentifier():
+            raise CompileError("The function has no name by which other processes could find its runs. Give name=.")
+        if keep is not None and not (isinstance(keep, int | float) and 0 <= keep < math.inf):
+            raise ValueError(f"keep must be a number of seconds, 0 or more, not {keep!r}.")
+        name = check_text("name", name)
+        version = check_text("version", str(version) if type(version) is int else version)
+        check_awaits(function)
+        self._signature = signature_of(function, follow_wrapped=True)
+        empty = Plan(name, self._signature, (), (), (), (), Constant(None), awaits=True)
+        executor = _RunsExecutor(empty, group, policy, NO_LIMITS)
+        self._scheduler = executor.scheduler = Scheduler(store, name, version, function, executor, limits)
+        super().__init__(executor)
+        self._streams = inspect.isasyncgenfunction(function)
+        self._keep = None if keep is None else float(keep)
+
+    async def start(self, id: str, /, *args: P.args, **kwargs: P.kwargs) -> Run[R_co]:
+        """Start a run, and return it as soon as it is stored.
+
+        Starting is idempotent: the same id and arguments give the same run, whatever has become of it. If this process
+        has `max_in_flight` runs in flight, the new one waits in the store for any process that has room.
+
+        If this method is cancelled, the run may have been started.
+
+        Args:
+            id: Names the run among those of the graph's name, whatever their version.
+            *args: The arguments of the compiled function. They are copied at once.
+            **kwargs: The function's keyword arguments.
+
+        Returns:
+            The `Run`.
+
+        Raises:
+            ValueError: A run has this id, and other arguments.
+            TypeError: The arguments do not fit the function, or the id is not a `str`.
+            Error: An argument cannot be stored.
+            GraphClosedError: The graph is closed.
+        """
+        refuse_in_a_run("DurableGraph.start() was called")
+        run, scheduler = self.run(id), self._scheduler
+        arguments = self._capture(args, kwargs)
+        scheduler.admission.check_can_wait(sheds=False)
+        await scheduler.at_home(scheduler.start(run.id, *arguments, self._keep, has_place=False))
+        return run
+
+    def run(self, id: str) -> Run[R_co]:
+        """Return the run that has this id, without asking the store. Its methods raise `KeyError` if there is none."""
+        return Run(self._scheduler, check_text("A run's id", id), self)
+
+    async def runs(self, status: Status | None = None) -> AsyncIterator[Run[R_co]]:
+        """Iterate over the runs of the graph's name, in the order of their ids.
+
+        Args:
+            status: If given, only the runs that have this status.
+
+        Raises:
+            ValueError: There is no such status.
+        """
+        refuse_in_a_run("DurableGraph.runs() was called")
+        if status is not None and status not in STATUSES:
+            raise ValueError(f"{status!r} is not a status. They are: {', '.join(STATUSES)}.")
+        last = None
+        while True:
+            ids = await self._scheduler.committer.read(tables.ids_of, (self._scheduler.name, status, last))
+            for last in ids:
+                yield self.run(last)
+            if len(ids) < PAGE:
+                return
+
+    async def execute(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._streams:
+            raise not_a_value(self._scheduler.name)
+        if (recorder := RECORDER.get()) is not None:
+            return await recorder.call(self._scheduler.name, self.execute, args, kwargs, False)
+        return await self._execute(self._capture(args, kwargs), sheds=True)
+
+    def stream(self, /, *args: Any, **kwargs: Any) -> Stream[Any]:
+        if (recorder := RECORDER.get()) is not None:
+            return recorder.call(self._scheduler.name, self.stream, args, kwargs, True)  # type: ignore[no-any-return]
+        return Stream(self._stream(self._capture(args, kwargs)), self._scheduler.name)
+
+    def _prepare_for_map(self, value: Any, tracker: InputTracker | None) -> Callable[[], Awaitable[Any]]:
+        return functools.partial(self._execute, self._capture((value,), {}), sheds=False)
+
+    def _prepare_runs_for_map(self, run_id: Callable[[Any], str]) -> Callable[[Any], Callable[[], Awaitable[Any]]]:
+        return lambda value: functools.partial(self._resume, self.run(run_id(value)), self._capture((value,), {}))
+
+    def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        name = self._scheduler.name
+        try:
+            named = self._signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"{name}({', '.join(self._signature.parameters)}): {error}") from None
+        stored = dump_start(name, args, kwargs)
+        return _Arguments(digest(named), stored)
+
+    async def _resume(self, run: Run[Any], arguments: _Arguments) -> Any:
+        """Give the result of one input of a `map` with `run_id`, running it unless it has succeeded."""
+        scheduler = self._scheduler
+        await scheduler.at_home(scheduler.start(run.id, *arguments, self._keep, has_place=False, again=True))
+        return await run.result()
+
+    async def _execute(self, arguments: _Arguments, sheds: bool) -> Any:
+        async with self._temporary_run(arguments, sheds) as run:
+            ending = await self._scheduler.at_home(run._ending())
+            if ending.status == SUCCEEDED and ending.outcome is None:
+                raise not_a_value(self._scheduler.name)
+            return run._value_of(ending)
+
+    async def _stream(self, arguments: _Arguments) -> AsyncGenerator[Any, None]:
+        endings: list[Ending] = []
+        async with self._temporary_run(arguments, True) as run, contextlib.aclosing(run._items(0, endings)) as items:
+            async for item in items:
+                yield item
+        if endings[0].outcome is not None:
+            raise not_a_stream(self._scheduler.name)
+
+    @contextlib.asynccontextmanager
+    async def _temporary_run(self, arguments: _Arguments, sheds: bool) -> AsyncIterator[Run[Any]]:
+        """Start a run, and afterwards forget it, cancelling it if it has not ended."""
+        scheduler, step = self._scheduler, BINDER.get()
+        parent = step if isinstance(step, StepParent) else None
+        # As a step of another run, this run has the same id each time, so that the step finds it again after a crash.
+        key = None if parent is None else parent.name_child("")
+        run = self.run(key or uuid.uuid4().hex)
+        try:
+            is_nested = parent is not None and parent.is_within(scheduler.admission)
+            await scheduler.at_home(self._start_in_turn(run.id, key, arguments, sheds, is_nested))
+            yield run
+        finally:
+            if not (scheduler.closed or (parent is not None and parent.is_abandoned)):
+                scheduler.committer.write(tables.forget, Name(scheduler.name, run.id))
+
+    async def _start_in_turn(self, id: str, key: str | None, arguments: _Arguments, sheds: bool, nested: bool) -> None:
+        scheduler, admission = self._scheduler, self._scheduler.admission
+        if nested:  # The enclosing run holds a place and waits for this one, which therefore must not wait.
+            admission.overdraw()
+        elif admission.draining or not admission.try_acquire():
+            admission.check_can_wait(sheds=sheds)
+            await admission.acquire()
+        keep = _UNCOLLECTED_SECONDS if self._keep is None else max(self._keep, 60)
+        await scheduler.start(id, *arguments, keep, has_place=True, key=key)
+
+    async def aclose(self, *, drain: bool = False) -> None:
+        scheduler = self._scheduler
+        if RECORDER.get() is not None or isinstance(BINDER.get(), StepParent):
+            raise Error("A durable graph cannot be closed from inside a run. Close it from outside.")
+        try:
+            if drain and not scheduler.closed:
+                await scheduler.at_home(scheduler.drain())
+        finally:
+            await super().aclose()
+        if not scheduler.loop.is_closed():
+            await scheduler.at_home(scheduler.aclose())
+
+    async def _start(self) -> None:
+        await self._scheduler.open()
+
+    def _pool_sizes(self) -> dict[str, int]:
+        return self._executor.pool_sizes() | super()._pool_sizes()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        raise TypeError("A durable graph belongs to its process. Open the store and compile the function in the other.")

@@ -1,0 +1,267 @@
+"""`Launcher`, which runs one run's steps on the host loop, and gives their outcomes to the journal.
+
+Each node runs as an ordinary execution of one node, on its graph's executor. So it has the graph's retries, and shows
+in the graph's statistics and traces.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+from collections.abc import AsyncGenerator, Callable, Iterator
+from typing import Any, NoReturn, Self, cast
+
+from .._engine.admission import Admission
+from .._engine.dynamic.binder import Binder
+from .._engine.dynamic.driver import DynamicDriver
+from .._engine.dynamic.executor import DynamicExecutor
+from .._engine.recorder import RECORDER
+from .._engine.replicas import Pins
+from .._engine.stream import Stream
+from .._errors import CompileError, Error
+from .._plan import keys
+from .._plan.placeholders import select
+from .._plan.shapes import BINDER, MethodUse
+from .._runtime.context import OPEN_SCOPE
+from .._runtime.steps import Parent
+from .._store import values
+from .._transport import service
+from .._wire.contexts import Ancestry, ScopeName
+from .._wire.values import decode_with_gaps
+from .history import ERROR, PART, RESULT, RETURN, YIELD
+from .journal import Journal
+from .steps import Ref, Step, Steps, Work, describe
+
+_READ_AHEAD = 256
+"""How many items a stream may give beyond those that the function has taken."""
+
+
+class StepParent(Parent):
+    """What the engine finds in `BINDER` while a step runs: the source of the ids for the step's work.
+
+    Unlike a node's, these ids leave out the target, since the actors of another process have other names.
+    """
+
+    __slots__ = ("admission", "is_abandoned")
+
+    def __init__(self, identity: str, admission: Admission) -> None:
+        super().__init__(Ancestry(identity))
+        self.admission = admission
+        """Where the step's run has its place."""
+        self.is_abandoned = False
+        """Whether the step is being cancelled only because its run leaves this process."""
+
+    def name_child(self, target: str) -> str:
+        return super().name_child("")
+
+    def as_parent(self) -> Self:
+        return self
+
+    def owns(self, scope: object) -> bool:
+        return False
+
+    def is_within(self, admission: object) -> bool:
+        return admission is self.admission
+
+    def bind(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise CompileError("A function that is given to asyncdag.record cannot bind nodes. Call the method instead.")
+
+    set_key = adopt = bind
+
+
+class StoredStream:
+    """What a node gets in place of a stream that it reads: the stream's stored items, and then its exception."""
+
+    def __init__(self, items: list[Any], error: Exception | None) -> None:
+        self._items, self._error = items[::-1], error
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if self._items:
+            return self._items.pop()
+        error, self._error = self._error, None
+        raise error or StopAsyncIteration
+
+    async def aclose(self) -> None:
+        self._items, self._error = [], None
+
+
+class Launcher:
+    """The steps of one run that are in flight."""
+
+    def __init__(
+        self, executor: DynamicExecutor, admission: Admission, journal: Journal, block: Callable[[str], None]
+    ) -> None:
+        self._executor = executor
+        self._admission = admission
+        self._journal = journal
+        self._block = block
+        self._launched: dict[Step, tuple[asyncio.Task[None], StepParent]] = {}
+        self._paused: dict[Step, asyncio.Future[None]] = {}
+        """The streams that are waiting for the function to catch up."""
+        self._pins = Pins(with_actors=False)
+
+    @property
+    def is_busy(self) -> bool:
+        return len(self._launched) > len(self._paused)
+
+    def update(self, steps: Steps, draining: bool) -> None:
+        """Launch the steps that have become ready, unless the graph is `draining`, and stop the cancelled ones."""
+        changed, steps.changed = steps.changed, []
+        for step in dict.fromkeys(changed):
+            if (work := step.work) is None:
+                if step in self._launched:
+                    self._launched.pop(step)[0].cancel()
+            elif work.callee is None:
+                self._journal.append(YIELD, step, item=cast(bytes, work.arguments))
+            elif step.parts:
+                cut = Error(f"The stream of {describe(step)} was cut, as the process that read it ended.")
+                self._journal.append(ERROR, step, values.dump((cut, ""), step.name))
+            elif not (step.missing or draining):
+                self._launch(step, work)
+        for step, resumed in self._paused.items():
+            if _taken(step) + _READ_AHEAD > len(step.parts or ()):
+                service.wake(resumed)
+
+    def release_replicas(self) -> None:
+        self._pins.release()
+
+    def close(self, abandoned: bool) -> None:
+        """Cancel the steps in flight. If they are `abandoned`, the run goes on elsewhere, or later."""
+        while self._launched:
+            task, parent = self._launched.popitem()[1]
+            parent.is_abandoned = abandoned
+            task.cancel()
+        self.release_replicas()
+
+    def _launch(self, step: Step, work: Work) -> None:
+        # The name and the digest are included so that changed code can never reuse an id for other work.
+        name = f"{self._journal.key}/{step.number}/{step.name}/{step.digest}"
+        parent = StepParent(hashlib.sha256(name.encode()).hexdigest()[:32], self._admission)
+        work.context.run(_enter, parent)
+        task = asyncio.get_running_loop().create_task(self._run(step, work), name=step.name, context=work.context)
+        if not task.done():  # An eager task may have ended already.
+            self._launched[step] = task, parent
+            self._journal.note_begun(step)
+
+    async def _run(self, step: Step, work: Work) -> None:
+        """Run a step, and store its outcome."""
+        try:
+            if not await self._journal.confirm_lease():
+                return
+            try:
+                args, kwargs = decode_with_gaps(work.arguments, [_value_of(ref) for ref in work.gaps])
+            except values.Unreadable as error:
+                self._block(str(error))
+                return
+            kind, value = await self._perform(step, work, args, kwargs)
+        except (KeyboardInterrupt, SystemExit, GeneratorExit):
+            raise
+        except BaseException as error:
+            if (task := asyncio.current_task()) and task.cancelling() and isinstance(error, asyncio.CancelledError):
+                raise
+            kind, value = ERROR, values.dump_exception(error, step.name)
+        finally:
+            self._launched.pop(step, None)
+        if not self._executor.closed:  # Otherwise the outcome may only be that the graph was closed.
+            self._journal.append(kind, step, value)
+
+    async def _perform(self, step: Step, work: Work, args: Any, kwargs: Any) -> tuple[str, bytes | None]:
+        """Return the kind and the value of the event that ends a step."""
+        streams, is_node = step.parts is not None, isinstance(work.callee, MethodUse)
+        outcome: Any
+        if is_node:
+            function = self._read_node if streams else self._await_node
+            driver = DynamicDriver(self._executor, function, (work, args, kwargs), {})
+            outcome = Stream(driver.stream(None), step.name) if streams else driver.run()
+        else:
+            outcome = cast(Callable[..., Any], work.callee)(*args, **kwargs)
+
+        def event(kind: str, value: Any, what: str) -> tuple[str, bytes]:
+            if is_node:
+                kind, value = (kind, value.value) if type(value) is _FromNode else (RETURN, value)
+            return kind, values.dump(value, f"{what} of {describe(step)}")
+
+        if not streams:
+            return event(RESULT, await outcome, "The result")
+        given = 0
+        async with outcome as items:
+            async for item in items:
+                kind, stored = event(PART, item, "An item")
+                if kind == RETURN:
+                    return kind, stored
+                self._journal.append(kind, step, stored)
+                given += 1
+                while given >= _taken(step) + _READ_AHEAD:
+                    self._paused[step] = asyncio.get_running_loop().create_future()
+                    try:
+                        await self._paused[step]
+                    finally:
+                        del self._paused[step]
+        return RESULT, None
+
+    # The functions of the executions of one node
+
+    async def _await_node(self, work: Work, args: Any, kwargs: Any) -> _FromNode:
+        with self._sharing_replicas():
+            return _FromNode(await _bind(work, args, kwargs))
+
+    async def _read_node(self, work: Work, args: Any, kwargs: Any) -> AsyncGenerator[_FromNode, None]:
+        with self._sharing_replicas():
+            async for item in _bind(work, args, kwargs):
+                yield _FromNode(item)
+
+    @contextlib.contextmanager
+    def _sharing_replicas(self) -> Iterator[None]:
+        """Lend the run's pins to the running execution, so that the run's nodes keep to one replica of each pool."""
+        scheduler = cast(Binder, BINDER.get()).scheduler
+        scheduler.use_pins(self._pins)
+        try:
+            yield
+        finally:
+            scheduler.use_pins(None)
+
+
+class _FromNode:
+    """Wraps a node's value. An execution that gives anything else has been ended by `Return`."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+def _enter(parent: StepParent) -> None:
+    """Turn a copy of the function's context into the context of a step."""
+    RECORDER.set(None)
+    BINDER.set(parent)
+    # An execution looks for a parent only inside a scope. This one is not open, so each execution has its own.
+    OPEN_SCOPE.set(ScopeName(service.PROCESS, 0))
+
+
+def _bind(work: Work, args: Any, kwargs: Any) -> Any:
+    binder, use, key = cast(Binder, BINDER.get()), cast(MethodUse, work.callee), work.key
+    if isinstance(key, keys.OpenKey):
+        key = keys.digest(key.filled([_value_of(ref) for ref in key.sources]))
+    node = binder.bind(use, args, kwargs, ())
+    if use.keyed:
+        binder.set_key(node, key)
+    return node
+
+
+def _value_of(ref: Ref) -> Any:
+    """Return a new copy of what a step reads from another."""
+    source, path = ref
+    what = f"The result of {describe(source)}"
+    if source.parts is None:
+        return select(path, values.load(cast(bytes, source.value), what))
+    error = None if source.error is None else values.load_exception(source.error, what)
+    return StoredStream([values.load(part, what) for part in source.parts], error)
+
+
+def _taken(stream: Step) -> int:
+    """Return how many of a stream's items no longer count against its read-ahead."""
+    return len(stream.parts or ()) if stream.readers else stream.read

@@ -1,0 +1,284 @@
+"""`Scheduler`, which keeps one graph's runs going in this process."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from .._engine.admission import Admission, Limits
+from .._engine.dynamic.executor import DynamicExecutor
+from .._errors import Error
+from .._store.leases import Lease, LeaseLost
+from .._store.store import Store, committer_of
+from .._transport import service
+from .._wire.failures import Failure
+from . import tables
+from .loop import keep_asyncio_in_order
+from .resident import Resident
+from .tables import PAGE, Claimed, Name, Poll, Start
+from .watches import Watches
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
+_IDLE_SECONDS = 30.0
+_MAX_WAITING = 1000
+"""A run that only waits leaves memory after `_IDLE_SECONDS`, or when this many others have begun to wait since."""
+
+logger = logging.getLogger("asyncdag")
+
+
+class Scheduler:
+    """The runs of one name and version that this process holds. It lives on the loop that awaited `compile`."""
+
+    loop: asyncio.AbstractEventLoop
+
+    def __init__(
+        self,
+        store: Store,
+        name: str,
+        version: str,
+        function: Callable[..., Any],
+        executor: DynamicExecutor,
+        limits: Limits,
+    ) -> None:
+        self.committer = committer_of(store)
+        self._store = store  # A store that is dropped closes itself.
+        self.name, self.version = name, version
+        self.function = function
+        self.executor = executor
+        self.admission = Admission(name, limits)
+        self.watches = Watches()
+        self.closed = False
+        self._lease = Lease()
+        self._residents: dict[str, Resident] = {}
+        """By id."""
+        self._waiting: dict[Resident, float] = {}
+        """The residents that only wait, and since when, longest first."""
+        self._busy: set[Resident] = set()
+        """While the graph drains: the residents that have steps in flight."""
+        self._poller: asyncio.Task[None] | None = None
+        self._poked = asyncio.Event()
+        self._has_backlog = False
+        """Whether runs may be waiting in the store for a place here."""
+
+    async def open(self) -> None:
+        """Put the blocked runs back to be tried, and begin to poll."""
+        keep_asyncio_in_order()
+        self.loop = asyncio.get_running_loop()
+        await self.committer.write(tables.unblock, (self.name, self.version), self._lease)
+        self._poller = self.loop.create_task(self._poll(), name=f"runs of {self.name}", context=contextvars.Context())
+
+    async def at_home(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Await a coroutine on the scheduler's loop, from any loop."""
+        if asyncio.get_running_loop() is self.loop:
+            return await coroutine
+        if self.loop.is_closed():
+            coroutine.close()
+            raise Failure.closed(self.name).error()
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, self.loop))
+
+    def check_open(self) -> None:
+        if self.closed or self.executor.closed:
+            raise Failure.closed(self.name).error()
+
+    def holds(self, id: str) -> bool:
+        return id in self._residents
+
+    def poke(self) -> None:
+        """Poll at once. Any thread may call this."""
+        service.post(self.loop, self._poked.set)
+
+    # Starting runs
+
+    async def start(
+        self,
+        id: str,
+        digest: str,
+        arguments: bytes,
+        keep: float | None,
+        *,
+        has_place: bool,
+        key: str | None = None,
+        again: bool = False,
+    ) -> None:
+        """Store a run, unless it exists, and begin it here if there is a place. Cancelling this stops neither.
+
+        With `has_place`, the caller has taken the place, and hands it over. With `again`, a run of this id that has
+        failed or been cancelled is replaced.
+        """
+        found: Claimed | str | None = None
+        while found is None:
+            self.check_open()
+            has_place, lease = has_place or self.admission.try_acquire(), self._current_lease()
+            # Keys grow with time, so that new rows lie together in each index.
+            row_key = key or f"{time.time_ns() // 1000:014x}{os.urandom(9).hex()}"
+            start = Start(
+                row_key,
+                Name(self.name, id),
+                self.version,
+                digest,
+                arguments,
+                keep,
+                lease.id if has_place else None,
+                again,
+            )
+            write = self.committer.write(tables.start, start, lease)
+            write.add_done_callback(functools.partial(self._on_started, lease, has_place))
+            has_place = False
+            with contextlib.suppress(LeaseLost):
+                found = await asyncio.shield(write)
+        if isinstance(found, str) and found != digest:
+            raise ValueError(f"The run {id!r} of {self.name} exists, with other arguments. Choose another id.")
+
+    def _on_started(self, lease: Lease, has_place: bool, write: asyncio.Future[Any]) -> None:
+        if not has_place:
+            self._has_backlog = True
+        elif write.exception() is None and isinstance(run := write.result(), Claimed):
+            self._settle(lease, run, True)
+        else:
+            self.admission.release()
+
+    def _settle(self, lease: Lease, run: Claimed, has_place: bool) -> None:
+        """Bring a run into memory, unless its lease has ended meanwhile."""
+        if not self.closed and lease is self._current_lease():
+            self._residents[run.id] = Resident(self, lease, run, has_place)
+        elif has_place:
+            self.admission.release()
+
+    def _current_lease(self) -> Lease:
+        """Return the lease. If it has been lost, first drop the runs that it covered, and take a new one."""
+        if self._lease.is_over and not (self.closed or self.committer.closed):
+            logger.warning(
+                "This process was held up for longer than its lease on the store %s, so it gives up the %d runs of %s "
+                "that it held. They go on from their stored histories.",
+                self.committer.label,
+                len(self._residents),
+                self.name,
+            )
+            self._lease = Lease()
+            for resident in list(self._residents.values()):
+                resident.leave()
+        return self._lease
+
+    # Polling
+
+    async def _poll(self) -> None:
+        try:
+            while not self.committer.closed:
+                self._poked.clear()
+                began = time.monotonic()
+                try:
+                    await self._poll_once()
+                except LeaseLost:
+                    continue
+                except Error as error:
+                    if not self.committer.closed:
+                        logger.error("The runs of %s cannot go on. %s", self.name, error)
+                        await asyncio.sleep(self.committer.lease_seconds)
+                # However many runs are watched, polling takes only a small part of the time.
+                pause = min(max(_POLL_SECONDS, 10 * (time.monotonic() - began)), 10 * _POLL_SECONDS)
+                timer = self.loop.call_later(pause, self._poked.set)
+                await self._poked.wait()
+                timer.cancel()
+        finally:
+            self.close()
+
+    async def _poll_once(self) -> None:
+        lease, admission = self._current_lease(), self.admission
+        self._evict(time.monotonic() - _IDLE_SECONDS)
+        room = 0 if admission.draining else max(0, min(admission.free, PAGE))
+        watched = [id for id in self.watches.by_id if id not in self._residents]
+        news = await self.committer.read(tables.poll, Poll(self.name, self.version, lease.id, room, watched))
+        self.watches.compare(news.progress)
+        for id, (key, messages) in news.messages.items():
+            if (resident := self._residents.get(id)) is not None and resident.journal.key == key:
+                resident.journal.receive(messages)
+        self._has_backlog = len(news.due) == room
+        if news.due:
+            for run in await self.committer.write(tables.claim, (lease.id, news.due), lease):
+                self._settle(lease, run, admission.try_acquire())
+        if news.any_expired:
+            await self.committer.write(tables.expire, None)
+        if news.any_expired or PAGE in (len(news.due), len(news.messages)):
+            self._poked.set()
+
+    def _evict(self, before: float) -> None:
+        """Release the runs that have waited since `before`, and any beyond the limit."""
+        while self._waiting:
+            resident, since = next(iter(self._waiting.items()))
+            if since > before and len(self._waiting) <= _MAX_WAITING:
+                return
+            del self._waiting[resident]
+            if resident.is_quiet:
+                resident.leave(release=True)
+
+    # What residents report
+
+    def note_waiting(self, resident: Resident, is_waiting: bool) -> None:
+        self._waiting.pop(resident, None)
+        if is_waiting:
+            self._waiting[resident] = time.monotonic()
+            self._evict(0)
+            self._use_free_place()
+
+    def note_quiet(self, resident: Resident) -> None:
+        self._busy.discard(resident)
+        if self.admission.draining and not self._busy:
+            service.resolve(self.admission.drained, None)
+
+    def note_gone(self, resident: Resident) -> None:
+        self._residents.pop(resident.id, None)
+        self._waiting.pop(resident, None)
+        self.note_quiet(resident)
+        self._use_free_place()
+
+    def _use_free_place(self) -> None:
+        if self._has_backlog and self.admission.free > 0:
+            self._poked.set()
+
+    # Closing
+
+    async def drain(self) -> None:
+        """Launch no more steps, and wait until those in flight have been stored."""
+        if not self.admission.draining:
+            self.admission.draining = True
+            self._busy = {resident for resident in self._residents.values() if not resident.is_quiet}
+        if self._busy:
+            await service.wait(self.admission.drained)
+
+    def close(self) -> None:
+        """Hand every run back."""
+        if self.closed:
+            return
+        self.closed = True
+        for resident in list(self._residents.values()):
+            resident.leave()
+        self.committer.end(self._lease)
+        self.admission.close()
+        for id in self.watches.by_id:
+            self.watches.wake(id)
+        if self._poller is not None:
+            self._poller.cancel()
+        self.function = self.check_open  # Drop the user's function, and the handles in its closure.
+
+    def close_soon(self) -> None:
+        """Do what `close` does, from any thread or finaliser."""
+        if not (hasattr(self, "loop") and service.post(self.loop, self.close)):
+            self.committer.end(self._lease)
+
+    async def aclose(self) -> None:
+        """Close, and wait until other processes can take the runs. If the store is away, the lease expires instead."""
+        self.close()
+        with contextlib.suppress(Error, TimeoutError):
+            async with asyncio.timeout(self.committer.lease_seconds):
+                await self.committer.read(lambda database, _: None, None)
+        if self._poller is not None:
+            await asyncio.wait([self._poller])

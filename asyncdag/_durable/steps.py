@@ -1,0 +1,209 @@
+"""`Step`, one thing that a run's function has started, and `Steps`, the table of one run's steps."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from .._errors import Error
+from .._plan.keys import OpenKey
+from .._plan.placeholders import Path
+from .._plan.shapes import MethodUse
+from .._store import values
+from .._wire.payloads import Payload
+from .history import ERROR, PART, Event
+
+Ref: TypeAlias = "tuple[Step, Path]"
+"""A step's value, or the part of it that a path selects."""
+
+
+class Work(NamedTuple):
+    """What the launcher needs to run a step."""
+
+    callee: MethodUse | Callable[..., Any] | None
+    """A node's method, or a function to call. It is `None` for a `yield`, whose `arguments` are the stored item."""
+    arguments: Payload
+    """`(args, kwargs)`, with a gap for each of `gaps`."""
+    gaps: list[Ref]
+    context: contextvars.Context
+    key: int | OpenKey | None = None
+    """The routing key. The sources of an `OpenKey` are refs."""
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """A step is *open* until it has an outcome or has been cancelled."""
+
+    number: int
+    name: str
+    digest: str
+    work: Work | None
+    """It is `None` once the step is no longer open."""
+    parts: list[bytes] | None
+    """The items that a stream has given, or `None` if the step is no stream."""
+    value: bytes | None = None
+    error: bytes | None = None
+    sources: list[Step] = field(default_factory=list)
+    """The steps that this one reads, or has to come after."""
+    readers: dict[Step, bool] = field(default_factory=dict)
+    """The open steps that wait for this one, and whether each fails if this one does. A stream's reader does not."""
+    missing: int = 0
+    """How many of the sources are open."""
+    waits: list[Wait] = field(default_factory=list)
+    read: int = 0
+    """How many of a stream's parts the function has taken."""
+    is_stored: bool = False
+    """Whether the history has an event of this step."""
+    is_handled: bool = False
+    """Whether a wait that depended on the step has raised or been cancelled, so that its failure is no news."""
+
+
+@dataclass(slots=True, eq=False)
+class Wait:
+    """One task's wait, which ends when `missing` steps have succeeded or one has failed."""
+
+    future: asyncio.Future[None]
+    missing: int
+
+    def count(self, failed: bool) -> None:
+        self.missing -= 1
+        if (failed or not self.missing) and not self.future.done():
+            self.future.set_result(None)
+
+
+class Steps:
+    """The steps of one run. Only the function and the run's events change this table, so it replays exactly."""
+
+    def __init__(self) -> None:
+        self.open: dict[int, Step] = {}
+        self.signatures: list[tuple[str, str]] = []
+        """The name and the digest of every step so far, by number."""
+        self.changed: list[Step] = []
+        """The steps that may have become ready, or have been cancelled. The launcher empties this list."""
+        self.failed: list[Step] = []
+        """The steps that have raised, leaving out streams and the readers to which a failure was passed on."""
+        self.unreadable: str | None = None
+        """If a stored value has failed to load: the error's text."""
+
+    def add(self, name: str, digest: str, work: Work, streams: bool) -> Step:
+        step = Step(len(self.signatures), name, digest, work, [] if streams else None)
+        self.signatures.append((name, digest))
+        self.open[step.number] = step
+        self.changed.append(step)
+        return step
+
+    def depend(self, step: Step, sources: Iterable[Step], after: bool = False) -> None:
+        """Make a step wait for some others, whose values it reads unless it only comes `after` them."""
+        for source in sources:
+            shares_failure = after or source.parts is None
+            if step.work is None:
+                return
+            step.sources.append(source)
+            if source.work is not None:
+                step.missing += step not in source.readers
+                source.readers[step] = shares_failure or source.readers.get(step, False)
+            elif source.error is not None and shares_failure:
+                self._close(step, source.error)
+
+    def apply(self, event: Event) -> None:
+        """Give a step its outcome, or a stream its next part. A step that has been cancelled takes neither."""
+        if event.step is None or (step := self.open.get(event.step)) is None:
+            return
+        if event.kind == PART:
+            assert step.parts is not None and event.value is not None
+            step.parts.append(event.value)
+            step.is_stored = True
+            for wait in step.waits:
+                wait.count(failed=False)
+        elif event.kind == ERROR:
+            if step.parts is None:
+                self.failed.append(step)
+            self._close(step, event.value)
+        else:
+            step.value = event.value
+            self._close(step, None)
+            step.sources = []
+
+    def cancel(self, step: Step) -> None:
+        if step.work is not None:
+            self.changed.append(step)
+            error = Error(f"{step.name} has been cancelled, so it has no value. Bind it again, or shield the wait.")
+            self._close(step, values.dump((error, ""), step.name))
+
+    def cancel_unneeded(self) -> None:
+        """After the function's return: cancel the streams, and the sources of cancelled steps, that nothing reads."""
+        for step in reversed(list(self.open.values())):
+            if not (step.readers or step.waits) and (step.parts is not None or step.is_handled):
+                self.cancel(step)
+
+    def _close(self, first: Step, error: bytes | None) -> None:
+        """End a step, and with an `error` also those that depend on it. A chain may be too long for recursion."""
+        closing = [first]
+        for step in closing:
+            if self.open.pop(step.number, None) is None:
+                continue
+            step.work, step.error = None, error
+            for wait in step.waits:
+                wait.count(failed=error is not None)
+            for source in step.sources:
+                source.readers.pop(step, None)
+            for reader, shares_failure in step.readers.items():
+                reader.missing -= 1
+                if error is not None and shares_failure:
+                    closing.append(reader)
+                elif not reader.missing:
+                    self.changed.append(reader)
+            step.readers = {}
+
+    async def wait(self, steps: list[Step]) -> None:
+        """Wait until some distinct steps have succeeded, or one has failed. A stream's next part ends a wait too.
+
+        Cancelling the wait cancels the steps that no other wait or reader needs.
+        """
+        pending = [step for step in steps if step.work is not None]
+        if not pending or any(step.error is not None for step in steps):
+            return
+        wait = Wait(asyncio.get_running_loop().create_future(), len(pending))
+        for step in pending:
+            step.waits.append(wait)
+        try:
+            await wait.future
+        except asyncio.CancelledError:
+            _mark_handled(steps)
+            for step in reversed(pending):
+                if step.waits == [wait] and not step.readers:
+                    self.cancel(step)
+            raise
+        finally:
+            for step in pending:
+                step.waits.remove(wait)
+
+    async def check(self, steps: list[Step]) -> None:
+        """Raise the exception of the first of some steps that has failed, if one has."""
+        for step in steps:
+            if step.error is not None:
+                _mark_handled(steps)
+                raise await self.load(values.load_exception, step.error, f"The exception of {describe(step)}")
+
+    async def load(self, load: Callable[[bytes, str], Any], data: bytes, what: str) -> Any:
+        """Load a stored value. If that fails, block the run and never return, as the function must not catch that."""
+        try:
+            return load(data, what)
+        except values.Unreadable as error:
+            self.unreadable = self.unreadable or str(error)
+        await asyncio.get_running_loop().create_future()
+
+
+def describe(step: Step) -> str:
+    return f"step {step.number} ({step.name})"
+
+
+def _mark_handled(steps: list[Step]) -> None:
+    steps = list(steps)
+    for step in steps:
+        if not step.is_handled:
+            step.is_handled = True
+            steps += step.sources

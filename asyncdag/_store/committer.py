@@ -1,0 +1,247 @@
+"""`Committer`, the thread that runs a store's operations, many in one transaction."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import functools
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, TypeVar
+
+from .._errors import Error
+from .._transport import service
+from . import leases
+from .database import Database
+from .leases import Lease, LeaseLost
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_RENEWALS = 4
+"""How often an idle committer renews its leases, and looks for expired ones, in the time that a lease lasts."""
+_FIRST_PAUSE_SECONDS = 0.01
+_LONGEST_PAUSE_SECONDS = 1.0
+_REMINDER_SECONDS = 60.0
+
+logger = logging.getLogger("asyncdag")
+
+
+class _Operation(NamedTuple):
+    function: Callable[..., Any]
+    argument: Any
+    writes: bool
+    lease: Lease | None
+    future: asyncio.Future[Any] | None
+
+
+class Committer:
+    """Owns a connection, and keeps some leases alive. Any loop may call its methods."""
+
+    def __init__(self, database: Database, lease_seconds: float, create: bool) -> None:
+        self.label = database.label
+        self.lease_seconds = lease_seconds
+        self.closed = False
+        self.opened: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.finished: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._database = database
+        self._queue: SimpleQueue[_Operation | None] = SimpleQueue()
+        """The operations that are waiting. `None` is the last entry, and ends the thread."""
+        self._lock = threading.RLock()
+        self._leases: list[Lease] = []
+        self._next_sweep = 0.0
+        """When to look for expired leases again, by the monotonic clock."""
+        self._grace_until = 0.0
+        """After an outage every lease has expired, so the other processes get until this time to renew theirs."""
+        threading.Thread(target=self._main, args=(create,), name="asyncdag store", daemon=True).start()
+
+    def read(self, function: Callable[[Database, T], U], argument: T) -> asyncio.Future[U]:
+        """Call a function that only reads. It sees every write that was asked for earlier."""
+        return self._submit(function, argument, False, None)
+
+    def write(
+        self, function: Callable[[Database, list[T]], Sequence[U]], item: T, lease: Lease | None = None
+    ) -> asyncio.Future[U]:
+        """Write an item, and return a future for its result once that is on disk. Cancelling it undoes nothing.
+
+        `function` gets all of a transaction's items for it, in order, and returns a result for each. It may be called
+        again if the transaction fails. If `lease` has ended, the item is left out and the future raises `LeaseLost`.
+        """
+        return self._submit(function, item, True, lease)
+
+    def confirm(self, lease: Lease) -> asyncio.Future[None]:
+        """Renew a lease, or find out that it has been lost."""
+        return self.write(_nothing, None, lease)
+
+    def end(self, lease: Lease) -> None:
+        """End a lease, after the writes that were asked for earlier. Any thread or finaliser may call this."""
+        self._queue.put(_Operation(leases.end, lease, True, None, None))
+
+    def close(self) -> None:
+        """Finish the operations that are waiting, end the leases, and close the connection."""
+        with self._lock:
+            self.closed = True
+            self._queue.put(None)
+
+    def _submit(
+        self, function: Callable[..., Any], argument: object, writes: bool, lease: Lease | None
+    ) -> asyncio.Future[Any]:
+        future = asyncio.get_running_loop().create_future()
+        with self._lock:
+            if self.closed:
+                _resolve([(future, Error(f"The store {self.label} has been closed. Open it again to use it."))])
+            else:
+                self._queue.put(_Operation(function, argument, writes, lease, future))
+        return future
+
+    # The thread
+
+    def _main(self, create: bool) -> None:
+        try:
+            self._insist(functools.partial(self._database.open, create), opening=True)
+        except Exception as error:
+            self._database.close()
+            self.opened.set_exception(error)
+        else:
+            self.opened.set_result(None)
+            while self._serve():
+                pass
+            self._database.close()
+        self.finished.set_result(None)
+
+    def _serve(self) -> bool:
+        """Wait for operations, and run all that have come. Return `False` once the store has been closed."""
+        try:
+            taken = [self._queue.get(timeout=max(0, self._next_sweep - time.monotonic()) if self._leases else None)]
+        except Empty:
+            taken = []
+        taken += [self._queue.get() for _ in range(self._queue.qsize())]
+        operations = [operation for operation in taken if operation is not None]
+        is_last = len(operations) < len(taken)
+        writes = [operation for operation in operations if operation.writes]
+        reads = [operation for operation in operations if not operation.writes]
+        for lease in {operation.lease for operation in writes}:
+            if lease is not None and not lease.is_over and lease not in self._leases:
+                self._leases.append(lease)
+        if is_last:
+            writes += [_Operation(leases.end, lease, True, None, None) for lease in self._leases]
+        if writes or (self._leases and time.monotonic() >= self._next_sweep):
+            self._answer(writes, self._write)
+        if reads:
+            self._answer(reads, self._read)
+        return not is_last
+
+    def _answer(self, operations: list[_Operation], run: Callable[[list[_Operation]], list[Any]]) -> None:
+        """Run some operations, and resolve their futures with one callback on each loop."""
+        try:
+            results = run(operations)
+        except Exception as error:
+            results = [Error(*error.args) for _ in operations]
+        by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], Any]]] = defaultdict(list)
+        for operation, result in zip(operations, results, strict=True):
+            if operation.future is not None:
+                by_loop[operation.future.get_loop()].append((operation.future, result))
+        for loop, answers in by_loop.items():
+            service.post(loop, _resolve, answers)
+
+    def _read(self, operations: list[_Operation]) -> list[Any]:
+        database = self._database
+        return self._transact(lambda: [each.function(database, each.argument) for each in operations], write=False)
+
+    def _write(self, operations: list[_Operation]) -> list[Any]:
+        held: set[Lease] = set()
+        try:
+            results, held, until = self._transact(functools.partial(self._apply, operations), write=True)
+            for lease in held:
+                lease.certain_until = until
+            return results
+        finally:
+            # If the writes have failed for good, no lease is kept, so that nothing is written behind a gap.
+            for lease in self._leases:
+                lease.is_over = lease not in held
+            self._leases = list(held)
+
+    def _apply(self, operations: list[_Operation]) -> tuple[list[Any], set[Lease], float]:
+        """Make one try at some writes. Return their results, the leases that are still held, and until when."""
+        database, until = self._database, time.time() + self.lease_seconds
+        held = leases.renew(database, self._leases, self.lease_seconds)
+        if held and time.monotonic() >= self._next_sweep:
+            self._next_sweep = time.monotonic() + self.lease_seconds / _RENEWALS
+            if time.monotonic() >= self._grace_until:
+                leases.end_expired(database)
+        results: list[Any] = [None] * len(operations)
+        groups: defaultdict[Callable[..., Any], list[int]] = defaultdict(list)
+        for index, operation in enumerate(operations):
+            if operation.lease is None or operation.lease in held:
+                groups[operation.function].append(index)
+            else:
+                results[index] = LeaseLost()
+        ended = [operations[index].argument for index in groups.pop(leases.end, ())]
+        for function, indices in groups.items():
+            items = [operations[index].argument for index in indices]
+            for index, result in zip(indices, function(database, items), strict=True):
+                results[index] = result
+        leases.end(database, ended)
+        return results, held.difference(ended), until
+
+    def _transact(self, work: Callable[[], T], write: bool) -> T:
+        """Run `work` in a transaction, which takes effect exactly once however often it has to be tried."""
+        database = self._database
+        in_doubt: list[T] = []
+
+        def attempt() -> T:
+            if write and in_doubt and database.has_committed():
+                return in_doubt[0]
+            in_doubt.clear()
+            database.begin(write)
+            in_doubt.append(work())
+            database.execute("COMMIT")
+            return in_doubt[0]
+
+        return self._insist(attempt)
+
+    def _insist(self, attempt: Callable[[], T], opening: bool = False) -> T:
+        """Repeat `attempt` for as long as the database is away, locked or full, unless the store is being closed."""
+        database, pause, logged = self._database, _FIRST_PAUSE_SECONDS, None
+        while True:
+            try:
+                result = attempt()
+            except Exception as error:
+                database.reset()
+                if opening and isinstance(error, Error | OSError):
+                    raise
+                reason = database.describe(error)
+                if not database.is_temporary(error, opening) or (self.closed and pause > _FIRST_PAUSE_SECONDS):
+                    break
+            else:
+                if logged is not None:
+                    logger.warning("The store %s works again.", self.label)
+                return result
+            # The first failure may be only a connection that the server has dropped, which the next try replaces.
+            if pause > _FIRST_PAUSE_SECONDS and (logged is None or time.monotonic() > logged + _REMINDER_SECONDS):
+                logged = time.monotonic()
+                logger.warning("The store %s cannot be used (%s). Work waits until it can.", self.label, reason)
+            time.sleep(pause)
+            self._grace_until = time.monotonic() + _LONGEST_PAUSE_SECONDS + self.lease_seconds / _RENEWALS
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        # This is outside the handler, so that the driver's exception, which may hold a password, is not its context.
+        raise Error(f"The store {self.label} cannot be {'opened' if opening else 'used'}: {reason}")
+
+
+def _nothing(_: Database, items: list[None]) -> list[None]:
+    return items
+
+
+def _resolve(answers: list[tuple[asyncio.Future[Any], Any]]) -> None:
+    for future, result in answers:
+        if future.done():
+            continue
+        if isinstance(result, Error):
+            future.set_exception(result)
+            future.exception()  # A write that nobody waits for needs no report of its own.
+        else:
+            future.set_result(result)

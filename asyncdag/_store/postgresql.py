@@ -1,0 +1,131 @@
+"""`PostgreSQL`, the connection to a store on a server. Importing this module needs psycopg."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import re
+import secrets
+from typing import Any
+
+import psycopg
+from psycopg import errors
+from psycopg.conninfo import conninfo_to_dict
+
+from .database import Database, Row
+from .migrations import migrate, read_format
+
+_SPELLINGS = {
+    "BLOB": "BYTEA",
+    "REAL": "DOUBLE PRECISION",
+    "INTEGER": "BIGINT",
+    "{now}": "CAST(extract(epoch FROM clock_timestamp()) AS DOUBLE PRECISION)",
+    "{skip_locked}": "FOR UPDATE SKIP LOCKED",
+}
+_TEMPORARY = psycopg.OperationalError, errors.IdleInTransactionSessionTimeout, errors.ReadOnlySqlTransaction
+_DEFAULTS = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
+"""Options that the URL may override. Without them, a server that has gone silent would be noticed after hours."""
+_MIGRATION_LOCK = int.from_bytes(b"asyncdag")
+_RECEIPT_SECONDS = 30 * 86400
+"""The age at which the receipt of a process that crashed is deleted."""
+
+
+@functools.lru_cache(1024)
+def _translate(statement: str) -> bytes:
+    for ours, theirs in _SPELLINGS.items():
+        statement = statement.replace(ours, theirs)
+    numbers = itertools.count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", statement).encode()
+
+
+class PostgreSQL(Database):
+    """A connection that is made again whenever it is lost.
+
+    If it is lost during a commit, the transaction may or may not have been committed. So each transaction writes its
+    number to this object's *receipt*, a row that `has_committed` reads afterwards.
+    """
+
+    def __init__(self, url: str, lease: float) -> None:
+        try:
+            self._options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
+        except (psycopg.Error, ValueError):  # The error quotes the URL, so it must not become the next one's context.
+            self._options = {}
+        host, port, name = (str(self._options.get(part, "")) for part in ("host", "port", "dbname"))
+        if not self._options or "@" in host[1:] + port + name:  # A part of the password has been taken for one of them.
+            raise ValueError(
+                "The store's URL is not valid. Write it as postgresql://user:password@host:port/database, and "
+                "percent-encode any @, /, % or space in the password."
+            )
+        self.label = f"postgresql://{host}{port and ':'}{port}/{name}"
+        self._lease = lease
+        self._cursor: psycopg.RawCursor[Row] | None = None
+        self._receipt = secrets.token_hex(16)
+        self._commits = 0
+
+    def _connect(self) -> psycopg.RawCursor[Row]:
+        self._cursor = psycopg.RawCursor(psycopg.connect(autocommit=True, **self._options))
+        # The timeout frees the locks of a process that is paused inside a transaction. Every statement here has an
+        # index, but a plan that was prepared while a table was small would go on scanning it.
+        self._cursor.execute(
+            f"SET idle_in_transaction_session_timeout = {min(math.ceil(self._lease) * 1000, 2**31 - 1)};"
+            "SET synchronous_commit = on; SET default_transaction_isolation = 'read committed';"
+            "SET enable_seqscan = off; SET jit = off".encode()
+        )
+        return self._cursor
+
+    def open(self, create: bool) -> None:
+        self.execute("BEGIN")
+        self.execute("SET LOCAL idle_in_transaction_session_timeout = '1min'")
+        self.execute("SELECT pg_advisory_xact_lock(?)", _MIGRATION_LOCK)
+        listed = self.execute(
+            "SELECT 1 FROM pg_tables WHERE tablename = 'asyncdag_format' AND schemaname = ANY(current_schemas(false))"
+        )
+        found = read_format(self, bool(listed), create)
+        if create:
+            migrate(self, found)
+            self.execute("DELETE FROM asyncdag_receipts WHERE written < {now} - ?", _RECEIPT_SECONDS)
+        self.execute("COMMIT")
+
+    def execute(self, statement: str, *parameters: object) -> list[Row]:
+        cursor = (self._cursor or self._connect()).execute(_translate(statement), parameters or None)
+        return cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else []
+
+    def begin(self, write: bool) -> None:
+        if not write:
+            self.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            return
+        self.execute("BEGIN")
+        self._commits += 1
+        self._write_receipt(self._commits)
+
+    def has_committed(self) -> bool:
+        return self._write_receipt(0) == self._commits
+
+    def _write_receipt(self, commits: int) -> object:
+        """Raise the receipt's number to `commits`, and return it. This waits for any transaction that has the row."""
+        return self.execute(
+            "INSERT INTO asyncdag_receipts AS old VALUES (?, ?, {now}) ON CONFLICT (connection) DO UPDATE "
+            "SET commits = greatest(old.commits, excluded.commits), written = excluded.written RETURNING commits",
+            self._receipt,
+            commits,
+        )[0][0]
+
+    def reset(self) -> None:
+        if self._cursor is not None:
+            self._cursor.connection.close()
+            self._cursor = None
+
+    def is_temporary(self, error: Exception, opening: bool) -> bool:
+        return isinstance(error, _TEMPORARY) and not opening
+
+    def describe(self, error: Exception) -> str:
+        text = " ".join(str(error).split())
+        return text.replace(password, "***") if (password := self._options.get("password")) else text
+
+    def close(self) -> None:
+        if self._cursor is not None and self._commits:
+            with contextlib.suppress(psycopg.Error):
+                self.execute("DELETE FROM asyncdag_receipts WHERE connection = ?", self._receipt)
+        self.reset()

@@ -1,0 +1,118 @@
+"""How users' values and exceptions are stored: as plain pickles, in which classes and functions are only named.
+
+Stored pickles name `new_exception`, `fill_exception` and `library_class`, so those three must never move.
+"""
+
+from __future__ import annotations
+
+import importlib
+import io
+import pickle
+import traceback
+from collections.abc import Mapping
+from typing import Any, cast
+
+from .._errors import Error, RemoteTraceback
+from .._wire import exceptions
+from .._wire.failures import text_of
+
+MAX_BYTES = 64 << 20
+_PROTOCOL = 5
+_ATOMS = frozenset([type(None), bool, int, float, str, bytes])
+_RAY_REFERENCES = frozenset(["ObjectRef", "ObjectRefGenerator", "ActorHandle", "PlacementGroup"])
+_LIBRARY_DATA = frozenset(["IncrementalIndex", "Scatter"])
+
+
+class Unreadable(Error):
+    """A stored value does not load with this process's code."""
+
+
+def belongs_to_a_process(kind: type) -> bool:
+    """Return whether a class's instances, such as handles, mean nothing once their process or cluster has gone."""
+    package = str(kind.__module__).partition(".")[0]
+    if package == "asyncdag":
+        return not issubclass(kind, BaseException) and kind.__name__ not in _LIBRARY_DATA
+    return package == "ray" and kind.__name__ in _RAY_REFERENCES
+
+
+def new_exception(kind: type, args: tuple[Any, ...]) -> Any:
+    return exceptions.create(kind, args)
+
+
+def fill_exception(error: BaseException, state: Mapping[str, object]) -> None:
+    exceptions.set_attributes(error, state)
+
+
+def library_class(name: str) -> Any:
+    return getattr(importlib.import_module("asyncdag"), name)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if belongs_to_a_process(kind):
+            raise pickle.PicklingError(f"{value!r} belongs to a process, and would mean nothing after a restart")
+        if kind is type and value.__module__.startswith("asyncdag."):
+            # The library's private names may change, so store the nearest public class, by its public name.
+            public = importlib.import_module("asyncdag").__all__
+            name = next((base.__name__ for base in value.__mro__ if base.__name__ in public), None)
+            if name is None:
+                raise pickle.PicklingError(f"{value.__name__} is private to asyncdag")
+            return library_class, (name,)
+        if isinstance(value, BaseException) and isinstance(reduction := exceptions.reduce(value), tuple):
+            return new_exception, reduction[1], reduction[2], None, None, fill_exception
+        return NotImplemented
+
+
+def dump(value: object, what: str) -> bytes:
+    """Return a value's stored form. If it has none, raise an `Error` that starts with `what`."""
+    if type(value) in _ATOMS:
+        data = pickle.dumps(value, _PROTOCOL)
+    else:
+        file = io.BytesIO()
+        try:
+            _Pickler(file, _PROTOCOL).dump(value)
+        except Exception as error:
+            raise Error(
+                f"{what} cannot be stored: {text_of(error)}. Use plain data, or classes and functions that are "
+                "defined at the top level of a module."
+            ) from None
+        data = file.getvalue()
+    if len(data) > MAX_BYTES:
+        raise Error(
+            f"{what} cannot be stored: it takes {len(data):,} bytes, and the limit is 64 MiB. "
+            "Put it in a file or an object store, and pass its name."
+        )
+    return data
+
+
+def load(data: bytes, what: str) -> Any:
+    """Return a new copy of a stored value, or raise an `Unreadable` that starts with `what`."""
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        raise Unreadable(f"{what} no longer loads ({type(error).__name__}: {text_of(error)}).") from None
+
+
+def summary_of(error: BaseException) -> str:
+    return f"{type(error).__name__}: {text_of(error)}"
+
+
+def dump_exception(error: BaseException, where: str) -> bytes:
+    """Return the stored form of an exception and its traceback. An `Error` stands in for one that cannot be stored."""
+    text = "".join(traceback.format_exception(error)).rstrip()[-100_000:]
+    what = f"{where} raised {summary_of(error)[:1000]}, which"
+    if not isinstance(error, Exception) or isinstance(error, StopIteration | StopAsyncIteration):
+        error = Error(f"{what} cannot be raised in its caller.")
+    try:
+        load(data := dump((error, text), what), what)
+    except Error as flaw:
+        return dump((Error(*flaw.args), text), what)
+    return data
+
+
+def load_exception(data: bytes, what: str) -> Exception:
+    """Return a new copy of a stored exception, with the text of its traceback as its cause."""
+    error, text = cast(tuple[Exception, str], load(data, what))
+    exceptions.set_attributes(error, {"__cause__": RemoteTraceback(f"\n{text}")})
+    return error

@@ -1,0 +1,1 @@
+"""A kept store of each format, with the program that made it. Neither may change once the format is released."""

@@ -1,0 +1,50 @@
+"""Group commit, and leases."""
+
+import asyncio
+import threading
+
+import pytest
+from stores import sql
+
+import asyncdag
+from asyncdag._store.leases import Lease, LeaseLost
+
+
+async def test_the_writes_that_wait_share_one_transaction_off_the_loop(location):
+    entered, gate, calls = threading.Event(), threading.Event(), []
+
+    def write(database, items):
+        calls.append((threading.current_thread(), items))
+        entered.set()
+        gate.wait()
+        return [2 * item for item in items]
+
+    async with asyncdag.open_store(location) as store:
+        first = store._committer.write(write, 0)
+        await asyncio.to_thread(entered.wait)
+        rest = [store._committer.write(write, number) for number in range(1, 100)]
+        gate.set()
+        assert await asyncio.gather(first, *rest) == list(range(0, 200, 2))
+    assert [items for _, items in calls] == [[0], list(range(1, 100))]
+    assert calls[0][0] is not threading.current_thread()
+    with pytest.raises(asyncdag.Error, match="has been closed"):
+        await store._committer.write(write, 0)
+
+
+async def test_only_the_writes_of_a_lease_that_has_ended_are_refused(location):
+    lost, kept, written = Lease(), Lease(), []
+
+    def write(database, items):
+        written.extend(items)
+        return items
+
+    async with asyncdag.open_store(location) as store:
+        committer = store._committer
+        await asyncio.gather(committer.confirm(lost), committer.confirm(kept))
+        sql(location, f"DELETE FROM asyncdag_leases WHERE id = '{lost.id}'")
+        for _ in range(2):
+            writes = committer.write(write, "lost", lost), committer.write(write, "kept", kept)
+            refused, _ = await asyncio.gather(*writes, return_exceptions=True)
+            assert type(refused) is LeaseLost
+        assert (written, lost.is_over, kept.is_over) == (["kept"] * 2, True, False)
+    assert sql(location, "SELECT * FROM asyncdag_leases") == sql(location, "SELECT * FROM asyncdag_receipts") == []
