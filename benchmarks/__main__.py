@@ -45,7 +45,9 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("suites", nargs="*", type=names_from(SUITES), metavar="SUITE", help="default: all")
-    parser.add_argument("--rounds", type=int, metavar="N", help="default: 5, but 15 for metrics and 1 for memory")
+    parser.add_argument(
+        "--rounds", type=int, metavar="N", help="default: 5, but 15 for metrics, 3 for durable and 1 for memory"
+    )
     parser.add_argument("--only", type=names_from(CONTENDERS), default=list(CONTENDERS), metavar="CONTENDER,...")
     parser.add_argument("--rows", type=names_from(ROWS), default=list(ROWS), metavar="NAME,...")
     arguments = parser.parse_args()

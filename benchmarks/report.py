@@ -14,6 +14,7 @@ METRICS = {
     "rate": "rate",
     "cpu": "CPU each",
     "growth": "growth",
+    "resident": "memory",
     "bare": "CPU, no graph",
     "added": "CPU added",
 }
@@ -31,7 +32,7 @@ def show(value: float | None, metric: str) -> str:
         return f"{value:.2f}x"
     if metric == "rate":
         return f"{value:,.0f}/s"
-    if metric == "growth":
+    if metric in ("growth", "resident"):
         return f"{value / 2**20:.2f} MiB"
     if metric in ("bare", "added"):
         return f"{value:.2%}"

@@ -43,6 +43,7 @@ CONTENDERS = {
         "monarch_actors:Monarch", on_ray=False, needs="monarch", python=os.environ.get("MONARCH_PYTHON", sys.executable)
     ),
     "serve": Contender("ray_serve:Serve", env={"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}),
+    "dbos": Contender("dbos_workflows:Dbos", on_ray=False, needs="dbos"),
     "floor": Contender("bare:Floor", on_ray=False, peer=False),
     "ceiling": Contender("bare:Ceiling", on_ray=False, peer=False, env=KEEP_HEAP),
 }
@@ -334,6 +335,28 @@ SERVING = Suite(
     (Bound("rate against the model on full batches", "embed", ("embed", "ceiling"), at_least=0.85),),
 )
 
+DURABLE = Suite(
+    {
+        "run-sqlite": Row("a run of five steps, SQLite", "runs", ("sqlite", 1), (US, "dbos"), lead=4),
+        "runs-sqlite": Row("200 at once, SQLite", "runs", ("sqlite", 200), (US, "dbos"), "rate", lead=20, limit=180),
+        "run-postgresql": Row("a run of five steps, PostgreSQL", "runs", ("postgresql", 1), (US, "dbos"), lead=4),
+        "runs-postgresql": Row(
+            "200 at once, PostgreSQL", "runs", ("postgresql", 200), (US, "dbos"), "rate", lead=10, limit=180
+        ),
+        "runs-waiting": Row(
+            "200 at once, SQLite, beside 100,000 that wait", "runs", ("sqlite", 200, 100_000), metric="rate", limit=300
+        ),
+        "resume-1000": Row("resuming a run of 1,000 steps", "resume", (1000,)),
+        "resume-10000": Row("resuming a run of 10,000 steps", "resume", (10_000,), limit=180),
+    },
+    (
+        Bound("the caller's memory with 100,000 waiting runs", "runs-waiting", at_most=200 * MIB, metric="resident"),
+        Bound("rate beside them against without", "runs-waiting", ("runs-sqlite", US), at_least=0.9),
+        Bound("resuming 10,000 steps against 1,000", "resume-10000", ("resume-1000", US), at_most=12),
+    ),
+    rounds=3,
+)
+
 SUITES = {
     "graphs": GRAPHS,
     "awaiting": AWAITING,
@@ -346,6 +369,7 @@ SUITES = {
     "state": STATE,
     "faults": FAULTS,
     "streams": STREAMS,
+    "durable": DURABLE,
     "serving": SERVING,
 }
 ROWS = {name: row for suite in SUITES.values() for name, row in suite.rows.items()}

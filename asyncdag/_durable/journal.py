@@ -16,16 +16,15 @@ from .replay import Ending
 from .steps import Step
 from .tables import RUNNING, WAITING, Save, State
 
-_NOTE_SECONDS = 0.01
-"""How long a note is held back, in case an event makes it needless."""
+_BEGUN_SECONDS = 0.05
+"""How long a `BEGUN` event is held back, in case the step's outcome makes it needless."""
 
 
 class Journal:
     """Writes one run's events, in order, under one lease.
 
-    An event that the function is to see is written at once, and handed to `on_stored` when it is on disk. That a step
-    has begun, or that the run waits, is only a *note*: nothing waits for it, and it is dropped if it is out of date
-    before it has been written. So a quick step costs one event and one commit.
+    An event that the function is to see is handed to `on_stored` when it is on disk. Nothing waits for the other two
+    kinds, `BEGUN` and `WAIT`. A step that ends quickly has no `BEGUN`, and so costs one event and one commit.
     """
 
     def __init__(
@@ -52,8 +51,6 @@ class Journal:
         self._state = state
         """The run's status, as it was last written."""
         self._begun: dict[Step, None] = {}
-        self._waiting: tuple[str, float | None] | None = None
-        """If the run is to be noted as waiting: the `name` of the `WAIT` event, and the deadline."""
         self._timer: asyncio.TimerHandle | None = None
 
     async def confirm_lease(self) -> bool:
@@ -79,7 +76,6 @@ class Journal:
             return
         if step is not None:
             self._begun.pop(step, None)
-        self._waiting = None
         if message is None:
             event = self._event(kind, None if step is None else step.name, step, None, value)
         else:
@@ -100,21 +96,22 @@ class Journal:
     def note_begun(self, step: Step) -> None:
         if not step.is_stored:
             self._begun[step] = None
-            self._write_notes_soon()
+            self._timer = self._timer or asyncio.get_running_loop().call_later(_BEGUN_SECONDS, self._write_begun)
 
     def note_waiting(self, awaited: str, deadline: float | None) -> None:
-        self._waiting = awaited, deadline
-        self._write_notes_soon()
+        """Write that the function waits only for the messages `awaited`, and for any timer."""
+        events = [] if self._last_kind == WAIT else [self._event(WAIT, awaited, None, None, None)]
+        self._write(events, State(WAITING, deadline))
 
     def close(self, ending: Ending | None = None, release: bool = False) -> asyncio.Future[None] | None:
-        """Write the notes and any `ending`, and no more afterwards. With `release`, let any process take the run."""
+        """Write any `ending`, and nothing afterwards. With `release`, let any process take the run."""
         self._on_stored = None
         if self._timer is not None:
             self._timer.cancel()
         if ending is None:
-            return self._write_notes(release)
-        state = State(ending.status, None, True, ending.reason, ending.outcome)
-        return self._committer.write(tables.save, Save(self.key, (), state), self._lease)
+            self._write_begun()
+            return self._write([], self._state._replace(release=release))
+        return self._write([], State(ending.status, None, True, ending.reason, ending.outcome))
 
     def _stored(self, event: Event, write: asyncio.Future[None]) -> None:
         # A write fails only if the lease is over, and the scheduler then drops all its runs.
@@ -133,22 +130,11 @@ class Journal:
         changed, self._state = state != self._state, state
         return state if changed else None
 
-    def _write_notes_soon(self) -> None:
-        if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_NOTE_SECONDS, self._write_notes)
+    def _write_begun(self) -> None:
+        begun, self._begun, self._timer = self._begun, {}, None
+        self._write([self._event(BEGUN, step.name, step, None, None) for step in begun], self._state)
 
-    def _write_notes(self, release: bool = False) -> asyncio.Future[None] | None:
-        self._timer = None
-        events, state = [self._event(BEGUN, step.name, step, None, None) for step in self._begun], self._state
-        self._begun.clear()
-        if self._waiting is not None:
-            (awaited, deadline), self._waiting = self._waiting, None
-            state = State(WAITING, deadline)
-            if self._last_kind != WAIT:
-                events.append(self._event(WAIT, awaited, None, None, None))
-        change = self._change(state._replace(release=release))
-        return (
-            self._committer.write(tables.save, Save(self.key, events, change), self._lease)
-            if events or change
-            else None
-        )
+    def _write(self, events: list[Event], state: State) -> asyncio.Future[None] | None:
+        if (change := self._change(state)) is None and not events:
+            return None
+        return self._committer.write(tables.save, Save(self.key, events, change), self._lease)

@@ -7,15 +7,15 @@ in the graph's statistics and traces.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import hashlib
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, NoReturn, Self, cast
 
 from .._engine.admission import Admission
 from .._engine.dynamic.binder import Binder
 from .._engine.dynamic.driver import DynamicDriver
 from .._engine.dynamic.executor import DynamicExecutor
+from .._engine.dynamic.scheduler import Scheduler
 from .._engine.recorder import RECORDER
 from .._engine.replicas import Pins
 from .._engine.stream import Stream
@@ -98,7 +98,7 @@ class Launcher:
         self._executor = executor
         self._admission = admission
         self._journal = journal
-        self._block = block
+        self._block: Callable[[str], None] | None = block
         self._launched: dict[Step, tuple[asyncio.Task[None], StepParent]] = {}
         self._paused: dict[Step, asyncio.Future[None]] = {}
         """The streams that are waiting for the function to catch up."""
@@ -136,6 +136,7 @@ class Launcher:
             parent.is_abandoned = abandoned
             task.cancel()
         self.release_replicas()
+        self._block = None  # Break the reference cycle.
 
     def _launch(self, step: Step, work: Work) -> None:
         # The name and the digest are included so that changed code can never reuse an id for other work.
@@ -155,7 +156,8 @@ class Launcher:
             try:
                 args, kwargs = decode_with_gaps(work.arguments, [_value_of(ref) for ref in work.gaps])
             except values.Unreadable as error:
-                self._block(str(error))
+                if self._block is not None:
+                    self._block(str(error))
                 return
             kind, value = await self._perform(step, work, args, kwargs)
         except (KeyboardInterrupt, SystemExit, GeneratorExit):
@@ -178,7 +180,7 @@ class Launcher:
             driver = DynamicDriver(self._executor, function, (work, args, kwargs), {})
             outcome = Stream(driver.stream(None), step.name) if streams else driver.run()
         else:
-            outcome = cast(Callable[..., Any], work.callee)(*args, **kwargs)
+            outcome = cast("Callable[..., Any]", work.callee)(*args, **kwargs)
 
         def event(kind: str, value: Any, what: str) -> tuple[str, bytes]:
             if is_node:
@@ -206,23 +208,25 @@ class Launcher:
     # The functions of the executions of one node
 
     async def _await_node(self, work: Work, args: Any, kwargs: Any) -> _FromNode:
-        with self._sharing_replicas():
+        scheduler = self._lend_pins()
+        try:
             return _FromNode(await _bind(work, args, kwargs))
+        finally:
+            scheduler.use_pins(None)
 
     async def _read_node(self, work: Work, args: Any, kwargs: Any) -> AsyncGenerator[_FromNode, None]:
-        with self._sharing_replicas():
+        scheduler = self._lend_pins()
+        try:
             async for item in _bind(work, args, kwargs):
                 yield _FromNode(item)
+        finally:
+            scheduler.use_pins(None)
 
-    @contextlib.contextmanager
-    def _sharing_replicas(self) -> Iterator[None]:
+    def _lend_pins(self) -> Scheduler:
         """Lend the run's pins to the running execution, so that the run's nodes keep to one replica of each pool."""
         scheduler = cast(Binder, BINDER.get()).scheduler
         scheduler.use_pins(self._pins)
-        try:
-            yield
-        finally:
-            scheduler.use_pins(None)
+        return scheduler
 
 
 class _FromNode:

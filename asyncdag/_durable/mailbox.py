@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 from .._store import values
@@ -16,7 +16,7 @@ class Mailbox:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._queues: defaultdict[str, asyncio.Queue[bytes]] = defaultdict(asyncio.Queue)
-        self._receivers: Counter[str] = Counter()
+        self._receivers: defaultdict[str, int] = defaultdict(int)
 
     def awaited(self) -> list[str]:
         """Return the names for which the function is waiting."""

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 _IDLE_SECONDS = 30.0
-_MAX_WAITING = 1000
+_MAX_WAITING = 500
 """A run that only waits leaves memory after `_IDLE_SECONDS`, or when this many others have begun to wait since."""
 
 logger = logging.getLogger("asyncdag")

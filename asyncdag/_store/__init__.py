@@ -7,7 +7,7 @@ future is resolved only after the commit. If the database is away, locked or ful
 until it succeeds, and each write takes effect exactly once.
 
 A `Lease` is a row that the committer keeps renewing. Other tables name their rows' owners by a foreign key to that row.
-Any process deletes the leases that have expired, which frees all that they owned. A transaction first renews its
+Any process deletes the leases that have expired, which frees all that they owned. A transaction first locks its
 leases, and leaves out the writes of any whose row has gone. So a process that was paused can store nothing (fencing).
 
     store                 `open_store` and `Store`

@@ -53,8 +53,8 @@ class Committer:
         """The operations that are waiting. `None` is the last entry, and ends the thread."""
         self._lock = threading.RLock()
         self._leases: list[Lease] = []
-        self._next_sweep = 0.0
-        """When to look for expired leases again, by the monotonic clock."""
+        self._next_renewal = 0.0
+        """When to renew the leases, and look for expired ones, by the monotonic clock."""
         self._grace_until = 0.0
         """After an outage every lease has expired, so the other processes get until this time to renew theirs."""
         threading.Thread(target=self._main, args=(create,), name="asyncdag store", daemon=True).start()
@@ -116,7 +116,7 @@ class Committer:
     def _serve(self) -> bool:
         """Wait for operations, and run all that have come. Return `False` once the store has been closed."""
         try:
-            taken = [self._queue.get(timeout=max(0, self._next_sweep - time.monotonic()) if self._leases else None)]
+            taken = [self._queue.get(timeout=max(0, self._next_renewal - time.monotonic()) if self._leases else None)]
         except Empty:
             taken = []
         taken += [self._queue.get() for _ in range(self._queue.qsize())]
@@ -129,7 +129,7 @@ class Committer:
                 self._leases.append(lease)
         if is_last:
             writes += [_Operation(leases.end, lease, True, None, None) for lease in self._leases]
-        if writes or (self._leases and time.monotonic() >= self._next_sweep):
+        if writes or (self._leases and time.monotonic() >= self._next_renewal):
             self._answer(writes, self._write)
         if reads:
             self._answer(reads, self._read)
@@ -156,8 +156,9 @@ class Committer:
         held: set[Lease] = set()
         try:
             results, held, until = self._transact(functools.partial(self._apply, operations), write=True)
-            for lease in held:
+            for lease in held if until else ():
                 lease.certain_until = until
+                self._next_renewal = time.monotonic() + self.lease_seconds / _RENEWALS
             return results
         finally:
             # If the writes have failed for good, no lease is kept, so that nothing is written behind a gap.
@@ -166,13 +167,16 @@ class Committer:
             self._leases = list(held)
 
     def _apply(self, operations: list[_Operation]) -> tuple[list[Any], set[Lease], float]:
-        """Make one try at some writes. Return their results, the leases that are still held, and until when."""
-        database, until = self._database, time.time() + self.lease_seconds
-        held = leases.renew(database, self._leases, self.lease_seconds)
-        if held and time.monotonic() >= self._next_sweep:
-            self._next_sweep = time.monotonic() + self.lease_seconds / _RENEWALS
+        """Make one try at some writes. Return their results, the leases still held, and their new end if renewed."""
+        database, until = self._database, 0.0
+        is_due = time.monotonic() >= self._next_renewal
+        if self._leases and (is_due or not all(lease.is_certain for lease in self._leases)):
+            until = time.time() + self.lease_seconds
+            held = leases.renew(database, self._leases, self.lease_seconds)
             if time.monotonic() >= self._grace_until:
                 leases.end_expired(database)
+        else:
+            held = leases.check(database, self._leases)
         results: list[Any] = [None] * len(operations)
         groups: defaultdict[Callable[..., Any], list[int]] = defaultdict(list)
         for index, operation in enumerate(operations):

@@ -62,6 +62,8 @@ class Database(abc.ABC):
         `parameters` are for the part of the statement before `{rows}`. With no rows, nothing is run.
         """
         results: list[Row] = []
+        if not rows:
+            return results
         for count, values in _parts(rows):
             marks = ",".join([f"({','.join('?' * len(rows[0]))})"] * count)
             results += self.execute(statement.replace("{rows}", f"VALUES {marks}"), *parameters, *values)

@@ -33,7 +33,7 @@ def _hash(data: bytes | memoryview) -> bytes:
 
 
 def _join(tag: bytes, parts: Iterable[bytes]) -> bytes:
-    return tag + _hash(b"".join(parts))
+    return b"%b%b." % (tag, b"".join(parts))
 
 
 def _encode(value: Any, enclosing: dict[int, int]) -> bytes:

@@ -45,6 +45,13 @@ def renew(database: Database, leases: Sequence[Lease], seconds: float) -> set[Le
     return {lease for lease in leases if (lease.id,) in held}
 
 
+def check(database: Database, leases: Sequence[Lease]) -> set[Lease]:
+    """Lock the rows of some leases, and return those that are still held. This is cheaper than `renew`."""
+    statement = "SELECT id FROM asyncdag_leases WHERE id IN ({rows}) {skip_locked}"
+    held = database.execute_rows(statement, [(lease.id,) for lease in leases])
+    return {lease for lease in leases if (lease.id,) in held}
+
+
 def end(database: Database, leases: Sequence[Lease]) -> list[None]:
     """Delete some leases, which frees what they own."""
     database.execute_rows("DELETE FROM asyncdag_leases WHERE id IN ({rows})", [(lease.id,) for lease in leases])

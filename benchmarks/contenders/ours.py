@@ -14,6 +14,7 @@ from benchmarks.contenders.on_ray import OnRay, placed
 from benchmarks.contenders.our_actors import Model, Stage
 from benchmarks.contenders.our_awaiting import Awaiting
 from benchmarks.contenders.our_meshes import Meshes
+from benchmarks.contenders.our_runs import Runs
 from benchmarks.contenders.our_service import Service
 from benchmarks.measure import busy_processes, check, growth_since, metered, repeated, resident_sizes
 from benchmarks.values import PAGE
@@ -51,7 +52,7 @@ async def growth_over(step, count, callers):
     return growth_since(before)
 
 
-class AsyncDag(Awaiting, Meshes, Service, OnRay):
+class AsyncDag(Awaiting, Meshes, Runs, Service, OnRay):
     async def start(self):
         await super().start()
         asyncdag.init()
