@@ -13,6 +13,7 @@ from benchmarks.contenders import Base
 from benchmarks.contenders.on_ray import OnRay, placed
 from benchmarks.contenders.our_actors import Model, Stage
 from benchmarks.contenders.our_awaiting import Awaiting
+from benchmarks.contenders.our_command import Command
 from benchmarks.contenders.our_meshes import Meshes
 from benchmarks.contenders.our_runs import Runs
 from benchmarks.contenders.our_service import Service
@@ -52,7 +53,7 @@ async def growth_over(step, count, callers):
     return growth_since(before)
 
 
-class AsyncDag(Awaiting, Meshes, Runs, Service, OnRay):
+class AsyncDag(Awaiting, Command, Meshes, Runs, Service, OnRay):
     async def start(self):
         await super().start()
         asyncdag.init()
