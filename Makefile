@@ -68,6 +68,7 @@ test-oldest: $(VENV)-oldest/.installed
 test-newest: $(VENV)-newest/.installed
 	$(VENV)-newest/bin/python $(BUILD)
 	$(VENV)-newest/bin/python -m pytest tests/contract tests/engine/dynamic tests/everyday tests/tasks \
+		tests/durable/test_function.py 'tests/durable/test_random_programs.py::test_every_replay_does_the_same[sqlite]' \
 		tests/stress/test_sequential.py tests/transport/test_pipe.py tests/transport/test_service_threads.py tests/wire/test_plain_codec.py \
 		tests/cluster/test_shared_memory.py tests/backends/test_scripts.py tests/backends/test_main_module.py $(ARGS)
 

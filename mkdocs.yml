@@ -61,6 +61,7 @@ nav:
       - howto/serve-a-model.md
       - howto/run-a-service.md
       - howto/run-a-batch-job.md
+      - howto/survive-a-restart.md
       - howto/train-on-a-mesh.md
       - howto/test.md
       - howto/come-from-ray.md
@@ -77,6 +78,7 @@ nav:
       - topics/meshes.md
       - topics/state.md
       - topics/faults.md
+      - topics/durable.md
       - topics/context.md
       - topics/arrays.md
       - topics/scripts.md
@@ -86,6 +88,7 @@ nav:
       - reference/api.md
       - reference/command.md
       - reference/settings.md
+      - reference/store-format.md
   - Behind the scenes:
       - performance.md
       - architecture.md

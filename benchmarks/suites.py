@@ -339,12 +339,12 @@ DURABLE = Suite(
     {
         "run-sqlite": Row("a run of five steps, SQLite", "runs", ("sqlite", 1), (US, "dbos"), lead=4),
         "runs-sqlite": Row("200 at once, SQLite", "runs", ("sqlite", 200), (US, "dbos"), "rate", lead=20, limit=180),
+        "runs-waiting": Row(
+            "200 at once, SQLite, beside 100,000 that wait", "runs", ("sqlite", 200, 100_000), metric="rate", limit=300
+        ),
         "run-postgresql": Row("a run of five steps, PostgreSQL", "runs", ("postgresql", 1), (US, "dbos"), lead=4),
         "runs-postgresql": Row(
             "200 at once, PostgreSQL", "runs", ("postgresql", 200), (US, "dbos"), "rate", lead=10, limit=180
-        ),
-        "runs-waiting": Row(
-            "200 at once, SQLite, beside 100,000 that wait", "runs", ("sqlite", 200, 100_000), metric="rate", limit=300
         ),
         "resume-1000": Row("resuming a run of 1,000 steps", "resume", (1000,)),
         "resume-10000": Row("resuming a run of 10,000 steps", "resume", (10_000,), limit=180),

@@ -10,5 +10,6 @@ Modules:
     main                parses the arguments, runs the subcommand, and sets the exit status
     output              prints tables, lines and JSON, and escapes users' text
     cluster             the options of the subcommands that look at a cluster
-    actors, calls, top  the subcommands
+    actors, calls, top  the subcommands that look at a cluster
+    runs                the subcommand that looks into a store
 """

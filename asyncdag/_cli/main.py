@@ -12,12 +12,13 @@ import sys
 from collections.abc import Sequence
 
 from .._errors import Error
-from . import actors, calls, output, top
+from . import actors, calls, output, runs, top
 
 SUBCOMMANDS = [
     actors,
     calls,
     top,
+    runs,
 ]
 
 

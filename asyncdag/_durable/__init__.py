@@ -34,8 +34,9 @@ These connect them to the engine and the store:
     resident           one run in memory: its place among `max_in_flight`, its timer and its ending
     scheduler          one graph's residents, its lease and its poll
     watches            the tasks that wait for runs' outcomes and items
-    tables             every SQL statement about runs
+    tables             the SQL statements that read and write runs
     run                the public `Run`
+    reports            what `asyncdag runs` shows
 
 The engine knows this package only as a `Binder` and a `Recorder`. `_api/graphs/durable_graph.py` is its public face.
 """

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import logging
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, NoReturn, Self, cast
 
@@ -19,7 +20,7 @@ from .._engine.dynamic.scheduler import Scheduler
 from .._engine.recorder import RECORDER
 from .._engine.replicas import Pins
 from .._engine.stream import Stream
-from .._errors import CompileError, Error
+from .._errors import CompileError, Error, GraphClosedError
 from .._plan import keys
 from .._plan.placeholders import select
 from .._plan.shapes import BINDER, MethodUse
@@ -29,12 +30,14 @@ from .._store import values
 from .._transport import service
 from .._wire.contexts import Ancestry, ScopeName
 from .._wire.values import decode_with_gaps
-from .history import ERROR, PART, RESULT, RETURN, YIELD
+from .history import ERROR, PART, RESULT, RETURN, TICK, YIELD
 from .journal import Journal
 from .steps import Ref, Step, Steps, Work, describe
 
 _READ_AHEAD = 256
 """How many items a stream may give beyond those that the function has taken."""
+
+logger = logging.getLogger("asyncdag")
 
 
 class StepParent(Parent):
@@ -165,6 +168,13 @@ class Launcher:
         except BaseException as error:
             if (task := asyncio.current_task()) and task.cancelling() and isinstance(error, asyncio.CancelledError):
                 raise
+            if isinstance(error, GraphClosedError) and not isinstance(work.callee, MethodUse):
+                # The process is closing its graphs one by one, which must not fail a run that can go on elsewhere.
+                logger.warning(
+                    "A durable run's %s waits until the run's own graph is closed. %s", describe(step), error
+                )
+                self._journal.append(TICK)  # This lets a drain see that the step is no longer in flight.
+                return
             kind, value = ERROR, values.dump_exception(error, step.name)
         finally:
             self._launched.pop(step, None)

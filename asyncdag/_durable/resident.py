@@ -118,6 +118,7 @@ class Resident:
             if not self._home.admission.try_acquire():
                 self._is_queued = True
                 self._home.admission.enqueue(self._on_place)
+                self._report_if_quiet()
                 return
             self._has_place = True
         replay = self._replay
@@ -156,8 +157,7 @@ class Resident:
             return
         deadline = replay.loop.deadline()
         self._set_timer(deadline)
-        if home.admission.draining and self.is_quiet:
-            home.note_quiet(self)
+        self._report_if_quiet()
         if replay.steps.open:
             return
         if deadline is None and not replay.mailbox.awaited():
@@ -167,6 +167,10 @@ class Resident:
         self._launcher.release_replicas()
         self._give_up_place()
         home.note_waiting(self, True)
+
+    def _report_if_quiet(self) -> None:
+        if self._home.admission.draining and self.is_quiet:
+            self._home.note_quiet(self)
 
     def _give_up_place(self) -> None:
         if self._has_place:

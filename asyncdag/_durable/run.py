@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from .._engine.recorder import refuse_in_a_run
 from .._engine.stream import Stream
@@ -81,7 +81,7 @@ class Run(Generic[R_co]):
         """
         refuse_in_a_run("Run.result() was called")
         ending = await self._scheduler.at_home(self._ending())
-        return self._value_of(ending)  # type: ignore[no-any-return]
+        return self._value_of(ending)
 
     async def status(self) -> Status:
         """Return `"running"`, `"waiting"`, `"blocked"`, `"succeeded"`, `"failed"` or `"cancelled"`.
@@ -188,17 +188,15 @@ class Run(Generic[R_co]):
                 self._value_of(ending)
                 return
 
-    def _value_of(self, ending: Ending) -> Any:
+    def _value_of(self, ending: Ending) -> R_co:
         what = f"The outcome of the run {self.id!r}"
         if ending.status == BLOCKED:
             raise blocked(*self._name, ending.reason)
         if ending.status == CANCELLED:
             raise Error(f"The run {self.id!r} of {self._name.graph} was cancelled.")
-        if ending.outcome is None:
-            return None
-        if ending.status == FAILED:
+        if ending.status == FAILED and ending.outcome is not None:
             raise values.load_exception(ending.outcome, what)
-        return values.load(ending.outcome, what)
+        return cast(R_co, ending.outcome and values.load(ending.outcome, what))
 
 
 def _ending_of(found: Found) -> Ending | None:

@@ -168,23 +168,27 @@ class Scheduler:
                 resident.leave()
         return self._lease
 
+    def forget(self, id: str) -> None:
+        """Delete a run, or cancel it and have it deleted when it has ended. Any loop may call this."""
+        self.committer.write(tables.forget, Name(self.name, id))
+        if self.holds(id):
+            self.poke()
+
     # Polling
 
     async def _poll(self) -> None:
         try:
             while not self.committer.closed:
                 self._poked.clear()
-                began = time.monotonic()
                 try:
                     await self._poll_once()
                 except LeaseLost:
                     continue
-                except Error as error:
-                    if not self.committer.closed:
-                        logger.error("The runs of %s cannot go on. %s", self.name, error)
-                        await asyncio.sleep(self.committer.lease_seconds)
-                # However many runs are watched, polling takes only a small part of the time.
-                pause = min(max(_POLL_SECONDS, 10 * (time.monotonic() - began)), 10 * _POLL_SECONDS)
+                except Error:  # The store has been closed, or is damaged. The committer has logged that.
+                    await asyncio.sleep(0 if self.committer.closed else self.committer.lease_seconds)
+                    continue
+                # Watched runs make a poll slower, so with very many of them it is made less often.
+                pause = _POLL_SECONDS * min(max(1, len(self.watches.by_id) / 1000), 10)
                 timer = self.loop.call_later(pause, self._poked.set)
                 await self._poked.wait()
                 timer.cancel()
@@ -279,6 +283,6 @@ class Scheduler:
         self.close()
         with contextlib.suppress(Error, TimeoutError):
             async with asyncio.timeout(self.committer.lease_seconds):
-                await self.committer.read(lambda database, _: None, None)
+                await self.committer.flush()
         if self._poller is not None:
             await asyncio.wait([self._poller])

@@ -1,4 +1,4 @@
-"""Every statement about runs, as operations for a store's `Committer`.
+"""The statements that read and write runs, as operations for a store's `Committer`.
 
 Only the holder of a run's lease changes its status and its history. Anyone may add a message, and change or delete a
 run that is blocked or has ended, since such a run has no holder.

@@ -44,6 +44,7 @@ Modules:
     replicas, replica_choice            the interface of a pool, and the replicas that each attempt uses
     scopes                              which of this process's scopes and ledgers are open
     stream, callback_waiter             the iterator that users get, and a stand-in for an attempt's future
+    recorder                            how a durable run takes over the work that its function starts
     deployments/                        reaching actors, installing plans, and following attempts in flight
     fixed/, dynamic/                    the drivers of fixed plans, and of functions that await
     deadlocks/                          turning a wait that can never end into an error

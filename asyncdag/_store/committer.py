@@ -77,6 +77,10 @@ class Committer:
         """Renew a lease, or find out that it has been lost."""
         return self.write(_nothing, None, lease)
 
+    def flush(self) -> asyncio.Future[None]:
+        """Return a future that is done when everything that was asked for earlier has been written."""
+        return self.read(lambda database, _: None, None)
+
     def end(self, lease: Lease) -> None:
         """End a lease, after the writes that were asked for earlier. Any thread or finaliser may call this."""
         self._queue.put(_Operation(leases.end, lease, True, None, None))
@@ -140,6 +144,8 @@ class Committer:
         try:
             results = run(operations)
         except Exception as error:
+            if not self.closed:
+                logger.error("%s", error, exc_info=not isinstance(error, Error))
             results = [Error(*error.args) for _ in operations]
         by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], Any]]] = defaultdict(list)
         for operation, result in zip(operations, results, strict=True):

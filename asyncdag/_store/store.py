@@ -92,7 +92,7 @@ def database_at(location: str | os.PathLike[str], lease: float) -> Database:
         try:
             from .postgresql import PostgreSQL
         except ImportError as error:
-            raise ImportError("A PostgreSQL store needs psycopg: pip install 'asyncdag[postgresql]'") from error
+            raise ImportError("A PostgreSQL store needs psycopg 3: pip install 'psycopg[binary]'") from error
         return PostgreSQL(location, lease)
     if location in ("", ":memory:") or re.match(r"[\w+]+://|.*\bpassword=", location):
         raise ValueError("A store is the path of an SQLite file, or a URL that starts with postgresql://.")

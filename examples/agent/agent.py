@@ -67,15 +67,15 @@ def make_agent(model: Any, shop: Any):
         while True:
             tool = await model.choose.bind(asking_for_a_tool(text), TOOLS)
             yield {"event": "tool", "data": tool}
-            facts = await shop.track.bind() if tool == "track" else ""
             if tool == "refund":
                 async for event in say(text, "Apologise, and say that a manager has to approve the refund."):
                     yield event
                 yield {"event": "approval", "data": "May this customer have a refund?"}
-                facts = await shop.refund.bind() if await is_approved() else "The refund has been declined."
-                yield {"event": "outcome", "data": facts}
-            async for event in say(text, facts):
-                yield event
+                outcome = await shop.refund.bind() if await is_approved() else "The refund has been declined."
+                yield {"event": "outcome", "data": outcome}
+            else:
+                async for event in say(text, await shop.track.bind() if tool == "track" else ""):
+                    yield event
             yield {"event": "turn", "data": ""}
             try:
                 text = await asyncio.wait_for(asyncdag.receive("text"), CHAT_SECONDS)

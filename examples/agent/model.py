@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import asyncdag
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MAX_TOKENS = 48
+MAX_TOKENS = 64
+MAX_SENTENCES = 2
 
 Messages = list[dict[str, str]]
 
@@ -43,7 +44,7 @@ class Model(asyncdag.Actor, max_restarts=-1):
         """Yield each further token of a reply that begins with the tokens `written`, and the token's text."""
         print(f"writing from token {len(written)}", flush=True)
         unseen, cache, text = self._prompt(messages) + written, None, self._text(written)
-        while len(written) < MAX_TOKENS:
+        while len(written) < MAX_TOKENS and sum(map(text.count, ".!?")) < MAX_SENTENCES:
             scores, cache = self._next(unseen, cache)
             if (token := int(scores.argmax())) == self.tokenizer.eos_token_id:
                 return

@@ -149,10 +149,10 @@ async def test_work_waits_while_postgresql_reports_a_full_disk(postgresql, a, ke
             location,
             "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS "
             "$$ BEGIN RAISE disk_full USING MESSAGE = 'No space left on device'; END $$;"
-            "CREATE TRIGGER refuse BEFORE UPDATE ON asyncdag_leases EXECUTE FUNCTION refuse()",
+            "CREATE TRIGGER refuse BEFORE INSERT ON asyncdag_receipts EXECUTE FUNCTION refuse()",
         )
         yield
-        sql(location, "DROP TRIGGER refuse ON asyncdag_leases")
+        sql(location, "DROP TRIGGER refuse ON asyncdag_receipts")
 
     await survives(location, full(), "No space left", a, key, caplog)
 

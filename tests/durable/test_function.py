@@ -157,6 +157,7 @@ async def test_a_run_keeps_its_replica_and_follows_keys(compiled, a, b):
 
 async def test_a_run_can_recurse_however_few_places_there_are(compiled):
     async def factorial(number):
+        await asyncio.sleep(0.001)  # A durable run gives up its place here, and needs one again.
         return number * await graph.execute(number - 1) if number else 1
 
     async with compiled(factorial, max_in_flight=1) as graph:

@@ -127,6 +127,6 @@ async def check(seed, store, worker):
         assert trace == last[: len(trace)], f"seed {seed}"
 
 
-async def test_random_programs_give_the_same_result_however_often_they_are_replayed(store, a):
+async def test_every_replay_does_the_same(store, a):
     for first in range(FIRST, LAST + 1, 10):
         await asyncio.gather(*[check(seed, store, a) for seed in range(first, min(first + 10, LAST + 1))])

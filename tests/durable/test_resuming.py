@@ -95,6 +95,23 @@ async def test_a_step_in_flight_runs_again_with_the_same_id_and_its_clean_up_doe
     assert len(await a.log((key, "nested"))) == {"nested": 2, "nested run": 1}.get(how, 0)
 
 
+async def test_closing_a_nested_graph_first_does_not_fail_the_run(store, a, key, caplog):
+    async def job():
+        return await nested.execute()
+
+    nested = await asyncdag.compile(lambda: a.hold.bind(key, "done"))
+    async with asyncdag.compile(job, store=store) as graph:
+        await graph.start("one")
+        await a.until(key, "start")
+        await nested.aclose()
+        await until(lambda: "waits until the run's own graph is closed" in caplog.text)
+        await graph.aclose(drain=True)
+    await a.open(key)
+    nested = await asyncdag.compile(lambda: a.hold.bind(key, "done"))
+    async with nested, asyncdag.compile(job, store=store) as graph:
+        assert await graph.run("one").result() == "done"
+
+
 async def test_draining_stores_the_nodes_in_flight_and_starts_no_more(store, a, key):
     async def job():
         await a.hold.bind(key)

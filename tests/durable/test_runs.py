@@ -224,6 +224,15 @@ async def test_execute_stream_and_map_forget_their_runs(store, a, key):
         await until(is_forgotten)
 
 
+async def test_cancelling_execute_cancels_its_run_even_before_it_is_stored(store, location):
+    async with asyncdag.compile(inbox, store=store) as graph:
+        execution = start(graph.execute())
+        await asyncio.sleep(0)
+        await cancel(execution)
+        await store._committer.flush()
+        await until(lambda: not sql(location, "SELECT * FROM asyncdag_runs"))
+
+
 async def test_a_map_that_is_started_again_skips_what_has_succeeded(store, a, key):
     broken = {2}
 

@@ -68,9 +68,7 @@ def test_the_answer_goes_on_after_the_server_is_killed(cluster, tmp_path):
     assert from_the_start == events
     assert [data for kind, data in events if kind == "tool"] == ["refund"]
     assert server.output.count("refunding") == 1
-    # Only the second reply was written from its beginning here. The first went on from its stored tokens.
-    assert server.output.count("writing from token 0") == 1
+    assert "writing from token 0" not in server.output  # The reply went on from its stored tokens.
     first_reply = "".join(data for _, data in events[1 : [kind for kind, _ in events].index("approval")])
     assert first_reply.count("".join(data for _, data in events[1:4])) == 1, first_reply
     assert "Traceback" not in server.output
-    print(events, server.output)

@@ -289,3 +289,15 @@ async def plain_objects() -> None:
     assert_type(Model.size(model), int)
     assert_type(await Model.score(model, ["a"]), list[float])
     await Model.score(model, "a")  # type: ignore
+
+
+async def durable_runs() -> None:
+    async def length(text: str) -> int:
+        assert_type(await asyncdag.record(len, text), int)
+        return len(await asyncdag.receive("note"))
+
+    async with asyncdag.open_store("runs.db") as store, asyncdag.compile(length, store=store) as graph:
+        run = await graph.start("one", "text")
+        assert_type(await run.result(), int)
+        assert_type(await graph.execute("text"), int)
+        await graph.start("two", 2)  # type: ignore

@@ -7,7 +7,9 @@ A graph has one of two forms, which `compile` chooses by the kind of function th
 - An `async def` or an async generator is not traced. The result is an `AwaitingGraph`, which runs the function in each
   execution, and sends its nodes to the actors as it binds and awaits them.
 
-Both derive from `Graph`, the only public class, which has the docstrings and all that the two forms share. A graph is a
+With a store, either kind of function gives a `DurableGraph`, whose executions are the runs of `_durable`.
+
+All derive from `Graph`, which has the docstrings and all that the forms share. A graph is a
 thin shell around an `Executor` of the engine, which has the plan, the limits and the deployments. For each execution
 the graph makes a *driver*, which takes the execution through its attempts.
 
@@ -20,6 +22,7 @@ Modules:
 - `compiler`: `compile`, and the awaitable that it returns.
 - `graph`: `Graph`.
 - `fixed_graph`, `awaiting_graph`: the two forms.
+- `durable_graph`: `DurableGraph`.
 - `mapper`: the tasks behind `Graph.map`.
 - `map_inputs`: protects the inputs of a `map` from an iterator that reuses its buffers.
 - `inspection`: `Graph.statistics`, `Graph.pending` and `Graph.trace`, which query the actors.

@@ -9,14 +9,14 @@ import inspect
 import math
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ..._durable import tables
 from ..._durable.launcher import StepParent
 from ..._durable.replay import Ending, dump_start
 from ..._durable.run import Run
 from ..._durable.scheduler import Scheduler
-from ..._durable.tables import PAGE, STATUSES, SUCCEEDED, Name, Status, check_text
+from ..._durable.tables import PAGE, STATUSES, SUCCEEDED, Status, check_text
 from ..._engine.admission import NO_LIMITS, Limits
 from ..._engine.dynamic.executor import DynamicExecutor
 from ..._engine.recorder import RECORDER, refuse_in_a_run
@@ -30,11 +30,11 @@ from ..._plan.templates import Constant
 from ..._plan.unawaited import check_awaits
 from ..._store.digests import digest
 from ..._store.store import Store
-from .graph import Graph, P, R_co
+from .graph import Graph, P, R_co, T
 from .map_inputs import InputTracker
 
 _UNCOLLECTED_SECONDS = 86400.0
-"""How long the outcome of an `execute` is kept if its caller has died, unless the graph has `keep`."""
+"""How long the outcome of an `execute` is kept if its caller has died."""
 
 
 class _Arguments(NamedTuple):
@@ -178,14 +178,14 @@ class DurableGraph(Graph[P, R_co]):
             if len(ids) < PAGE:
                 return
 
-    async def execute(self, /, *args: Any, **kwargs: Any) -> Any:
+    async def execute(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
         if self._streams:
             raise not_a_value(self._scheduler.name)
         if (recorder := RECORDER.get()) is not None:
-            return await recorder.call(self._scheduler.name, self.execute, args, kwargs, False)
+            return cast(R_co, await recorder.call(self._scheduler.name, self.execute, args, kwargs, False))
         return await self._execute(self._capture(args, kwargs), sheds=True)
 
-    def stream(self, /, *args: Any, **kwargs: Any) -> Stream[Any]:
+    def stream(self: DurableGraph[P, AsyncIterator[T]], /, *args: P.args, **kwargs: P.kwargs) -> Stream[T]:
         if (recorder := RECORDER.get()) is not None:
             return recorder.call(self._scheduler.name, self.stream, args, kwargs, True)  # type: ignore[no-any-return]
         return Stream(self._stream(self._capture(args, kwargs)), self._scheduler.name)
@@ -211,7 +211,7 @@ class DurableGraph(Graph[P, R_co]):
         await scheduler.at_home(scheduler.start(run.id, *arguments, self._keep, has_place=False, again=True))
         return await run.result()
 
-    async def _execute(self, arguments: _Arguments, sheds: bool) -> Any:
+    async def _execute(self, arguments: _Arguments, sheds: bool) -> R_co:
         async with self._temporary_run(arguments, sheds) as run:
             ending = await self._scheduler.at_home(run._ending())
             if ending.status == SUCCEEDED and ending.outcome is None:
@@ -227,35 +227,50 @@ class DurableGraph(Graph[P, R_co]):
             raise not_a_stream(self._scheduler.name)
 
     @contextlib.asynccontextmanager
-    async def _temporary_run(self, arguments: _Arguments, sheds: bool) -> AsyncIterator[Run[Any]]:
+    async def _temporary_run(self, arguments: _Arguments, sheds: bool) -> AsyncIterator[Run[R_co]]:
         """Start a run, and afterwards forget it, cancelling it if it has not ended."""
         scheduler, step = self._scheduler, BINDER.get()
         parent = step if isinstance(step, StepParent) else None
         # As a step of another run, this run has the same id each time, so that the step finds it again after a crash.
         key = None if parent is None else parent.name_child("")
         run = self.run(key or uuid.uuid4().hex)
+        # A run of this graph lends its place to the run that it waits for. Otherwise recursion could deadlock.
+        lends = parent is not None and parent.is_within(scheduler.admission)
+        if lends:
+            scheduler.admission.release()
         try:
-            is_nested = parent is not None and parent.is_within(scheduler.admission)
-            await scheduler.at_home(self._start_in_turn(run.id, key, arguments, sheds, is_nested))
-            yield run
+            await scheduler.at_home(self._start_in_turn(run.id, key, arguments, sheds and not lends, parent))
+            try:
+                yield run
+            finally:
+                self._forget(run.id, parent)
         finally:
-            if not (scheduler.closed or (parent is not None and parent.is_abandoned)):
-                scheduler.committer.write(tables.forget, Name(scheduler.name, run.id))
+            if lends:
+                scheduler.admission.overdraw()
 
-    async def _start_in_turn(self, id: str, key: str | None, arguments: _Arguments, sheds: bool, nested: bool) -> None:
+    async def _start_in_turn(
+        self, id: str, key: str | None, arguments: _Arguments, sheds: bool, parent: StepParent | None
+    ) -> None:
         scheduler, admission = self._scheduler, self._scheduler.admission
-        if nested:  # The enclosing run holds a place and waits for this one, which therefore must not wait.
-            admission.overdraw()
-        elif admission.draining or not admission.try_acquire():
+        if admission.draining or not admission.try_acquire():
             admission.check_can_wait(sheds=sheds)
             await admission.acquire()
-        keep = _UNCOLLECTED_SECONDS if self._keep is None else max(self._keep, 60)
-        await scheduler.start(id, *arguments, keep, has_place=True, key=key)
+        try:
+            await scheduler.start(id, *arguments, _UNCOLLECTED_SECONDS, has_place=True, key=key)
+        except asyncio.CancelledError:  # The run is stored all the same.
+            scheduler.committer.flush().add_done_callback(lambda _: self._forget(id, parent))
+            raise
+
+    def _forget(self, id: str, parent: StepParent | None) -> None:
+        """Forget a temporary run, unless it is to go on in another process."""
+        if not (self._scheduler.closed or (parent is not None and parent.is_abandoned)):
+            self._scheduler.forget(id)
 
     async def aclose(self, *, drain: bool = False) -> None:
-        scheduler = self._scheduler
-        if RECORDER.get() is not None or isinstance(BINDER.get(), StepParent):
-            raise Error("A durable graph cannot be closed from inside a run. Close it from outside.")
+        refuse_in_a_run("DurableGraph.aclose() was called")
+        scheduler, step = self._scheduler, BINDER.get()
+        if drain and step is not None and step.is_within(scheduler.admission):
+            raise Error(f"aclose(drain=True) was awaited in a step of {scheduler.name}, and would wait for itself.")
         try:
             if drain and not scheduler.closed:
                 await scheduler.at_home(scheduler.drain())
