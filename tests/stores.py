@@ -9,7 +9,7 @@ import sqlite3
 def sql(location, statement):
     """Run a statement on a connection of its own, and return its rows."""
     if not location.startswith("postgresql://"):
-        with contextlib.closing(sqlite3.connect(location, 60, isolation_level=None)) as connection:
+        with contextlib.closing(sqlite3.connect(location, timeout=60, isolation_level=None)) as connection:
             return connection.execute(statement).fetchall()
     import psycopg
 

@@ -156,13 +156,12 @@ class Launcher:
         try:
             if not await self._journal.confirm_lease():
                 return
-            try:
-                args, kwargs = decode_with_gaps(work.arguments, [_value_of(ref) for ref in work.gaps])
-            except values.Unreadable as error:
-                if self._block is not None:
-                    self._block(str(error))
-                return
+            args, kwargs = decode_with_gaps(work.arguments, [_value_of(ref) for ref in work.gaps])
             kind, value = await self._perform(step, work, args, kwargs)
+        except values.Unreadable as error:
+            if self._block is not None:
+                self._block(str(error))
+            return
         except (KeyboardInterrupt, SystemExit, GeneratorExit):
             raise
         except BaseException as error:

@@ -8,7 +8,6 @@ import contextvars
 import heapq
 import itertools
 import logging
-import math
 import sys
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable
@@ -149,7 +148,7 @@ class RunLoop(asyncio.AbstractEventLoop):
         timer = asyncio.TimerHandle(when, callback, args, self, context)
         if when <= self.clock:
             self._ready.append(timer)
-        elif when < math.inf:
+        else:
             heapq.heappush(self._timers, (when, next(self._numbers), timer))
         return timer
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -163,7 +164,7 @@ class Resident:
         if deadline is None and not replay.mailbox.awaited():
             self._on_intrusion()  # No event could ever wake the function.
             return
-        journal.note_waiting(replay.awaited(), deadline)
+        journal.note_waiting(replay.awaited(), None if deadline == math.inf else deadline)
         self._launcher.release_replicas()
         self._give_up_place()
         home.note_waiting(self, True)

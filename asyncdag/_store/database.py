@@ -18,7 +18,8 @@ class Database(abc.ABC):
 
     Statements are written in the SQL that both databases understand, with SQLite's names for types and `?` for each
     parameter. `{now}` stands for the database's clock, in seconds since 1970. `{skip_locked}` ends a `SELECT` that is
-    to lock its rows, and pass over those that another transaction has locked.
+    to lock its rows, and pass over those that another transaction has locked. `{keep_locked}` ends one whose rows
+    must not be deleted before the transaction ends.
     """
 
     label: str

@@ -47,7 +47,7 @@ def renew(database: Database, leases: Sequence[Lease], seconds: float) -> set[Le
 
 def check(database: Database, leases: Sequence[Lease]) -> set[Lease]:
     """Lock the rows of some leases, and return those that are still held. This is cheaper than `renew`."""
-    statement = "SELECT id FROM asyncdag_leases WHERE id IN ({rows}) {skip_locked}"
+    statement = "SELECT id FROM asyncdag_leases WHERE id IN ({rows}) {keep_locked}"
     held = database.execute_rows(statement, [(lease.id,) for lease in leases])
     return {lease for lease in leases if (lease.id,) in held}
 

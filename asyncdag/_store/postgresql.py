@@ -23,6 +23,7 @@ _SPELLINGS = {
     "INTEGER": "BIGINT",
     "{now}": "CAST(extract(epoch FROM clock_timestamp()) AS DOUBLE PRECISION)",
     "{skip_locked}": "FOR UPDATE SKIP LOCKED",
+    "{keep_locked}": "FOR KEY SHARE",
 }
 _TEMPORARY = psycopg.OperationalError, errors.IdleInTransactionSessionTimeout, errors.ReadOnlySqlTransaction
 _DEFAULTS = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}

@@ -36,7 +36,7 @@ class SQLite(Database):
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
         elif not self._path.exists():
             raise FileNotFoundError(f"There is no store at {self.label}. Check the path.")
-        self._connection = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None)
+        self._connection = sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None)
         self.begin(write=False)
         found = self._format(create)  # Nothing is written to a file until it is known to be a store, or empty.
         self.execute("COMMIT")
@@ -63,7 +63,7 @@ class SQLite(Database):
         return migrations.read_format(self, bool(tables), create)
 
     def execute(self, statement: str, *parameters: object) -> list[Row]:
-        statement = statement.replace("{now}", _NOW).replace("{skip_locked}", "")
+        statement = statement.replace("{now}", _NOW).replace("{skip_locked}", "").replace("{keep_locked}", "")
         return self._connection.execute(statement, parameters).fetchall()
 
     def begin(self, write: bool) -> None:

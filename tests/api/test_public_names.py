@@ -7,6 +7,7 @@ NAMES = """
     OverloadedError RecoveryFailed Return batch compile compiled current current_state empty enable_opentelemetry
     get_actor init kill method enable_prometheus open_state persist pool propagate replicas resolve run shutdown stop
     when current_mesh mesh scatter snapshot
+    open_store Store DurableGraph Run receive record
 """
 
 

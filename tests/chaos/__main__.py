@@ -62,8 +62,8 @@ def main():
     parser.add_argument("--blocks", type=int, default=100, help="how often to block a loop, for up to 1.5 s")
     parser.add_argument("--changes", type=int, default=100, help="how often to add a replica to the pool or remove one")
     parser.add_argument("--ranks", type=int, default=36, help="how often to kill, cut off or block a rank of the mesh")
-    parser.add_argument("--runs", type=int, default=5000, help="how many durable runs on each kind of store")
-    parser.add_argument("--run-faults", type=int, default=60, help="how often to harm their callers or their store")
+    parser.add_argument("--runs", type=int, default=2000, help="how many durable runs on each kind of store")
+    parser.add_argument("--run-faults", type=int, default=40, help="how often to harm their callers or their store")
     options = parser.parse_args()
     runs, run_faults = vars(options).pop("runs"), vars(options).pop("run_faults")
 

@@ -98,7 +98,9 @@ class DurableChaos:
         self.faults["restarts of PostgreSQL"] += 1
 
     async def _lock(self, _):
-        with contextlib.closing(sqlite3.connect(self._location, HANG_SECONDS, check_same_thread=False)) as connection:
+        with contextlib.closing(
+            sqlite3.connect(self._location, timeout=HANG_SECONDS, check_same_thread=False)
+        ) as connection:
             await asyncio.to_thread(connection.execute, "BEGIN IMMEDIATE")
             await asyncio.sleep(3 * LEASE_SECONDS)
         self.faults["locks of SQLite"] += 1

@@ -121,7 +121,7 @@ async def survives(location, outage, reason, a, key, caplog):
 async def test_work_waits_for_a_locked_sqlite_file(tmp_path, a, key, caplog):
     @contextlib.contextmanager
     def locked():
-        with contextlib.closing(sqlite3.connect(tmp_path / "store.db", 60)) as connection:
+        with contextlib.closing(sqlite3.connect(tmp_path / "store.db", timeout=60)) as connection:
             connection.execute("BEGIN IMMEDIATE")
             yield
 

@@ -195,8 +195,9 @@ async def test_what_could_not_be_replayed_raises(store, a):
     threaded = concurrent.futures.Future()
 
     async def from_a_thread():
+        wrapped = asyncio.wrap_future(threaded)
         threading.Thread(target=threaded.set_result, args=[1]).start()
-        await asyncio.wait_for(asyncio.wrap_future(threaded), 3600)
+        await asyncio.wait_for(wrapped, 3600)
 
     async def call(function):
         function()

@@ -137,6 +137,19 @@ async def test_cancelling_a_run_lets_it_clean_up_but_cancelling_a_wait_does_noth
         assert (await run.status(), await a.log(key)) == ("cancelled", ["start", "cancelled", "undone"])
 
 
+async def test_a_run_can_sleep_until_it_is_cancelled(store):
+    async def job():
+        try:
+            await asyncio.sleep(float("inf"))
+        except asyncio.CancelledError:
+            return "woken"
+
+    async with asyncdag.compile(job, store=store) as graph:
+        await until_status(run := await graph.start("one"), "waiting")
+        await run.cancel()
+        assert await run.result() == "woken"
+
+
 async def test_a_finished_run_keeps_only_its_outcome_and_items_until_it_is_deleted(store, location, a):
     async def job(value):
         yield await a.echo.bind(value)

@@ -48,3 +48,16 @@ async def test_only_the_writes_of_a_lease_that_has_ended_are_refused(location):
             assert type(refused) is LeaseLost
         assert (written, lost.is_over, kept.is_over) == (["kept"] * 2, True, False)
     assert sql(location, "SELECT * FROM asyncdag_leases") == sql(location, "SELECT * FROM asyncdag_receipts") == []
+
+
+async def test_a_lease_is_not_lost_because_another_transaction_refers_to_it(postgresql):
+    """PostgreSQL locks a lease's row for a transaction that sends two messages to one of the lease's runs."""
+    import psycopg
+
+    location, lease = postgresql.new_store(), Lease()
+    async with asyncdag.open_store(location) as store:
+        await store._committer.confirm(lease)
+        with psycopg.connect(location) as other:
+            other.execute("SELECT * FROM asyncdag_leases FOR KEY SHARE")
+            await store._committer.confirm(lease)
+        assert not lease.is_over
