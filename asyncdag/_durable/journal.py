@@ -16,7 +16,7 @@ from .replay import Ending
 from .steps import Step
 from .tables import RUNNING, WAITING, Save, State
 
-_BEGUN_SECONDS = 0.05
+_BEGUN_SECONDS = 0.1
 """How long a `BEGUN` event is held back, in case the step's outcome makes it needless."""
 
 
@@ -50,7 +50,8 @@ class Journal:
         """The number of the latest message that has been moved to the history."""
         self._state = state
         """The run's status, as it was last written."""
-        self._begun: dict[Step, None] = {}
+        self._begun: dict[Step, float] = {}
+        """The steps in flight that have no event yet, oldest first, with when each is to get its `BEGUN`."""
         self._timer: asyncio.TimerHandle | None = None
 
     async def confirm_lease(self) -> bool:
@@ -95,8 +96,8 @@ class Journal:
 
     def note_begun(self, step: Step) -> None:
         if not step.is_stored:
-            self._begun[step] = None
-            self._timer = self._timer or asyncio.get_running_loop().call_later(_BEGUN_SECONDS, self._write_begun)
+            self._begun[step] = time.monotonic() + _BEGUN_SECONDS
+            self._timer = self._timer or asyncio.get_running_loop().call_later(_BEGUN_SECONDS, self._on_timer)
 
     def note_waiting(self, awaited: str, deadline: float | None) -> None:
         """Write that the function waits only for the messages `awaited`, and for any timer."""
@@ -109,7 +110,7 @@ class Journal:
         if self._timer is not None:
             self._timer.cancel()
         if ending is None:
-            self._write_begun()
+            self._write_begun(list(self._begun))
             return self._write([], self._state._replace(release=release))
         return self._write([], State(ending.status, None, True, ending.reason, ending.outcome))
 
@@ -130,9 +131,17 @@ class Journal:
         changed, self._state = state != self._state, state
         return state if changed else None
 
-    def _write_begun(self) -> None:
-        begun, self._begun, self._timer = self._begun, {}, None
-        self._write([self._event(BEGUN, step.name, step, None, None) for step in begun], self._state)
+    def _on_timer(self) -> None:
+        now, self._timer = time.monotonic(), None
+        self._write_begun([step for step, due in self._begun.items() if due <= now])
+        if self._begun:
+            delay = max(next(iter(self._begun.values())) - now, _BEGUN_SECONDS / 10)
+            self._timer = asyncio.get_running_loop().call_later(delay, self._on_timer)
+
+    def _write_begun(self, steps: list[Step]) -> None:
+        for step in steps:
+            del self._begun[step]
+        self._write([self._event(BEGUN, step.name, step, None, None) for step in steps], self._state)
 
     def _write(self, events: list[Event], state: State) -> asyncio.Future[None] | None:
         if (change := self._change(state)) is None and not events:

@@ -7,7 +7,7 @@ import time
 import uuid
 
 import pytest
-from stores import until, until_status
+from stores import sql, until, until_status
 from support import collect, start
 
 import asyncdag
@@ -220,6 +220,21 @@ async def test_changed_code_blocks_a_run_until_the_old_code_is_back(store, a, ke
     changed = None
     async with asyncdag.compile(job, store=store) as graph:
         assert await graph.run("one").result() == (2, "kept")
+
+
+async def test_a_slow_step_enters_the_history_while_it_is_in_flight(store, location, a, key):
+    value = 1
+
+    async def job():
+        await a.hold.bind(key, value)
+
+    async with asyncdag.compile(job, store=store) as graph:
+        await graph.start("one")
+        await until(lambda: sql(location, "SELECT * FROM asyncdag_events WHERE kind = 'begun'"))
+    value = 2
+    async with asyncdag.compile(job, store=store) as graph:
+        with pytest.raises(asyncdag.Error, match="now has other arguments"):
+            await graph.run("one").result()
 
 
 async def test_a_run_is_resumed_only_by_its_own_version(store):
