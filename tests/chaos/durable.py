@@ -87,6 +87,8 @@ class DurableChaos:
         self.faults["kills of a caller"] += 1
 
     async def _pause(self, victim):
+        with open(self._log, "a") as log:  # It may be killed before it has noticed, and said so itself.
+            log.write(f"{self._callers[victim].pid} late paused\n")
         self._callers[victim].send_signal(signal.SIGSTOP)
         await asyncio.sleep(2 * LEASE_SECONDS)
         self._callers[victim].send_signal(signal.SIGCONT)

@@ -8,6 +8,7 @@ import resource
 import signal
 import sqlite3
 import sys
+import time
 
 import psutil
 import pytest
@@ -80,8 +81,9 @@ async def test_a_process_that_is_paused_past_its_lease_stores_nothing(location):
     async with victim("pause_in_a_step", location) as process:
         await read_until(process, "ran 1")
         await until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+        await until(lambda: sql(location, f"SELECT 1 FROM asyncdag_leases WHERE expires < {time.time() - 0.01}"))
         async with (
-            asyncdag.open_store(location, lease=2) as store,
+            asyncdag.open_store(location, lease=60) as store,
             asyncdag.compile(victims.two_steps(victims.who), store=store) as graph,
         ):
             await until_status(run := graph.run("one"), "waiting")

@@ -164,6 +164,19 @@ async def test_a_run_can_recurse_however_few_places_there_are(compiled):
         assert await graph.execute(4) == 24
 
 
+async def test_a_map_in_the_function_captures_each_input_before_it_takes_the_next(compiled, a):
+    def refilling():
+        buffer = [0]
+        for buffer[0] in range(3):
+            yield buffer
+
+    async def job():
+        return await collect(nested.map(refilling()))
+
+    async with asyncdag.compile(lambda value: a.echo.bind(value)) as nested:
+        assert await execute(compiled, job) == [[0], [1], [2]]
+
+
 async def test_polling_with_sleep_zero_lets_events_in(compiled, a):
     async def job():
         task = asyncio.ensure_future(a.echo.bind(1))

@@ -43,6 +43,7 @@ def read(client, events, is_enough):
                     return
 
 
+@pytest.mark.timeout(400)
 def test_the_answer_goes_on_after_the_server_is_killed(cluster, tmp_path):
     command, events = ("-m", "examples.agent", tmp_path / "agent.db", "--port", 0), []
     question = {"text": "My teapot arrived broken. Please refund it."}

@@ -18,6 +18,7 @@ from ..._engine.stream import Stream, not_a_value
 from ..._observe import diagrams, pictures, svg
 from ..._observe.reports import Pending, Statistics
 from ..._transport import service
+from ..._wire.values import capture, restore
 from ..actor import check_count
 from ..inventory import current_inventory
 from . import inspection
@@ -295,7 +296,7 @@ class Graph(Generic[P, R_co]):
             refuse_in_a_run("map(run_id=...) was called")
             execute = self._prepare_runs_for_map(run_id)
         elif RECORDER.get() is not None:
-            execute = functools.partial(functools.partial, self.execute)  # Each execution is a step of the durable run.
+            execute = functools.partial(self._prepare_step_for_map, tracker=tracker)
         else:
             execute = functools.partial(self._prepare_for_map, tracker=tracker)
         check_count("concurrency", concurrency)
@@ -312,6 +313,10 @@ class Graph(Generic[P, R_co]):
         With a `tracker`, the iterator may change the input later, so the input is copied before this method returns.
         """
         raise NotImplementedError
+
+    def _prepare_step_for_map(self: Any, value: Any, tracker: InputTracker | None) -> Callable[[], Awaitable[Any]]:
+        """Do the work of `_prepare_for_map` inside a durable run, where each execution is one of the run's steps."""
+        return functools.partial(self.execute, value if tracker is None else restore(capture(value)))
 
     def _prepare_runs_for_map(self, run_id: Callable[[Any], str]) -> Callable[[Any], Callable[[], Awaitable[Any]]]:
         """Return what takes the place of `_prepare_for_map` in a `map` that has `run_id`."""
