@@ -33,6 +33,7 @@ execution. A *call* is one run of a method, on a *loop*: an actor's default even
 - Several actors as one: `pool` and `replicas` (a call runs on one of them), or `mesh`, `scatter` and `current_mesh` (a
   call runs on all of them).
 - Graphs: `compile`, `Graph`, `resolve`, `Return`.
+- Durable runs: `open_store`, `Store`, `DurableGraph`, `Run`, and inside a run `receive` and `record`.
 - The running call's context: `current`, `persist`, `propagate`.
 - Shared state: `open_state`, `current_state`, `when`, `IncrementalIndex`.
 - Monitoring: `snapshot`, `enable_prometheus`, `enable_opentelemetry`, and `compiled`, which tells whether the C
@@ -55,6 +56,7 @@ listed before it, and each package's `__init__.py` explains its model.
 - `_engine`: the caller's side: executions, attempts and recovery from faults.
 - `_snapshot`: what every actor of a cluster is doing, and which call waits for which.
 - `_pool`: a pool's members, and the choice among them.
+- `_store`, `_durable`: a database with leases, and the runs that are replayed from it.
 - `_api`: the objects that users hold: actor classes, handles and graphs. Start reading here.
 - `_mesh`, `_state`: meshes, and remote objects.
 - `_session`: `init` and `shutdown`, which create and destroy the state of all the other layers.
@@ -65,10 +67,13 @@ from ._loader import compiled  # isort: skip
 from ._api.actor import Actor
 from ._api.decorators import batch, method
 from ._api.graphs.compiler import compile
+from ._api.graphs.durable_graph import DurableGraph
 from ._api.graphs.graph import Graph
 from ._api.graphs.metrics import enable_prometheus
 from ._api.handle_functions import get_actor, kill, pool, stop
 from ._api.replicas import replicas
+from ._durable.primitives import receive, record
+from ._durable.run import Run
 from ._engine.dynamic.nodes import resolve
 from ._errors import (
     ActorDiedError,
@@ -91,6 +96,7 @@ from ._snapshot.survey import snapshot
 from ._state.guards import when
 from ._state.index import IncrementalIndex
 from ._state.proxy import current_state, open_state
+from ._store.store import Store, open_store
 from ._transport.shm.empty import empty
 from ._worker.scatter import scatter
 
@@ -99,6 +105,7 @@ __all__ = [
     "ActorDiedError",
     "BrokenStateError",
     "CompileError",
+    "DurableGraph",
     "Error",
     "Graph",
     "GraphClosedError",
@@ -107,6 +114,8 @@ __all__ = [
     "OverloadedError",
     "RecoveryFailed",
     "Return",
+    "Run",
+    "Store",
     "batch",
     "compile",
     "compiled",
@@ -122,9 +131,12 @@ __all__ = [
     "mesh",
     "method",
     "open_state",
+    "open_store",
     "persist",
     "pool",
     "propagate",
+    "receive",
+    "record",
     "replicas",
     "resolve",
     "run",
