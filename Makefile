@@ -6,7 +6,7 @@ FOR_CONTRACT = hypothesis numpy pandas psutil pyarrow pytest 'pytest-asyncio>=1.
 BUILD = setup.py --quiet build_ext --inplace
 INTERPRETED = ASYNCDAG_INTERPRETED=1
 
-.PHONY: install wheel demo test test-interpreted test-oldest test-newest lint docs models search bench chaos fuzz
+.PHONY: install wheel demo test test-interpreted test-oldest test-newest lint docs models search bench chaos chaos-pools fuzz
 
 # It compiles the extensions whose sources have changed, so every target that runs the package depends on it.
 install: $(VENV)/.installed
@@ -41,7 +41,7 @@ $(VENV)-newest/.installed: pyproject.toml
 	touch $@
 
 $(VENV)/.search: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet -e '.[search]'
+	$(BIN)/python -m pip install --quiet -e '.[search,learning]'
 	$(BIN)/python -m examples.search_service.models
 	touch $@
 
@@ -90,6 +90,9 @@ bench: install $(VENV)/.bench
 
 chaos: install
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+chaos-pools: install
+	$(BIN)/python -m tests.chaos.pools $(ARGS)
 
 # It builds a copy of the package with AddressSanitizer, which needs GCC. Warnings of failed allocations are expected.
 fuzz: $(VENV)/.installed
