@@ -46,7 +46,10 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("suites", nargs="*", type=names_from(SUITES), metavar="SUITE", help="default: all")
     parser.add_argument(
-        "--rounds", type=int, metavar="N", help="default: 5, but 15 for metrics and top, 1 for memory and calls"
+        "--rounds",
+        type=int,
+        metavar="N",
+        help="default: 5; 15 for metrics and top, 3 for pools, 1 for memory and calls",
     )
     parser.add_argument("--only", type=names_from(CONTENDERS), default=list(CONTENDERS), metavar="CONTENDER,...")
     parser.add_argument("--rows", type=names_from(ROWS), default=list(ROWS), metavar="NAME,...")

@@ -12,6 +12,7 @@ METRICS = {
     "median": "median",
     "p99": "p99",
     "rate": "rate",
+    "ratio": "of the ideal",
     "cpu": "CPU each",
     "growth": "growth",
     "bare": "CPU, no graph",

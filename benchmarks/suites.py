@@ -197,6 +197,25 @@ SERVICE = Suite(
     ),
 )
 
+BOTH = {"contenders": (US, "serve"), "limit": 180}
+VARIED = {"method": "varied", "metric": "p99", "lead": 1, **BOTH}
+POOLS = Suite(
+    {
+        "burst": Row("200 calls of 50 ms on one replica, and three added", "burst", metric="ratio", **BOTH),
+        "varied": Row("calls that await 2 or 200 ms, 4 replicas, 8 callers", args=("wait",), **VARIED),
+        "varied-blocking": Row("the same, calls that block", args=("block",), **VARIED),
+        "one-actor": Row("the start of one actor, to its first answer", "one_actor", limit=180),
+        "from-zero": Row("the first call to a pool of zero", "from_zero", **BOTH),
+    },
+    (
+        Bound("a burst against its ideal time, from when the replicas are ready", "burst", at_most=1.3),
+        Bound(
+            "the first call to a pool of zero against one actor's start", "from-zero", ("one-actor", US), at_most=1.2
+        ),
+    ),
+    rounds=3,
+)
+
 BUSY = {"echo": Shape(callers=64, seconds=1), "record": Shape(callers=64, seconds=1, **RECORDS)}
 METRICS = Suite(
     {f"metered-{name}": Row(f"{name}, 64 callers", "graph", (s,), (METERED, US), "rate") for name, s in BUSY.items()},
@@ -357,6 +376,7 @@ SUITES = {
     "graphs": GRAPHS,
     "awaiting": AWAITING,
     "service": SERVICE,
+    "pools": POOLS,
     "metrics": METRICS,
     "top": TOP,
     "calls": CALLS,

@@ -15,6 +15,7 @@ from benchmarks.contenders.our_actors import Model, Stage
 from benchmarks.contenders.our_awaiting import Awaiting
 from benchmarks.contenders.our_command import Command
 from benchmarks.contenders.our_meshes import Meshes
+from benchmarks.contenders.our_pools import Pools
 from benchmarks.contenders.our_service import Service
 from benchmarks.measure import busy_processes, check, growth_since, metered, repeated, resident_sizes
 from benchmarks.values import PAGE
@@ -52,7 +53,7 @@ async def growth_over(step, count, callers):
     return growth_since(before)
 
 
-class AsyncDag(Awaiting, Command, Meshes, Service, OnRay):
+class AsyncDag(Awaiting, Command, Meshes, Pools, Service, OnRay):
     async def start(self):
         await super().start()
         asyncdag.init()
