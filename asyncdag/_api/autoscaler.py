@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import logging
 import time
 
 import anyio
 
+from .._interfaces import Gone
 from .._pool import changes
 from .._pool.loads import measure
 from .._pool.member import Member
@@ -17,6 +19,7 @@ from .._pool.pool import Pool
 from .._pool.scaler import Scaler
 from .._transport import service
 from .._wire.failures import Cause, Failure
+from .._worker.offers import refuse_backlog
 from .health import Check, HealthWatch
 from .inventory import mark_dead
 from .replica_changes import Factory, grow, retire
@@ -28,6 +31,11 @@ _MAX_FAILED_STARTS = 3
 """After this many rounds of failed starts, calls stop waiting through the backoff."""
 _GRACE_SECONDS = 5.0
 """How long a replica that has failed its checks gets to finish its calls, before it is killed."""
+_LAST_WORD_SECONDS = 2.0
+"""How long such a replica gets to hand back the calls that it has not started."""
+_DRAINING_GRACE_SECONDS = 30.0
+"""The grace of a replica on a draining node, if its replacement has to wait for its place. One of its executions may in
+turn be waiting for the replacement."""
 
 logger = logging.getLogger("asyncdag")
 
@@ -81,12 +89,14 @@ class Autoscaler:
                 try:
                     self._health.start_checks(tasks)
                     loads = await self._measure()
-                    # `Replicas.replace` holds this lock while it runs, and the autoscaler does nothing meanwhile.
+                    # `Replicas.replace` holds this lock while it runs, and the autoscaler keeps out of its way.
                     if pool.is_autoscaled and pool.reshaping.try_acquire():
                         try:
                             self._adjust(loads, tasks)
                         finally:
                             pool.reshaping.release()
+                    elif pool.is_vacant:
+                        self._refill(tasks)
                 except Exception:
                     logger.exception("The autoscaler of a pool of %s failed, and will try again.", pool.spec.name)
                 with anyio.move_on_after(_SAMPLE_SECONDS):
@@ -127,6 +137,18 @@ class Autoscaler:
             if member.endpoint.death is not None:
                 self._retire(member)
 
+    def _refill(self, tasks: asyncio.TaskGroup) -> None:
+        """Start one replica although a `replace` is running, which may be waiting for an execution that needs it."""
+        self._starting = [task for task in self._starting if not task.done()]
+        is_coming = self._starting or any(member.joining for member in self._pool.members)
+        if not is_coming and time.monotonic() >= self._paused_until:
+            self._end_backoff()
+            self._starting.append(tasks.create_task(self._grow(None)))
+
+    def _end_backoff(self) -> None:
+        if self._pool.start_failure is not None:
+            self._pool.set_autoscaler(self)  # Calls wait again, for the next try.
+
     def _sort_out_unhealthy(self) -> list[Member]:
         """Owe a replacement for each replica that has turned unhealthy. Return the live replicas that are to stay."""
         alive = [member for member in self._pool.router.members if member.endpoint.death is None]
@@ -136,7 +158,7 @@ class Autoscaler:
             if member in self._doomed:
                 continue
             if self._health.has_failed(member):
-                service.start(_kill_unless_stopped(member, self._retire(member)))
+                service.start(_kill_unless_stopped(member, self._retire(member), _GRACE_SECONDS, "failed its checks"))
                 self._owed += 1
             elif member in self._health.on_draining_nodes:
                 self._doomed.append(member)
@@ -153,8 +175,7 @@ class Autoscaler:
         return self._scaler.maximum - len(actors) - len(self._starting)
 
     def _start_owed(self, tasks: asyncio.TaskGroup) -> None:
-        if self._pool.start_failure is not None:
-            self._pool.set_autoscaler(self)  # Calls wait again, for the next try.
+        self._end_backoff()
         while self._owed and (taken_back := self._take_back()) is not None:
             self._starting.append(task := tasks.create_task(self._grow(taken_back)))
             task.add_done_callback(functools.partial(self._delist_unless_joined, taken_back))
@@ -183,11 +204,11 @@ class Autoscaler:
 
     def _retire_doomed(self) -> None:
         """Retire each doomed replica whose replacement serves, or one whose place its replacement needs."""
-        is_stuck = self._owed and self._room() <= 0 and not (self._starting or self._leaving)
-        for _ in range(
-            max(len(self._doomed) - len(self._starting) - self._owed, 1 if is_stuck and self._doomed else 0)
-        ):
+        while len(self._doomed) > len(self._starting) + self._owed:
             self._retire(self._doomed.pop(0))
+        if self._doomed and self._owed and self._room() <= 0 and not (self._starting or self._leaving):
+            member, why = self._doomed.pop(0), "was on a draining node"
+            service.start(_kill_unless_stopped(member, self._retire(member), _DRAINING_GRACE_SECONDS, why))
 
     def _retire(self, member: Member) -> concurrent.futures.Future[None]:
         stopped = self._leaving[member] = retire(self._pool, member)
@@ -220,9 +241,13 @@ class Autoscaler:
             )
 
 
-async def _kill_unless_stopped(member: Member, stopped: concurrent.futures.Future[None]) -> None:
-    with anyio.move_on_after(_GRACE_SECONDS):
+async def _kill_unless_stopped(
+    member: Member, stopped: concurrent.futures.Future[None], seconds: float, why: str
+) -> None:
+    with anyio.move_on_after(seconds):
         await service.wait(stopped)
         return
-    mark_dead(member.endpoint.ref.id, "it failed its health checks, and was killed")
+    with anyio.move_on_after(_LAST_WORD_SECONDS), contextlib.suppress(Gone):
+        await member.endpoint.ref.ask(refuse_backlog, f"it {why}")
+    mark_dead(member.endpoint.ref.id, f"it {why}, and the autoscaler killed it")
     await service.blocking(member.endpoint.ref.kill, False)
