@@ -15,6 +15,7 @@ from benchmarks.contenders.our_actors import Model, Stage
 from benchmarks.contenders.our_awaiting import Awaiting
 from benchmarks.contenders.our_command import Command
 from benchmarks.contenders.our_meshes import Meshes
+from benchmarks.contenders.our_pools import Pools
 from benchmarks.contenders.our_runs import Runs
 from benchmarks.contenders.our_service import Service
 from benchmarks.measure import busy_processes, check, growth_since, metered, repeated, resident_sizes
@@ -53,7 +54,7 @@ async def growth_over(step, count, callers):
     return growth_since(before)
 
 
-class AsyncDag(Awaiting, Command, Meshes, Runs, Service, OnRay):
+class AsyncDag(Awaiting, Command, Meshes, Pools, Runs, Service, OnRay):
     async def start(self):
         await super().start()
         asyncdag.init()

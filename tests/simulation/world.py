@@ -20,7 +20,7 @@ from asyncdag._interfaces import Gone, SessionStarter
 from asyncdag._parts import parts
 from asyncdag._plan.foreign import ForeignGraphs
 from asyncdag._plan.specs import describe_class
-from asyncdag._pool.pool import Pools
+from asyncdag._pool.registry import Pools
 from asyncdag._runtime.resources import ActorIdentity, LoopResources
 from asyncdag._transport.hub import Hubs
 from asyncdag._transport.service import THREADS
