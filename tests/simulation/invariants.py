@@ -7,7 +7,7 @@ from asyncdag._engine.deployments.caller_loop import CallerLoop
 from asyncdag._engine.scopes import Scopes
 from asyncdag._parts import parts
 from asyncdag._plan.plan import Carries
-from asyncdag._pool.pool import Pools
+from asyncdag._pool.registry import Pools
 from asyncdag._wire.messages import Ack, Item, Put
 
 from .plans import BATCH_SIZE
