@@ -10,6 +10,8 @@ reaches an actor through the backend and not over a link, so it works before a l
 from __future__ import annotations
 
 import abc
+import asyncio
+import contextvars
 import ssl
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -77,6 +79,16 @@ class ListedActor(NamedTuple):
     """Why no node has room for the actor, if that is so."""
 
 
+class ListedPool(NamedTuple):
+    """A pool, as one of the processes that have it has last advertised it."""
+
+    id: str
+    version: int
+    """The version of its membership. A copy's may be behind the maker's."""
+    replicas: Sequence[str]
+    """The ids of the serving actors."""
+
+
 class Cluster(Protocol):
     """Lists the actors of a cluster, and gives what is needed to dial them. Every `Backend` is one."""
 
@@ -86,6 +98,8 @@ class Cluster(Protocol):
     def tls(self, *, server: bool) -> ssl.SSLContext | None: ...
 
     async def list_actors(self) -> list[ListedActor]: ...
+
+    async def list_pools(self) -> list[ListedPool]: ...
 
 
 class Gone(Exception):
@@ -220,6 +234,25 @@ class Backend(ForeignGraphs, abc.ABC):
     @abc.abstractmethod
     async def list_actors(self) -> list[ListedActor]:
         """Return every actor of the cluster that has not died for good, whichever process made it."""
+
+    @abc.abstractmethod
+    async def list_pools(self) -> list[ListedPool]:
+        """Return what each process of the cluster has last given to `advertise_pools`."""
+
+    @abc.abstractmethod
+    async def advertise_pools(self, pools: Sequence[ListedPool]) -> bool:
+        """Replace the list of this process's pools. Return `False` if the cluster has not answered."""
+
+    @abc.abstractmethod
+    def awaited_references(self) -> Callable[[asyncio.Future[Any]], str | None]:
+        """Return a function that gives the id of the `.remote()` call for whose result a task is suspended on a future.
+
+        It gives `None` for any other future. It is for one inspection, on a thread other than the future's.
+        """
+
+    @abc.abstractmethod
+    def served_reference(self, context: contextvars.Context) -> str | None:
+        """Return the id of the `.remote()` call that the task with this context is serving."""
 
     @abc.abstractmethod
     def socket_folder(self) -> str:

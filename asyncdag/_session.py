@@ -14,6 +14,7 @@ from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 
 from ._api.inventory import Inventory
+from ._api.pool_notices import PoolNotices
 from ._engine.deadlocks.watch import DeadlockWatch
 from ._engine.deployments.diagnosis import MeshPort
 from ._engine.deployments.endpoint import Endpoints
@@ -66,8 +67,8 @@ class Session:
             Inspector: answer,
         }
         parts.update(self._parts)
-        self._deadlocks = DeadlockWatch(self._hubs)
-        service.tickers().add(self._deadlocks)
+        self._tickers = DeadlockWatch(self._hubs), PoolNotices(backend, parts[Pools])
+        service.tickers().update(self._tickers)
 
     def close(self) -> None:
         """Close the graphs and stop the actors, and then take down the layers that they needed. This blocks."""
@@ -80,7 +81,7 @@ class Session:
             self._directories.close()
             for endpoint in self._endpoints.all():
                 endpoint.mark_dead(Failure.died(endpoint.spec.name, "asyncdag was shut down"))
-            service.tickers().discard(self._deadlocks)
+            service.tickers().difference_update(self._tickers)
             self._hubs.close()
             service.cancel_all()
             self.backend.close()

@@ -29,6 +29,7 @@ Modules:
 - `inventory`: `Inventory`, and the steps that stop an actor.
 - `replicas`: `replicas`, through which users change a pool's members.
 - `replica_changes`, `autoscaler`, `health`: starting and stopping replicas, and doing so for their load and health.
+- `pool_notices`: publishing the members of pools, for `asyncdag actors`.
 - `sticky_calls`: the calls of a sticky broadcast.
 - `contents`: copying and comparing users' data without pickling it.
 - `graphs`: `compile` and `Graph`.

@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
 import itertools
 import os
 import secrets
@@ -22,7 +23,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
-from .._interfaces import ActorConfig, ActorRef, Backend, Gone, ListedActor, RemoteCall
+from .._interfaces import ActorConfig, ActorRef, Backend, Gone, ListedActor, ListedPool, RemoteCall
 from .._parts import parts
 from .._plan.foreign import ForeignGraphs
 from .._plan.placeholders import Placeholder
@@ -50,6 +51,9 @@ _OPTIONS = frozenset(
     num_gpus object_store_memory placement_group placement_group_bundle_index placement_group_capture_child_tasks
     resources runtime_env scheduling_strategy""".split()  # noqa: SIM905
 )
+
+_SERVED: contextvars.ContextVar[str] = contextvars.ContextVar("asyncdag.served")
+"""The id of the `.remote()` call that a task is serving."""
 
 
 class _Pickler(ValuePickler):
@@ -176,7 +180,8 @@ class _Actor:
         self._max_restarts, self.restarts = restarts, 0
         self.notes: dict[str, str] = {}
         self.address: Address | None = None
-        self.submitted: set[concurrent.futures.Future[Payload]] = set()
+        self.submitted: dict[concurrent.futures.Future[Payload], str] = {}
+        """The id of each unfinished `.remote()` call, by its future."""
         """The `.remote()` calls that have not finished."""
         self._waits: set[concurrent.futures.Future[None]] = set()
         self._sequencers: dict[tuple[str, str | None], Sequencer] = {}
@@ -326,12 +331,13 @@ class LocalRef(ActorRef):
 
     def submit(self, call: RemoteCall) -> LocalFuture:
         future = service.spawn(self._serve(call, self._actor.backend.caller()), on=service.Background)
-        self._actor.submitted.add(future)
-        future.add_done_callback(self._actor.submitted.discard)
+        self._actor.submitted[future] = str(id(call))
+        future.add_done_callback(self._actor.submitted.pop)
         return LocalFuture(future)
 
     async def _serve(self, call: RemoteCall, caller: str) -> Payload:
         """Serve a call while holding `self`, so that a pending call keeps its actor alive, as it does on Ray."""
+        _SERVED.set(str(id(call)))
         try:
             return await self._actor.serve(call, caller)
         finally:
@@ -384,6 +390,7 @@ class LocalBackend(Backend):
         self._namespace = namespace
         self._actors: dict[str, _Actor] = {}
         self._named: dict[tuple[str, str], _Actor] = {}
+        self._pools: list[ListedPool] = []
         self._folder = tempfile.mkdtemp(prefix="asyncdag-")
         if "ray" in sys.modules:  # The program may await Ray's DAG nodes, and importing `dags` makes them awaitable.
             from .ray import dags  # noqa: F401
@@ -447,6 +454,21 @@ class LocalBackend(Backend):
                 ListedActor(actor.id, actor.config.spec.name, names.get(actor), actor.restarts, *where, actor.address)
                 for actor in self._actors.values()
             ]
+
+    async def list_pools(self) -> list[ListedPool]:
+        return self._pools
+
+    async def advertise_pools(self, pools: Sequence[ListedPool]) -> bool:
+        self._pools = list(pools)
+        return True
+
+    def awaited_references(self) -> Callable[[asyncio.Future[Any]], str | None]:
+        with self.lock:
+            submitted = [one for actor in self._actors.values() for one in actor.submitted.copy().items()]
+        return {waiter: id for future, id in submitted for waiter in service.waiters_of(future).copy()}.get
+
+    def served_reference(self, context: contextvars.Context) -> str | None:
+        return context.get(_SERVED)
 
     def is_foreign(self, value: object) -> bool:
         dag = sys.modules.get("ray.dag")

@@ -10,7 +10,7 @@ from .._snapshot.outline import troubles
 from .._snapshot.records import ActorRecord
 from . import cluster, output
 
-_COLUMNS = ("class", "name", "state", "node", "pid", "restarts", "memory", "loop", "running", "waiting")
+_COLUMNS = ("class", "name", "pool", "state", "node", "pid", "restarts", "memory", "loop", "running", "waiting")
 _NUMERIC = ("pid", "restarts", "memory", "running", "waiting")
 
 
@@ -42,7 +42,8 @@ def _rows(actor: ActorRecord) -> Iterator[list[object]]:
     kind = actor.class_name if actor.rank is None else rank_name(actor.class_name, actor.rank)
     node = actor.node and f"{actor.host} {actor.node[:6]}"  # Several nodes can have one address.
     memory = actor.memory and f"{actor.memory / 2**20:,.0f} MiB"
-    cells: list[object] = [kind, actor.name, actor.state, node, actor.pid, actor.restarts, memory]
+    pools = " ".join(pool[:6] for pool in actor.pools)
+    cells: list[object] = [kind, actor.name, pools, actor.state, node, actor.pid, actor.restarts, memory]
     if not actor.loops:
         yield cells
     for loop in actor.loops:

@@ -23,7 +23,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         type=seconds,
         default=ANSWER_SECONDS,
         metavar="SECONDS",
-        help="how long each actor has to answer (default: %(default)g)",
+        help="how long Ray's head and each actor have to answer (default: %(default)g)",
     )
     output.add_json_option(parser)
 

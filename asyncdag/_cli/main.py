@@ -36,6 +36,9 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
+    for stream in ("stdout", "stderr"):
+        if getattr(sys, stream) is None:  # It is closed. Fill its descriptor, or a socket would get that number.
+            setattr(sys, stream, open(os.devnull, "w"))  # noqa: SIM115
     arguments = make_parser().parse_args((sys.argv[1:] if argv is None else argv) or ["--help"])
     try:
         if inspect.iscoroutine(running := arguments.run(arguments)):
@@ -45,7 +48,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:  # The reader, such as `head`, has had enough. Python's own flush at exit must not fail too.
+    except OSError as error:  # As when the output cannot be written. Python's own flush at exit must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        if isinstance(error, BrokenPipeError):  # The reader, such as `head`, has had enough.
+            return 128 + signal.SIGPIPE
+        output.print_error(str(error))
+        return 1
     return 0

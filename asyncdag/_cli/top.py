@@ -46,7 +46,7 @@ def _count(text: str) -> int:
 
 async def run(arguments: argparse.Namespace) -> None:
     with cluster.without_rays_log():
-        traffic = Traffic(await find_cluster(arguments.address), arguments.timeout)
+        traffic = Traffic(await find_cluster(arguments.address, arguments.timeout), arguments.timeout)
         intervals = _intervals(traffic, arguments.interval, arguments.count)
         if arguments.json:
             async for interval in intervals:

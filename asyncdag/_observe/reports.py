@@ -178,7 +178,10 @@ class PendingNode:
     function: str | None = None
     """The name of this frame's function."""
     waits_for: tuple[PendingNode, ...] = ()
-    """The calls that this one waits for, on any actor: those that it has made, or the one that it is queued behind."""
+    """The calls that this one waits for, on any actor: those that it has made, or the one that it is queued behind.
+
+    Where several nodes wait for the same call, that call has its own `waits_for` only at its first appearance.
+    """
     deadlocked: bool = False
     """Whether the call is on a cycle of waits through full loops."""
 

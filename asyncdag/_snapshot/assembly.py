@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from .._interfaces import ListedActor
+from .._interfaces import ListedActor, ListedPool
 from .._observe.probes import HOLDING
 from .deadlocks import deadlocked
 from .outline import Snapshot
@@ -17,15 +17,28 @@ from .reports import WITH_RANKS, ActorReport, AwaitedAttempt, CallReport, Slots,
 _NOT_IN_CALL = "not in this call, which it has left or has yet to begin"
 
 
-def assemble(listed: Sequence[ListedActor], answers: Mapping[str, ActorReport | Unanswered]) -> Snapshot:
+def assemble(
+    listed: Sequence[ListedActor], answers: Mapping[str, ActorReport | Unanswered], pools: Iterable[ListedPool] = ()
+) -> Snapshot:
     """`answers` has an entry for each actor that has an address, by the actor's id."""
-    actors = [_actor_record(actor, answers.get(actor.id)) for actor in listed]
-    actors.sort(key=lambda actor: (actor.class_name, actor.name or "", actor.rank or 0, actor.pid or 0))
     reports = {id: answer for id, answer in answers.items() if isinstance(answer, ActorReport)}
+    pools_of = _pools_by_actor(pools, reports)
+    actors = [_actor_record(actor, answers.get(actor.id), pools_of.get(actor.id, ())) for actor in listed]
+    actors.sort(key=lambda actor: (actor.class_name, actor.pools, actor.name or "", actor.rank or 0, actor.pid or 0))
     return Snapshot(tuple(actors), tuple(_Calls({actor.id: actor for actor in actors}, reports).records()))
 
 
-def _actor_record(actor: ListedActor, answer: ActorReport | Unanswered | None) -> ActorRecord:
+def _pools_by_actor(pools: Iterable[ListedPool], reports: Mapping[str, ActorReport]) -> dict[str, tuple[str, ...]]:
+    """Go by the newest membership of each pool. A pool knows a mesh by its rank 0, which knows the other ranks."""
+    found: dict[str, tuple[str, ...]] = defaultdict(tuple)
+    for pool in {pool.id: pool for pool in sorted(pools)}.values():
+        for replica in pool.replicas:
+            for actor in (replica, *(reports[replica].followers if replica in reports else ())):
+                found[actor] += (pool.id,)
+    return found
+
+
+def _actor_record(actor: ListedActor, answer: ActorReport | Unanswered | None, pools: tuple[str, ...]) -> ActorRecord:
     state, reason = ("unplaced", actor.lack) if actor.lack else ("starting", None)
     record = ActorRecord(
         actor.id,
@@ -40,6 +53,7 @@ def _actor_record(actor: ListedActor, answer: ActorReport | Unanswered | None) -
         actor.restarts,
         None,
         (),
+        pools,
     )
     if answer is None:
         return record
@@ -117,16 +131,29 @@ class _Calls:
                     call.waits_for.append(self._add_unseen(call, actor, absent))
 
     def _link_remote_calls(self) -> None:
-        by_step = {call.report.step: call for call in self._calls if call.report.step}
+        """Put each `.remote()` call beneath the calls that await it, and beneath the one that made it.
+
+        The maker may be waiting in a way that cannot be seen, such as `ray.get`. But only an `await` proves a need.
+        """
+        by_step, by_reference = defaultdict[str | None, list[_Call]](list), defaultdict[str | None, list[_Call]](list)
+        for call in self._calls:
+            if call.report.step:
+                by_step[call.report.step].append(call)  # The calls of a batch share their step.
+            for reference in call.report.waits.started_references:
+                by_reference[reference].append(call)
         # Actors that share a process each report all of its relays, so merge those first.
-        callers = {key: caller for report in self._reports.values() for key, caller in report.remote_callers.items()}
-        for key, (process, step) in callers.items():
-            caller, calls = by_step.get(step or ""), self._by_key.get(key, [])
+        relays = {key: relay for report in self._reports.values() for key, relay in report.relays.items()}
+        for key, ((process, step), reference) in relays.items():
+            waiters, calls = [*dict.fromkeys([*by_step[step], *by_reference[reference]])], self._by_key.get(key, [])
             for call in calls:
-                call.caller = self._names[caller.actor] if caller else process
-            if caller:
-                caller.waits_for += calls
-                caller.needs += calls if caller.report.waits.on_reference else []
+                call.caller = self._names[waiters[0].actor] if waiters else process
+            for waiter in waiters:
+                waiter.waits_for += calls
+        served = {relay.reference: self._by_key.get(key, []) for key, relay in relays.items()}
+        for call in self._calls:
+            call.needs += [
+                one for reference in call.report.waits.needed_references for one in served.get(reference, ())
+            ]
 
     def _unseen_attempt(self, caller: _Call, key: CallKey, attempt: AwaitedAttempt) -> _Call:
         """Stand in for an attempt that only its caller has reported, on the actor that is likeliest to hold it up."""

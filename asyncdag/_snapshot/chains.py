@@ -33,6 +33,8 @@ class Chains:
         self._calls = {call.id: call for call in taken.calls}
         self._actors = {actor.id: str(actor) for actor in taken.actors}
         self._nodes = set(map(_id_of, nodes))
+        self._expanded: set[str] = set()
+        """The calls whose chains have been given. Many calls can wait for one, so its chain is given only once."""
 
     @classmethod
     async def beneath(cls, nodes: Sequence[CallSnapshot]) -> Chains:
@@ -46,17 +48,19 @@ class Chains:
         found = pending_node(plan, node)
         if (call := self._calls.get(_id_of(node))) is None:
             return found
+        self._expanded.add(call.id)
         # The graph's other nodes, such as a mesh call's ranks, are listed in their own right.
-        waits_for = self._chains([id for id in beneath(call) if id not in self._nodes], (call.id,))
+        waits_for = self._chains([id for id in beneath(call) if id not in self._nodes], 1)
         return dataclasses.replace(found, waits_for=waits_for, deadlocked=call.deadlocked)
 
-    def _chains(self, ids: Sequence[str], path: tuple[str, ...]) -> tuple[PendingNode, ...]:
-        """Return the calls with these ids, each with the chains beneath it. A cycle ends at its first repeat."""
-        return tuple([self._chain(self._calls[id], path) for id in ids])
+    def _chains(self, ids: Sequence[str], depth: int) -> tuple[PendingNode, ...]:
+        """Return the calls with these ids, each with the chains beneath it unless the call has appeared before."""
+        return tuple([self._chain(self._calls[id], depth) for id in ids])
 
-    def _chain(self, call: CallRecord, path: tuple[str, ...]) -> PendingNode:
-        is_end = call.id in path or len(path) >= _MAX_DEPTH
-        waits_for = () if is_end else self._chains(beneath(call), (*path, call.id))
+    def _chain(self, call: CallRecord, depth: int) -> PendingNode:
+        is_end = call.id in self._expanded or depth >= _MAX_DEPTH
+        self._expanded.add(call.id)
+        waits_for = () if is_end else self._chains(beneath(call), depth + 1)
         where = self._actors.get(call.actor, "an actor"), group_name(call.group)
         return PendingNode(
             call.method, *where, call.state, call.file, call.line, call.function, waits_for, call.deadlocked

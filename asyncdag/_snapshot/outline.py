@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from .._observe.diagrams import group_name, one_line
+from .._observe.probes import HOLDING
 from .records import ActorRecord, CallRecord, Frame
 
 DEADLOCK = "DEADLOCK"
@@ -79,6 +80,9 @@ def outline(snapshot: Snapshot, *, stacks: bool = False) -> Iterator[str]:
     yield from troubles(snapshot)
     count = len(snapshot.calls)
     yield f"{count:,} calls are in flight." if count > 1 else f"{'1' if count else 'No'} call is in flight."
+    held_up = {call.actor for call in snapshot.calls if call.state == HOLDING}
+    if deaf := {one.id: str(one) for one in snapshot.actors if one.state != "running" or one.id in held_up}:
+        yield f"A script may have made more, which {_some(deaf, 'actors')} cannot read at the moment."
 
 
 def _grouped(calls: Iterable[CallRecord], stacks: bool) -> list[list[CallRecord]]:

@@ -57,6 +57,8 @@ class ActorRecord:
     """The resident size of its process, in bytes, if it has answered."""
     loops: tuple[LoopRecord, ...]
     """Its loops, if it has answered."""
+    pools: tuple[str, ...]
+    """The id of each pool in which it, or its mesh, is a serving replica. A change shows within about a second."""
 
     def __str__(self) -> str:
         kind = self.class_name if self.rank is None else rank_name(self.class_name, self.rank)

@@ -7,7 +7,7 @@ import concurrent.futures
 import inspect
 import itertools
 import linecache
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from time import perf_counter
 from types import FrameType
 from typing import Any, TypeAlias
@@ -36,6 +36,7 @@ def report(process: ActorProcess) -> ActorReport:
     import psutil  # Most actors are never inspected, so they need not import this.
 
     reporter, loops, rank = _Reporter(process), list(process.loops.values()), process.rank
+    current = {loop: asyncio.current_task(loop.resources.loop) for loop in loops}
     calls = [*reporter.constructor(), *(call for loop in loops for call in reporter.calls_on(loop))]
     held = {call.group for call in calls if call.state == HOLDING}
     return ActorReport(
@@ -46,19 +47,23 @@ def report(process: ActorProcess) -> ActorReport:
         rank.number if rank else None,
         [ref.id for ref in rank.others] if rank else [],
         calls,
-        _blocked([loop for loop in loops if loop.resources.group in held]),
+        _blocked({loop: task for loop, task in current.items() if loop.resources.group in held}),
         reporter.finder.awaited,
-        reporter.finder.remote_callers,
+        reporter.finder.relays,
     )
 
 
-def _blocked(loops: Sequence[ActorLoop]) -> list[str | None]:
-    """Return the groups of those loops that do not get round to a callback in `_BLOCKED_SECONDS`."""
-    pings = {loop.resources: concurrent.futures.Future[None]() for loop in loops}
-    for resources, ping in pings.items():
-        service.post(resources.loop, service.resolve, ping, None)
+def _blocked(current: Mapping[ActorLoop, asyncio.Task[Any] | None]) -> list[str | None]:
+    """Return the groups of those loops that are still running the same task after `_BLOCKED_SECONDS`.
+
+    The loop must also not have got round to a callback meanwhile. That alone would be true of a loop that is only busy.
+    """
+    pings = {loop: concurrent.futures.Future[None]() for loop in current}
+    for loop, ping in pings.items():
+        service.post(loop.resources.loop, service.resolve, ping, None)
     concurrent.futures.wait(pings.values(), _BLOCKED_SECONDS)
-    return [resources.group for resources, ping in pings.items() if not ping.done()]
+    late = [loop for loop, ping in pings.items() if not ping.done()]
+    return [loop.resources.group for loop in late if asyncio.current_task(loop.resources.loop) is current[loop]]
 
 
 def method_name(process: ActorProcess, node: str) -> str:
@@ -145,8 +150,8 @@ class _Reporter:
             age=perf_counter() - call._queued,
             stack=stack,
             place=place,
-            waits=self._waits(activity.task, activity, frames),
-            step=call.as_parent().id if stack else "",
+            waits=self._waits(activity.task, activity),
+            step=parent.id if stack and (parent := activity.as_parent()) else "",
             holds=_held_by(activity),
             needs=_needed_by(activity),
         )
@@ -167,14 +172,13 @@ class _Reporter:
         """Describe a task that runs the user's code, but is not a node's."""
         running = running_frames(task, loop.resources.thread)
         frames = running or list(suspended_frames(task.get_coro()))
-        state, waits = HOLDING if running else "running", self._waits(task, activity, frames)
+        state, waits = HOLDING if running else "running", self._waits(task, activity)
         return CallReport(key, name, loop.resources.group, state, None, "", *self._locate(frames), waits)
 
-    def _waits(self, task: asyncio.Task[Any] | None, activity: Activity | None, frames: Sequence[FrameType]) -> Waits:
+    def _waits(self, task: asyncio.Task[Any] | None, activity: Activity | None) -> Waits:
         if task is None:
             return Waits()
-        is_in_users_frame = bool(frames) and place_in([frames[-1]]) is not None
-        waits = self.finder.waits_of(task, activity, is_in_users_frame)
+        waits = self.finder.waits_of(task, activity)
         if activity and (batches := self._self_calls.get(activity)):
             return waits._replace(started=[*waits.started, *batches])
         return waits

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
+from .._runtime.histograms import NodeCounters
 from .ports import CallKey
 from .records import Frame
 
@@ -30,8 +32,9 @@ class Waits(NamedTuple):
     """The attempts that the call's task, or any task that the call has started, is waiting for."""
     needed: Sequence[CallKey] = ()
     """Those attempts without which the call cannot end."""
-    on_reference: bool = False
-    """Whether the call awaits a bare future, which is how awaiting the result of `.remote()` looks."""
+    started_references: Sequence[str] = ()
+    needed_references: Sequence[str] = ()
+    """The same two for `.remote()` calls, by the ids that the backend gives those."""
 
 
 class Slots(NamedTuple):
@@ -58,7 +61,7 @@ class CallReport(NamedTuple):
     node: int = 0
     rank: int | None = None
     step: str = ""
-    """The call's step id, by which a `.remote()` call names its caller."""
+    """The step id of the call, or of its batch, by which a `.remote()` call names its caller."""
     holds: Slots | None = None
     """The slots of which the call, or its batch, holds one."""
     needs: Slots | None = None
@@ -71,6 +74,14 @@ class RemoteCaller(NamedTuple):
     process: str
     step: str | None
     """The step id of the call that made it, if any did."""
+
+
+class Relay(NamedTuple):
+    """A `.remote()` call, as the actor that is serving it knows it."""
+
+    caller: RemoteCaller
+    reference: str | None
+    """The id by which `Waits` names the call."""
 
 
 class Target(NamedTuple):
@@ -104,4 +115,12 @@ class ActorReport(NamedTuple):
     """The groups whose loops are blocked, as opposed to running a task that is about to await."""
     attempts: Mapping[CallKey, AwaitedAttempt]
     """The attempts that the actor's calls are waiting for."""
-    remote_callers: Mapping[CallKey, RemoteCaller]
+    relays: Mapping[CallKey, Relay]
+
+
+class Reading(NamedTuple):
+    """One actor's counters, for `Traffic`."""
+
+    counters: dict[tuple[str, str], tuple[str, NodeCounters]]
+    """Each node's method and counters, by the token of its graph's record and the node's name."""
+    in_flight: Counter[str]

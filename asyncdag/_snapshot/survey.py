@@ -35,7 +35,8 @@ async def snapshot(address: str | None = None, *, timeout: float = ANSWER_SECOND
     Args:
         address: The `HOST:PORT` of a Ray's head. The default is the cluster that this process uses. If it uses none,
             the default is `RAY_ADDRESS`, or else the Ray on this machine. No Ray is ever started.
-        timeout: The seconds that each actor has to answer. One that takes longer has the state `"not answering"`.
+        timeout: The seconds that each actor has to answer. One that takes longer has the state `"not answering"`. A Ray
+            that this process has not joined has as long to accept the connection, and at least 3 seconds.
 
     Returns:
         A printable `Snapshot`, whose `actors` and `calls` are tuples of frozen records.
@@ -77,15 +78,17 @@ async def snapshot(address: str | None = None, *, timeout: float = ANSWER_SECOND
     """
     if not timeout > 0:
         raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
-    return assemble(*await survey(await find_cluster(address), report, timeout))
+    cluster = await find_cluster(address, timeout)
+    pools = await cluster.list_pools()
+    return assemble(*await survey(cluster, report, timeout), pools)
 
 
-async def find_cluster(address: str | None) -> Cluster:
+async def find_cluster(address: str | None, seconds: float) -> Cluster:
     if not address and (backend := parts.get(Backend)) and backend.connected():
         return backend
     from .._backends.ray import discovery  # Import Ray only when it is needed.
 
-    return await discovery.find_cluster(address)
+    return await discovery.find_cluster(address, seconds)
 
 
 async def survey(

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from time import monotonic
-from typing import NamedTuple
 
 from .._interfaces import Cluster
 from .._plan.plan import GRAPH_IDS
@@ -17,7 +16,7 @@ from .._worker.actor_process import ActorProcess
 from .assembly import assemble
 from .outline import troubles
 from .reporter import method_name
-from .reports import Unanswered
+from .reports import Reading, Unanswered
 from .survey import survey
 
 
@@ -46,17 +45,9 @@ class Interval:
     """A sentence for each actor that is left out, saying why."""
 
 
-class _Reading(NamedTuple):
-    """One actor's answer."""
-
-    counters: dict[tuple[str, str], tuple[str, NodeCounters]]
-    """Each node's method and counters, by the token of its graph's record and the node's name."""
-    in_flight: Counter[str]
-
-
-def _read(process: ActorProcess) -> _Reading:
+def _read(process: ActorProcess) -> Reading:
     """In an actor: copy its counters. A mesh call counts once, on rank 0, and the ranks' own plans are left out."""
-    reading = _Reading({}, Counter())
+    reading = Reading({}, Counter())
     for loop in list(process.loops.values()):
         for graph, record in loop.records.by_graph.copy().items():
             for node, counters in record.counters_by_node.copy().items() if graph < GRAPH_IDS else ():
@@ -74,7 +65,7 @@ class Traffic:
     def __init__(self, cluster: Cluster, timeout: float) -> None:
         self._cluster = cluster
         self._timeout = timeout
-        self._earlier: dict[str, _Reading | Unanswered] = {}
+        self._earlier: dict[str, Reading | Unanswered] = {}
         self._looked_at = monotonic()
 
     async def look(self) -> Interval:
@@ -84,9 +75,9 @@ class Traffic:
         ended: dict[str, NodeCounters] = defaultdict(NodeCounters)
         in_flight: Counter[str] = Counter()
         for actor, reading in answers.items():
-            earlier = self._earlier.get(actor, _Reading({}, Counter()))
+            earlier = self._earlier.get(actor, Reading({}, Counter()))
             # An actor that missed the last look has no starting point for this interval.
-            if isinstance(reading, _Reading) and isinstance(earlier, _Reading):
+            if isinstance(reading, Reading) and isinstance(earlier, Reading):
                 in_flight.update(reading.in_flight)
                 for key, (method, counters) in reading.counters.items():
                     ended[method].add(counters)

@@ -19,12 +19,13 @@ from .._engine.deployments.deployment import Deployment
 from .._engine.deployments.installer import Route
 from .._engine.dynamic.scheduler import Scheduler
 from .._engine.dynamic.subgraph import Subgraph
+from .._interfaces import Backend
 from .._parts import parts
 from .._plan.plan import Plan
 from .._runtime.context import Activity
 from .._transport.hub import Hubs, describe_process
 from .ports import CallKey, MakesCalls
-from .reports import AwaitedAttempt, RemoteCaller, Target, Waits
+from .reports import AwaitedAttempt, Relay, RemoteCaller, Target, Waits
 
 REMOTE_CALLER: ContextVar[RemoteCaller] = ContextVar("asyncdag.remote_caller")
 """Set in the task that relays a `.remote()` call to the method's loop."""
@@ -42,12 +43,13 @@ class WaitFinder:
     def __init__(self) -> None:
         self.awaited: dict[CallKey, AwaitedAttempt] = {}
         """The attempts that `waits_of` has returned so far."""
-        self.remote_callers: dict[CallKey, RemoteCaller] = {}
+        self.relays: dict[CallKey, Relay] = {}
         """The attempts that relay `.remote()` calls."""
         self._attempts: dict[CallKey, AwaitedAttempt] = {}
         self._keys: dict[AnyFuture, list[CallKey]] = {}
         """The attempts behind each future. The futures of one awaiting function share a list of all its attempts."""
         self._tasks = functools.cache(Tasks)
+        self._reference_behind = parts[Backend].awaited_references()
         by_scheduler: dict[Scheduler, list[CallKey]] = defaultdict(list)
         for hub in parts[Hubs].all():
             for receiver in list(hub.ports.values()):
@@ -74,18 +76,23 @@ class WaitFinder:
                 self._keys[future] = [key]
                 for _, context in getattr(future, "_callbacks", None) or ():
                     if caller := context.get(REMOTE_CALLER):
-                        self.remote_callers[key] = caller
+                        self.relays[key] = Relay(caller, parts[Backend].served_reference(context))
 
-    def waits_of(self, task: asyncio.Task[Any], activity: Activity | None, is_in_users_frame: bool) -> Waits:
-        """Return what a call's task is waiting for. `is_in_users_frame` says that no library's coroutine is between."""
-        on_reference = is_in_users_frame and type(awaited := awaited_by(task)) is asyncio.Future
-        if not self._keys:
-            return Waits(on_reference=on_reference)
+    def __contains__(self, future: Any) -> bool:
+        """Return whether a future stands for the outcome of a call."""
+        return future in self._keys or self._reference_behind(future) is not None
+
+    def waits_of(self, task: asyncio.Task[Any], activity: Activity | None) -> Waits:
+        """Return what a call's task is waiting for."""
         tasks = self._tasks(task.get_loop())
-        needed = self._keys_behind([*tasks.stuck_on([task], self._keys)])
-        started = self._keys_behind([*map(awaited_by, tasks.started_by.get(activity, ()))]) if activity else needed
+        stuck_on = [*tasks.stuck_on([task], self)]
+        awaited = [*map(awaited_by, tasks.started_by.get(activity, ()))] if activity else [*stuck_on]
+        started, needed = self._keys_behind(awaited), self._keys_behind(stuck_on)
         self.awaited.update((key, self._attempts[key]) for key in started if key in self._attempts)
-        return Waits(started, needed, on_reference and awaited not in self._keys)
+        return Waits(started, needed, self._references_behind(awaited), self._references_behind(stuck_on))
+
+    def _references_behind(self, futures: Sequence[AnyFuture | None]) -> list[str]:
+        return [reference for future in futures if future and (reference := self._reference_behind(future))]
 
     def _keys_behind(self, futures: Sequence[AnyFuture | None]) -> list[CallKey]:
         lists = {id(keys): keys for future in futures if future and (keys := self._keys.get(future))}

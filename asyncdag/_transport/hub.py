@@ -242,9 +242,12 @@ class Hubs:
                 link.disown()
 
 
+_HOST = socket.gethostname()
+
+
 def describe_process() -> str:
     """Name this process for people. Each hub's name, and so each `Link.peer`, ends with a slash and this text."""
-    return f"process {os.getpid()} on {socket.gethostname()}"
+    return f"process {os.getpid()} on {_HOST}"
 
 
 def current_hub() -> Hub:

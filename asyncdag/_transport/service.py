@@ -245,7 +245,7 @@ async def checkpoint() -> None:
     await wait(spawn(asyncio.sleep(0)))
 
 
-def _waiters_of(future: concurrent.futures.Future[Any]) -> dict[asyncio.Future[None], None]:
+def waiters_of(future: concurrent.futures.Future[Any]) -> dict[asyncio.Future[None], None]:
     """Return the set of asyncio futures to wake when `future` is done.
 
     All waits for one future share a single done callback. A `concurrent.futures.Future` cannot remove a callback, so a
@@ -266,7 +266,7 @@ def _waiters_of(future: concurrent.futures.Future[Any]) -> dict[asyncio.Future[N
 async def wait(future: concurrent.futures.Future[T]) -> T:
     """Wait for another thread's future, and return its result. Cancelling the wait does not cancel the future."""
     if not future.done():
-        done, waiters = asyncio.get_running_loop().create_future(), _waiters_of(future)
+        done, waiters = asyncio.get_running_loop().create_future(), waiters_of(future)
         try:
             waiters[done] = None
             # Check again after registering: either this thread sees the result, or the other thread sees the waiter.

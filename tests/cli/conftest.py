@@ -32,6 +32,7 @@ class Program:
 @pytest.fixture(scope="package", params=["embedded", "cluster"])
 def hung(request):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])}
+    environment["ASYNCDAG_SILENCE_S"] = "86400"  # A test suspends an actor, whose links must outlast that.
     command = [sys.executable, TESTS / "cli" / "hung.py", request.param]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, env=environment, text=True, **pipes) as process:

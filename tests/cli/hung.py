@@ -57,6 +57,9 @@ class Back(asyncdag.Actor):
     async def wait_for_ray(self):
         await self.never.wait()
 
+    async def call_back(self, player):
+        await player.serve.remote(None, None)
+
     async def meet(self):
         await (await asyncdag.current_state().create("meeting", Meeting)).all_here()
 
@@ -75,6 +78,11 @@ class Player(asyncdag.Actor, max_concurrency=1):
 
     async def hit(self, other):
         await other.serve(None, None)
+
+
+class RayPlayer(asyncdag.Actor, max_concurrency=1):
+    async def serve(self, other, itself):
+        await asyncio.gather(other.call_back.remote(itself))
 
 
 class Trainer(asyncdag.Actor):
@@ -103,8 +111,11 @@ async def main(near, far):
     front, middle = Front.options(name=ODD_NAME, **near).remote(), Middle.options(**far).remote()
     back, players = Back.options(**near).remote(), [Player.options(**place).remote() for place in (near, far)]
     trainer, needy = asyncdag.mesh(Trainer, 2).remote(), Needy.remote()
+    ray_player, pool = RayPlayer.options(**far).remote(), asyncdag.pool(players)
+    meeting = await asyncdag.compile(lambda: back.meet.bind())
     hangs = [front.handle(middle, back, SECRET) for _ in range(CROWD)]
-    hangs += [front.through_ray(back), middle.block(), players[0].serve(*players[::-1]), trainer.step(), back.meet()]
+    hangs += [front.through_ray(back), middle.block(), players[0].serve(*players[::-1]), trainer.step()]
+    hangs += [meeting.execute(), ray_player.serve(back, ray_player)]
     tasks = [*map(asyncio.ensure_future, [*hangs, keep_busy(front)])]
     async with front.numbers():
         await until(lambda calls: ("Middle.block", "holding its loop") in calls)
@@ -113,17 +124,20 @@ async def main(near, far):
             ("Back.wait_for_ray", "running"),
             ("Middle.block", "waiting for its loop to read it"),
             ("Player.serve", "waiting for a slot"),
+            ("RayPlayer.serve", "waiting for a slot"),
             ("Trainer.step", "holding its loop"),
             ("Trainer.step", "not in this call, which it has left or has yet to begin"),
             ("meeting.all_here", "waiting at a barrier"),
             ("Front.numbers", "waiting for its slowest reader"),
         }
         await until(lambda calls: last <= set(calls) and calls.count(("Back.fetch", "running")) == CROWD)
+        while not any(actor.pools for actor in (await asyncdag.snapshot()).actors):
+            await asyncio.sleep(0.25)
         print("hung at", ray.get_runtime_context().gcs_address, flush=True)
         await asyncio.to_thread(sys.stdin.read)
     for task in tasks:
         task.cancel()
-    for actor in (front, middle, back, *players, trainer, needy):
+    for actor in (front, middle, back, pool, ray_player, trainer, needy):
         asyncdag.kill(actor)
 
 

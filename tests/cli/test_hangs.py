@@ -27,7 +27,7 @@ def records(hung):
 
 def tree(text, method):
     """Return the lines of the tree of calls that starts with this method, with no indentation."""
-    (found,) = [block for block in text.split("\n\n") if f"{method} on " in block.partition("\n")[0]]
+    (found,) = [block for block in text.split("\n\n") if re.match(rf"(\d+ calls of )?{method} on ", block)]
     return [line.strip() for line in found.splitlines()]
 
 
@@ -63,10 +63,16 @@ def test_a_method_that_blocks_its_loop_is_shown_with_its_line_and_beneath_the_ca
     assert re.fullmatch(r"└─ Middle.block on .*, shown above", blocker)
 
 
-def test_two_full_actors_that_call_each_other_are_the_only_deadlock(calls):
+def test_two_full_actors_that_call_each_other_are_a_deadlock(calls):
     states = [line for line in tree(calls, "Player.serve") if "DEADLOCK" in line]
     assert states == ["DEADLOCK: running", "DEADLOCK: running", "DEADLOCK: waiting for a slot"]
-    assert calls.count("DEADLOCK") == 3
+
+
+def test_a_cycle_of_remote_calls_is_the_only_other_deadlock(calls):
+    """This also tests `private.awaited_task` and `private.served_task`."""
+    states = [line for line in tree(calls, "RayPlayer.serve") if "DEADLOCK" in line]
+    assert states == ["DEADLOCK: running", "DEADLOCK: running", "DEADLOCK: waiting for a slot"]
+    assert calls.count("DEADLOCK") == 6
 
 
 def test_an_actor_that_asks_for_what_no_node_has_is_named(calls):
@@ -118,6 +124,8 @@ def test_actors_lists_each_loop_and_rank_in_whole_lines(hung, records):
         rf"^Middle +running +\S+ \w+ +{pid} +0 +\d+ MiB +default +{CROWD}/1000 +0\n +compute +1/2 +0$", text, re.M
     )
     assert re.findall(r"^Trainer, rank (\d)", text, re.M) == ["0", "1"]
+    (pool,) = {pool for actor in records["actors"] for pool in actor["pools"]}
+    assert re.findall(rf"^(\w+) +{pool[:6]} +running", text, re.M) == ["Player", "Player"]
     assert r"[bold]odd\x1b[2J\nname" in text
     assert text.endswith("no node has 1 TPU.\n")
 
@@ -129,15 +137,18 @@ def test_one_actors_calls_can_be_shown_with_all_their_frames(once):
 
 
 def test_an_actor_that_does_not_exist_is_an_error(once):
-    assert "No actor has the class, name, pid or id 'Nobody'" in error("calls", "Nobody", "--address", once.address)
+    assert "No actor has the class, name, pid or id 'Nobody'" in error(
+        "calls", "Nobody", "--address", once.address, *PATIENT
+    )
 
 
 def test_an_actor_that_does_not_answer_is_named_and_the_others_are_shown(once, records):
     back = psutil.Process(only(records["actors"], class_name="Back")["pid"])
     back.suspend()
     try:
-        while "Middle.look_up" not in (text := output(once, "calls", "--timeout", "1")):
-            pass  # On a slow machine, the others may miss so short a timeout too.
+        command = "calls", "--address", once.address, "--timeout", "1"
+        while "Middle.look_up" not in (text := run(*command).stdout):
+            pass  # On a slow machine, the head or the others may miss so short a timeout too.
     finally:
         back.resume()
     assert f"Back (pid {back.pid}) is not answering: it gave no answer in 1 s" in text
@@ -179,11 +190,25 @@ def test_top_redraws_a_terminal_in_place_until_it_is_interrupted(once):
 
 
 def test_a_reader_that_leaves_ends_the_command_quietly(once):
-    command = [*COMMAND, "top", "--interval", "0.05", "--address", once.address]
+    command = [*COMMAND, "top", "--interval", "0.05", "--address", once.address, *PATIENT]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as top:
         assert top.stdout.readline().split()[:2] == [b"method", b"calls/s"]
         top.stdout.close()
         assert (top.stderr.read(), top.wait()) == (b"", 141)
+
+
+@pytest.mark.parametrize(
+    ("redirection", "status", "output_start", "errors"),
+    [
+        (">&-", 0, "", ""),
+        ("2>&-", 0, "class", ""),
+        (">/dev/full", 1, "", "asyncdag: [Errno 28] No space left on device\n"),
+    ],
+)
+def test_an_output_that_is_closed_or_full_gives_no_traceback(once, redirection, status, output_start, errors):
+    command = ["sh", "-c", f'exec "$@" {redirection}', "sh", *COMMAND, "actors", "--address", once.address, *PATIENT]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout[:5], done.stderr) == (status, output_start, errors)
 
 
 def test_the_ray_on_this_machine_is_found_with_no_address(hung):
@@ -195,8 +220,8 @@ def test_the_ray_on_this_machine_is_found_with_no_address(hung):
 
 
 def test_a_wrong_token_or_none_is_one_line(once, tmp_path):
-    assert "token" in error("calls", RAY_ADDRESS=once.address, RAY_AUTH_TOKEN="wrong")
-    assert "token" in error("top", "--address", once.address, HOME=str(tmp_path))
+    assert "token" in error("calls", *PATIENT, RAY_ADDRESS=once.address, RAY_AUTH_TOKEN="wrong")
+    assert "token" in error("top", "--address", once.address, *PATIENT, HOME=str(tmp_path))
 
 
 def test_the_log_names_the_command_for_an_actor_with_no_room_once(hung):
@@ -206,4 +231,6 @@ def test_the_log_names_the_command_for_an_actor_with_no_room_once(hung):
 
 
 def test_the_log_names_the_command_for_a_loop_that_stays_full(once):
-    assert "run `asyncdag calls Player`" in once.line_with("Player has been at its limit of 1 call on its default loop")
+    assert "run `asyncdag calls Player`" in once.line_with(
+        " Player has been at its limit of 1 call on its default loop"
+    )

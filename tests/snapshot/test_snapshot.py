@@ -1,7 +1,9 @@
 import asyncio
+import collections
 import contextlib
 import dataclasses
 import logging
+import os
 import threading
 
 import pytest
@@ -183,13 +185,22 @@ async def call_in_batch(peer, *args):
     await peer.batched(lambda: args[0](*args[1:]))
 
 
-@pytest.mark.parametrize("back", [call, call_in_function, call_in_batch])
+async def call_remotely(peer, *args):
+    await peer.run.remote(*args)
+
+
+async def gather_remotely(peer, *args):
+    await asyncio.gather(peer.run.remote(*args))
+
+
+@pytest.mark.parametrize("back", [call, call_in_function, call_in_batch, call_remotely, gather_remotely])
 async def test_a_cycle_through_a_full_loop_is_marked_and_those_queued_outside_it_are_not(back):
     full, roomy = Peer.options(max_concurrency=1).remote(), Peer.remote()
     async with hanging(full.run(call, roomy, back, full, forever)):
         await snapshot_with("DEADLOCK")
         async with hanging(full.hang()):
             snapshot = await snapshot_with("Peer.hang", "\n  waiting for a slot")
+    asyncdag.kill(full)  # A `.remote()` call goes on when its caller is cancelled.
     outside, *cycle = chain(snapshot, "Peer.hang")
     assert [call.deadlocked for call in (outside, *cycle)] == [False, True, True, True]
 
@@ -211,6 +222,26 @@ async def test_a_cycle_is_no_deadlock_if_a_call_only_started_the_next_one():
     full = Peer.options(max_concurrency=1).remote()
     async with hanging(full.run(in_the_background, Peer.remote(), call, full, forever)):
         assert "DEADLOCK" not in str(await snapshot_with("waiting for a slot", "in forever"))
+
+
+@pytest.mark.parametrize("other", [lambda _: asyncio.Future(), lambda peer: peer.hang.remote()])
+async def test_a_cycle_is_no_deadlock_if_a_call_awaits_something_other_than_its_remote_call(other):
+    async def send_and_wait(peer, *args):
+        peer.run.remote(*args)
+        await other(peer)
+
+    full, roomy = Peer.options(max_concurrency=1).remote(), Peer.remote()
+    async with hanging(full.run(send_and_wait, roomy, call, full, forever)):
+        await snapshot_with("waiting for a slot", "shown above")
+        assert "DEADLOCK" not in str(await snapshot_with("waiting for a slot", "shown above"))
+    asyncdag.kill(roomy)
+
+
+async def test_a_remote_call_is_shown_beneath_the_batch_that_made_it():
+    back = Peer.remote()
+    async with hanging(Peer.remote().batched(lambda: asyncio.wait_for(back.hang.remote(), 600))):
+        await snapshot_with("└─ Peer.hang")
+    asyncdag.kill(back)
 
 
 async def test_a_cycle_through_a_mesh_is_marked():
@@ -235,6 +266,16 @@ async def test_pending_shows_the_chain_beneath_a_node():
     (third,) = second.waits_for
     assert [node.function for node in (first, second, third)] == ["call", "directly", "forever"]
     assert str(execution).splitlines()[-1].startswith("      Peer.hang (Peer (pid ")
+
+
+async def test_pending_gives_the_chain_beneath_a_call_once_however_many_wait_for_it():
+    full = Peer.options(max_concurrency=1).remote()
+    async with asyncdag.compile(lambda: full.nothing.bind()) as graph, hanging(full.run(directly, Peer.remote())):
+        await snapshot_with("in forever")
+        async with hanging(graph.execute(), graph.execute()):
+            await snapshot_with("2 calls of Peer.nothing", "waiting for a slot")
+            holders = [execution.nodes[0].waits_for[0] for execution in await pending_with(graph, "in forever")]
+    assert [(holder.function, len(holder.waits_for)) for holder in holders] == [("directly", 1), ("directly", 0)]
 
 
 async def test_pending_marks_a_deadlock():
@@ -271,6 +312,7 @@ async def test_a_call_that_awaits_on_a_blocked_loop_is_behind_what_blocks_it_eve
     snapshot = await snapshot_with("a task of Blocker")
     GATE.release()
     await running
+    assert str(snapshot).splitlines()[-1].startswith("A script may have made more, which Blocker (pid")
     assert [call.function for call in chain(snapshot, "Blocker.block_soon")] == ["block_soon", "block"]
 
 
@@ -324,6 +366,38 @@ async def test_an_actor_that_cannot_describe_itself_is_named_and_goes_on_serving
     monkeypatch.setattr(reporter, "WaitFinder", None)
     assert "is not answering: it could not describe itself: TypeError" in str(await asyncdag.snapshot(timeout=60))
     assert await Peer.remote().run(lambda: worker.echo(1)) == 1
+
+
+async def test_an_answer_that_holds_anything_but_records_is_refused_and_runs_nothing(monkeypatch, tmp_path):
+    class Odd:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    worker = Worker.remote()
+    await worker.echo()
+    monkeypatch.setattr(reporter, "ActorReport", lambda *_: Odd())
+    assert "is not answering: its answer could not be read" in str(await asyncdag.snapshot(timeout=60))
+    assert not (tmp_path / "made").exists()
+
+
+async def test_replicas_and_their_ranks_show_their_pools_as_those_change():
+    async def until_members(*expected):
+        while True:
+            members = collections.defaultdict(list)
+            for actor in (await asyncdag.snapshot(timeout=60)).actors:
+                for pool in actor.pools:
+                    members[pool].append(actor.name or f"rank {actor.rank}")
+            if sorted(map(sorted, members.values())) == [*expected]:
+                return
+            await asyncio.sleep(0.05)
+
+    a, b, c = [Peer.options(name=name).remote() for name in "abc"]
+    pools = [asyncdag.pool([a, b]), asyncdag.pool([b]), asyncdag.pool([asyncdag.mesh(Peer, 2).remote()])]
+    await until_members(["a", "b"], ["b"], ["rank 0", "rank 1"])
+    await asyncdag.replicas(pools[0]).add(c)
+    await asyncdag.replicas(pools[0]).remove(a)
+    del pools[1:]
+    await until_members(["b", "c"])
 
 
 @pytest.mark.parametrize("timeout", [0, -1, float("nan")])

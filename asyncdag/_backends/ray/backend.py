@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import contextvars
 import logging
 import os
 import ssl
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -17,14 +19,14 @@ from ray.exceptions import AsyncioActorExit, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..._errors import Error
-from ..._interfaces import ActorConfig, Backend, ConfigureMesh, Gone, ListedActor
+from ..._interfaces import ActorConfig, Backend, ConfigureMesh, Gone, ListedActor, ListedPool
 from ..._parts import parts
 from ..._plan.placeholders import Placeholder
 from ..._transport import service
 from ..._wire.payloads import BufferPayload, Payload, size_of
 from . import child_processes, dags, output, placement, private
 from .actor_ref import CONTROL_GROUP, RayRef
-from .cluster import RayCluster, RoomWatch
+from .cluster import RayCluster, RoomWatch, withdraw_pools
 from .connections import connection
 from .embedded import EmbeddedRay
 from .forks import ForkHooks
@@ -75,6 +77,7 @@ class RayBackend(Backend):
         self.transient = private.in_worker() and ray.get_runtime_context().get_actor_id() is None
         self._connection = connection()
         self._cluster = RayCluster(private.Gcs.joined())
+        self._has_advertised = False
         parts[SourceSharing].join()
         if private.in_worker():
             child_processes.share_main_module()
@@ -108,6 +111,8 @@ class RayBackend(Backend):
         for actor in list(reservations.groups) if self.connected() else ():
             reservations.release(actor)
         reservations.groups.clear()
+        if self._has_advertised and self.connected():
+            withdraw_pools()
         try:
             if self.connected():
                 output.wait_until_shown(self.node)
@@ -178,6 +183,19 @@ class RayBackend(Backend):
 
     async def list_actors(self) -> list[ListedActor]:
         return await self._cluster.list_actors()
+
+    async def list_pools(self) -> list[ListedPool]:
+        return await self._cluster.list_pools()
+
+    async def advertise_pools(self, pools: Sequence[ListedPool]) -> bool:
+        self._has_advertised = True
+        return not self.connected() or await self._cluster.store_pools(pools)
+
+    def awaited_references(self) -> Callable[[asyncio.Future[Any]], str | None]:
+        return private.awaited_task
+
+    def served_reference(self, context: contextvars.Context) -> str | None:
+        return private.served_task(context)
 
     def socket_folder(self) -> str:
         # The one-letter name keeps our socket paths no longer than Ray's own, which Ray has checked against the

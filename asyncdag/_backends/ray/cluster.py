@@ -9,16 +9,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import json
 import logging
 import os
 import ssl
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import anyio
 from ray.exceptions import RayError
 
 from ..._errors import Error
-from ..._interfaces import ListedActor
+from ..._interfaces import ListedActor, ListedPool
 from ..._parts import ProcessPart
 from ..._transport import service
 from ..._wire.addresses import Address, LoopAddress
@@ -32,6 +33,7 @@ SHELL_MODULE = "asyncdag.actors"
 ROOM_SECONDS = 10
 """How long an actor may be without room before the log says so."""
 _WITHDRAWAL_SECONDS = 1
+_POOLS = "pools of "
 
 logger = logging.getLogger("asyncdag")
 
@@ -50,8 +52,14 @@ def withdraw_address(actor: str) -> None:
         private.delete_for_job(_key(actor), actor, _WITHDRAWAL_SECONDS)
 
 
+def withdraw_pools() -> None:
+    """Delete the list of this process's pools. If the process is killed, Ray deletes the list when the job ends."""
+    with contextlib.suppress(RayError):  # The GCS is unreachable.
+        private.delete_for_job(_POOLS + service.PROCESS, None, _WITHDRAWAL_SECONDS)
+
+
 class RayCluster:
-    """The `Cluster` of a Ray. It only reads from the GCS, so it works in a process that has not joined that Ray."""
+    """The `Cluster` of a Ray. Listing only reads from the GCS, so it works in a process that has not joined."""
 
     node = ""
 
@@ -65,16 +73,36 @@ class RayCluster:
 
     async def list_actors(self, only: str | None = None) -> list[ListedActor]:
         """Return the actors that have not died for good, or `only` the one with that id."""
+        with self._asking():
+            records = list(filter(_is_ours, await self._gcs.live_actors(only)))
+            ids = [record.actor_id.hex() for record in records]
+            addresses = await self._gcs.values((_key(id), id) for id in ids)
+            unplaced = [record for record in records if not _has_worker(record)]
+            lacks = await service.blocking(self._lacks, unplaced) if unplaced else {}
+        return [_listed(record, stored, lacks) for record, stored in zip(records, addresses, strict=True)]
+
+    async def list_pools(self) -> list[ListedPool]:
+        with self._asking():
+            return [
+                ListedPool(*pool)
+                for stored in await self._gcs.values_of_all_jobs(_POOLS)
+                for pool in json.loads(stored)
+            ]
+
+    async def store_pools(self, pools: Sequence[ListedPool]) -> bool:
+        """Replace the list of the pools of this process, which has joined the Ray. Return whether that was done."""
+        with contextlib.suppress(Error), self._asking():
+            await self._gcs.put(_POOLS + service.PROCESS, json.dumps(pools).encode())
+            return True
+        return False
+
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[None]:
         try:
             with anyio.fail_after(self._gcs.SECONDS):
-                records = list(filter(_is_ours, await self._gcs.live_actors(only)))
-                ids = [record.actor_id.hex() for record in records]
-                addresses = await self._gcs.values((_key(id), id) for id in ids)
-                unplaced = [record for record in records if not _has_worker(record)]
-                lacks = await service.blocking(self._lacks, unplaced) if unplaced else {}
+                yield
         except (TimeoutError, RayError) as error:
             raise Error("Ray has stopped answering, so its actors cannot be listed. Has it been shut down?") from error
-        return [_listed(record, stored, lacks) for record, stored in zip(records, addresses, strict=True)]
 
     def _lacks(self, records: Sequence[ActorTableData]) -> dict[bytes, str]:
         """By id, say what keeps Ray from placing each of these actors, or give `""` if nothing is known to."""
@@ -142,19 +170,19 @@ def _tls(server: bool, certificate: str, key: str, authority: str) -> ssl.SSLCon
 
 
 class RoomWatch(ProcessPart):
-    """Follows each actor that this process has started, or has seen restarting, until Ray has placed the actor."""
+    """Follows each actor that this process has started, or has seen restarting, until it is placed or warned of."""
 
     def __init__(self) -> None:
         self._followed: set[tuple[RayConnection | None, str]] = set()
+        self._warned: set[tuple[RayConnection | None, str]] = set()
 
     def follow(self, actor: str) -> None:
         """Warn once if the actor has no room `ROOM_SECONDS` from now, or later. Any thread may call this."""
-        if (key := (connection(), actor)) not in self._followed:
+        if (key := (connection(), actor)) not in self._followed and key not in self._warned:
             self._followed.add(key)
             service.start(self._follow(*key)).add_done_callback(lambda _: self._followed.discard(key))
 
     async def _follow(self, made_in: RayConnection | None, actor: str) -> None:
-        warned = False
         while True:
             await asyncio.sleep(ROOM_SECONDS)
             if connection() != made_in:
@@ -163,6 +191,8 @@ class RoomWatch(ProcessPart):
                 found = await RayCluster(private.Gcs.joined()).list_actors(actor)
                 if not found or found[0].pid is not None:
                     return
-                if found[0].lack and not warned:
-                    warned, name, lack = True, found[0].class_name, found[0].lack
+                if lack := found[0].lack:
+                    self._warned.add((made_in, actor))
+                    name = found[0].class_name
                     logger.warning("%s has found no room for %g s: %s. %s", name, ROOM_SECONDS, lack, SEE_ACTORS)
+                    return

@@ -20,10 +20,11 @@ from .cluster import RayCluster
 _CONNECT_SECONDS = 3
 
 
-async def find_cluster(address: str | None) -> RayCluster:
+async def find_cluster(address: str | None, seconds: float) -> RayCluster:
     """Return the Ray at `address`, or else the one that this process has joined, `RAY_ADDRESS`'s, or this machine's.
 
-    Raise `Error`, with a message of one line, if there is no such Ray or it refuses this user.
+    Raise `Error`, with a message of one line, if there is no such Ray or it refuses this user. The head has `seconds`
+    to answer, but no less than `_CONNECT_SECONDS`.
     """
     if not address and ray.is_initialized():
         return RayCluster(private.Gcs.joined())
@@ -37,7 +38,7 @@ async def find_cluster(address: str | None) -> RayCluster:
     connected = concurrent.futures.Future[private.Gcs]()
     threading.Thread(target=_connect, args=(address, connected), name="asyncdag-connect", daemon=True).start()
     try:
-        with anyio.fail_after(_CONNECT_SECONDS):
+        with anyio.fail_after(max(seconds, _CONNECT_SECONDS)):
             return RayCluster(await service.wait(connected))
     except AuthenticationError as error:
         raise Error(
@@ -47,7 +48,7 @@ async def find_cluster(address: str | None) -> RayCluster:
     except (TimeoutError, RayError) as error:
         raise Error(
             f"Something listens at {address}, but it does not answer as a Ray head does. Give the port of Ray's GCS, "
-            "usually 6379, and the cluster's RAY_USE_TLS settings if it has any."
+            "usually 6379, and the cluster's RAY_USE_TLS settings if it has any. If it is only slow, raise --timeout."
         ) from error
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextlib
+import contextvars
 import ctypes
 import functools
 import inspect
@@ -162,7 +163,7 @@ def get_for_job(name: str, actor: str | None = None) -> bytes | None:
     return value
 
 
-def delete_for_job(name: str, actor: str, seconds: float) -> None:
+def delete_for_job(name: str, actor: str | None, seconds: float) -> None:
     """Delete a value that `put_for_job` stored. Raise `RayError` if the GCS has not answered after `seconds`."""
     worker.global_worker.gcs_client.internal_kv_del(_job_key(name, actor), False, _FUNCTIONS, seconds)
 
@@ -221,6 +222,18 @@ class Gcs:
         found = await asyncio.shield(self._client.async_internal_kv_multi_get(keys, _FUNCTIONS, self.SECONDS))
         return [found.get(key) for key in keys]
 
+    async def values_of_all_jobs(self, prefix: str) -> list[bytes]:
+        """Return the values that any job has stored under a name that starts with `prefix`."""
+        keys = await asyncio.shield(self._client.async_internal_kv_keys(b"RemoteFunction:", _FUNCTIONS, self.SECONDS))
+        keys = [key for key in keys if f":asyncdag:{prefix}".encode() in key]
+        found = await asyncio.shield(self._client.async_internal_kv_multi_get(keys, _FUNCTIONS, self.SECONDS))
+        return list(found.values())
+
+    async def put(self, name: str, value: bytes) -> None:
+        """Do what `put_for_job` does, without blocking. The process must have joined the cluster."""
+        key = _job_key(name, None)
+        await asyncio.shield(self._client.async_internal_kv_put(key, value, True, _FUNCTIONS, self.SECONDS))
+
     def resources(self) -> tuple[list[dict[str, float]], list[dict[str, float]]]:
         """Return the total resources of each node, and the free resources of each. This method blocks."""
         total, free = self._tables.total_resources_per_node(), self._tables.available_resources_per_node()
@@ -234,6 +247,23 @@ class Gcs:
 def waits_for_arguments(record: gcs_pb2.ActorTableData) -> bool:
     """Return whether Ray is not placing an actor yet, because a reference among its arguments has no value."""
     return bool(record.state == gcs_pb2.ActorTableData.DEPENDENCIES_UNREADY)
+
+
+def awaited_task(future: asyncio.Future[Any]) -> str | None:
+    """If `await reference` has made this future, return the id of the Ray task that is to give the value."""
+    # Ray gives `asyncio.wrap_future` a future that has the reference, and a callback's closure holds that future.
+    for callback, _ in getattr(future, "_callbacks", None) or ():
+        if getattr(callback, "__module__", None) == "asyncio.futures" and inspect.isfunction(callback):
+            for cell in callback.__closure__ or ():
+                if isinstance(reference := getattr(cell.cell_contents, "object_ref", None), ray.ObjectRef):
+                    return str(reference.task_id().hex())
+    return None
+
+
+def served_task(context: contextvars.Context) -> str | None:
+    """Return the id of the Ray task that an actor's asyncio task with this context is running."""
+    task = context.get(ray._raylet.async_task_id)
+    return None if task is None else str(task.hex())
 
 
 def group_loop(group: str) -> asyncio.AbstractEventLoop:
