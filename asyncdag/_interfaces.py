@@ -79,6 +79,10 @@ class ListedActor(NamedTuple):
     """Why no node has room for the actor, if that is so."""
 
 
+ReferenceId: TypeAlias = tuple[str, str]
+"""Identifies a `.remote()` call: the id of the actor that it was sent to, and the backend's id of the call, in hex."""
+
+
 class ListedPool(NamedTuple):
     """A pool, as one of the processes that have it has last advertised it."""
 
@@ -244,14 +248,14 @@ class Backend(ForeignGraphs, abc.ABC):
         """Replace the list of this process's pools. Return `False` if the cluster has not answered."""
 
     @abc.abstractmethod
-    def awaited_references(self) -> Callable[[asyncio.Future[Any]], str | None]:
+    def awaited_references(self) -> Callable[[asyncio.Future[Any]], ReferenceId | None]:
         """Return a function that gives the id of the `.remote()` call for whose result a task is suspended on a future.
 
         It gives `None` for any other future. It is for one inspection, on a thread other than the future's.
         """
 
     @abc.abstractmethod
-    def served_reference(self, context: contextvars.Context) -> str | None:
+    def served_reference(self, context: contextvars.Context) -> ReferenceId | None:
         """Return the id of the `.remote()` call that the task with this context is serving."""
 
     @abc.abstractmethod

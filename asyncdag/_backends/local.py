@@ -23,7 +23,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
-from .._interfaces import ActorConfig, ActorRef, Backend, Gone, ListedActor, ListedPool, RemoteCall
+from .._interfaces import ActorConfig, ActorRef, Backend, Gone, ListedActor, ListedPool, ReferenceId, RemoteCall
 from .._parts import parts
 from .._plan.foreign import ForeignGraphs
 from .._plan.placeholders import Placeholder
@@ -52,7 +52,7 @@ _OPTIONS = frozenset(
     resources runtime_env scheduling_strategy""".split()  # noqa: SIM905
 )
 
-_SERVED: contextvars.ContextVar[str] = contextvars.ContextVar("asyncdag.served")
+_SERVED: contextvars.ContextVar[ReferenceId] = contextvars.ContextVar("asyncdag.served")
 """The id of the `.remote()` call that a task is serving."""
 
 
@@ -180,7 +180,7 @@ class _Actor:
         self._max_restarts, self.restarts = restarts, 0
         self.notes: dict[str, str] = {}
         self.address: Address | None = None
-        self.submitted: dict[concurrent.futures.Future[Payload], str] = {}
+        self.submitted: dict[concurrent.futures.Future[Payload], ReferenceId] = {}
         """The id of each unfinished `.remote()` call, by its future."""
         """The `.remote()` calls that have not finished."""
         self._waits: set[concurrent.futures.Future[None]] = set()
@@ -331,13 +331,13 @@ class LocalRef(ActorRef):
 
     def submit(self, call: RemoteCall) -> LocalFuture:
         future = service.spawn(self._serve(call, self._actor.backend.caller()), on=service.Background)
-        self._actor.submitted[future] = str(id(call))
+        self._actor.submitted[future] = self.id, f"{id(call):x}"
         future.add_done_callback(self._actor.submitted.pop)
         return LocalFuture(future)
 
     async def _serve(self, call: RemoteCall, caller: str) -> Payload:
         """Serve a call while holding `self`, so that a pending call keeps its actor alive, as it does on Ray."""
-        _SERVED.set(str(id(call)))
+        _SERVED.set((self.id, f"{id(call):x}"))
         try:
             return await self._actor.serve(call, caller)
         finally:
@@ -462,12 +462,12 @@ class LocalBackend(Backend):
         self._pools = list(pools)
         return True
 
-    def awaited_references(self) -> Callable[[asyncio.Future[Any]], str | None]:
+    def awaited_references(self) -> Callable[[asyncio.Future[Any]], ReferenceId | None]:
         with self.lock:
             submitted = [one for actor in self._actors.values() for one in actor.submitted.copy().items()]
         return {waiter: id for future, id in submitted for waiter in service.waiters_of(future).copy()}.get
 
-    def served_reference(self, context: contextvars.Context) -> str | None:
+    def served_reference(self, context: contextvars.Context) -> ReferenceId | None:
         return context.get(_SERVED)
 
     def is_foreign(self, value: object) -> bool:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from .._interfaces import ListedActor, ListedPool
+from .._interfaces import ListedActor, ListedPool, ReferenceId
 from .._observe.probes import HOLDING
 from .deadlocks import deadlocked
 from .outline import Snapshot
@@ -15,6 +15,7 @@ from .records import ActorRecord, CallRecord, LoopRecord
 from .reports import WITH_RANKS, ActorReport, AwaitedAttempt, CallReport, Slots, Target, Unanswered, call_id
 
 _NOT_IN_CALL = "not in this call, which it has left or has yet to begin"
+_NOT_SERVING = "unplaced", "starting", "not answering"
 
 
 def assemble(
@@ -116,7 +117,7 @@ class _Calls:
         report, attempts = call.report, self._reports[call.actor].attempts
         for key in report.waits.started:
             if key not in self._by_key and (attempt := attempts.get(key)) and attempt.targets:
-                self._by_key[key] = [self._unseen_attempt(call, key, attempt)]
+                self._by_key[key] = [self._unseen_attempt(self._names[call.actor], key, attempt)]
             call.waits_for += self._by_key.get(key, ())
         call.needs += [needed for key in report.waits.needed for needed in self._by_key.get(key, ())]
         if report.needs is not None:
@@ -128,34 +129,51 @@ class _Calls:
                     call.needs.append(found)
                 elif actor in self._actors:
                     absent = CallReport(report.key, report.method, None, _NOT_IN_CALL, node=report.node, rank=rank)
-                    call.waits_for.append(self._add_unseen(call, actor, absent))
+                    call.waits_for.append(self._add_unseen(self._names[call.actor], actor, absent))
 
     def _link_remote_calls(self) -> None:
         """Put each `.remote()` call beneath the calls that await it, and beneath the one that made it.
 
         The maker may be waiting in a way that cannot be seen, such as `ray.get`. But only an `await` proves a need.
         """
-        by_step, by_reference = defaultdict[str | None, list[_Call]](list), defaultdict[str | None, list[_Call]](list)
+        makers: dict[str | None, list[_Call]] = defaultdict(list)  # The calls of a batch share their step.
+        waiters: dict[ReferenceId | None, list[_Call]] = defaultdict(list)
         for call in self._calls:
             if call.report.step:
-                by_step[call.report.step].append(call)  # The calls of a batch share their step.
-            for reference in call.report.waits.started_references:
-                by_reference[reference].append(call)
+                makers[call.report.step].append(call)
+            for awaited in call.report.waits.started_references:
+                waiters[awaited].append(call)
         # Actors that share a process each report all of its relays, so merge those first.
-        relays = {key: relay for report in self._reports.values() for key, relay in report.relays.items()}
-        for key, ((process, step), reference) in relays.items():
-            waiters, calls = [*dict.fromkeys([*by_step[step], *by_reference[reference]])], self._by_key.get(key, [])
-            for call in calls:
-                call.caller = self._names[waiters[0].actor] if waiters else process
-            for waiter in waiters:
-                waiter.waits_for += calls
-        served = {relay.reference: self._by_key.get(key, []) for key, relay in relays.items()}
+        relays = {
+            key: (relay, one.attempts[key]) for one in self._reports.values() for key, relay in one.relays.items()
+        }
+        served: dict[ReferenceId | None, list[_Call]] = {}
+        for key, (((process, step), reference), attempt) in relays.items():
+            above = [*dict.fromkeys([*makers[step], *waiters[reference]])]
+            caller = self._names[above[0].actor] if above else process
+            if key not in self._by_key and attempt.targets:
+                self._by_key[key] = [self._unseen_attempt(caller, key, attempt)]
+            served[reference] = self._by_key.get(key, [])
+            for call in served[reference]:
+                call.caller = caller
+            for call in above:
+                call.waits_for += served[reference]
+        for reference, above in waiters.items():
+            if reference and reference not in served:
+                self._link_unserved(reference, above)
         for call in self._calls:
-            call.needs += [
-                one for reference in call.report.waits.needed_references for one in served.get(reference, ())
-            ]
+            call.needs += [one for needed in call.report.waits.needed_references for one in served.get(needed, ())]
 
-    def _unseen_attempt(self, caller: _Call, key: CallKey, attempt: AwaitedAttempt) -> _Call:
+    def _link_unserved(self, reference: ReferenceId, waiters: Sequence[_Call]) -> None:
+        """Stand in for a `.remote()` call whose actor is not running. Only Ray knows the call's method."""
+        actor, id = reference
+        if actor in self._actors and self._actors[actor].state in _NOT_SERVING:
+            report = CallReport((int(id, 16), 0), f"{self._actors[actor].class_name}.<method>.remote", None, "")
+            unseen = self._add_unseen(self._names[waiters[0].actor], actor, report)
+            for call in waiters:
+                call.waits_for.append(unseen)
+
+    def _unseen_attempt(self, caller: str, key: CallKey, attempt: AwaitedAttempt) -> _Call:
         """Stand in for an attempt that only its caller has reported, on the actor that is likeliest to hold it up."""
 
         def is_healthy(target: Target) -> bool:
@@ -167,14 +185,14 @@ class _Calls:
         state = sent if attempt.is_sent else "waiting to be sent"
         return self._add_unseen(caller, target.actor, CallReport(key, target.method, target.group, state))
 
-    def _add_unseen(self, caller: _Call, actor: str, report: CallReport) -> _Call:
+    def _add_unseen(self, caller: str, actor: str, report: CallReport) -> _Call:
         """Add a call that its own actor has not reported. If that actor is not running, that is the call's state."""
         if (record := self._actors.get(actor)) is None:
             report = report._replace(state="waiting for an actor that has died")
-        elif record.state in ("unplaced", "starting", "not answering"):
+        elif record.state in _NOT_SERVING:
             reason = f": {record.reason}" if record.reason else ""
             report = report._replace(state=f"waiting for its actor, which is {record.state}{reason}")
-        self._calls.append(call := _Call(actor, report, self._names[caller.actor]))
+        self._calls.append(call := _Call(actor, report, caller))
         return call
 
     def _behind(self, call: _Call) -> _Call | None:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
+from .._interfaces import ReferenceId
 from .._runtime.histograms import NodeCounters
 from .ports import CallKey
 from .records import Frame
@@ -32,8 +33,8 @@ class Waits(NamedTuple):
     """The attempts that the call's task, or any task that the call has started, is waiting for."""
     needed: Sequence[CallKey] = ()
     """Those attempts without which the call cannot end."""
-    started_references: Sequence[str] = ()
-    needed_references: Sequence[str] = ()
+    started_references: Sequence[ReferenceId] = ()
+    needed_references: Sequence[ReferenceId] = ()
     """The same two for `.remote()` calls, by the ids that the backend gives those."""
 
 
@@ -80,7 +81,7 @@ class Relay(NamedTuple):
     """A `.remote()` call, as the actor that is serving it knows it."""
 
     caller: RemoteCaller
-    reference: str | None
+    reference: ReferenceId | None
     """The id by which `Waits` names the call."""
 
 
@@ -114,7 +115,7 @@ class ActorReport(NamedTuple):
     blocked: Container[str | None]
     """The groups whose loops are blocked, as opposed to running a task that is about to await."""
     attempts: Mapping[CallKey, AwaitedAttempt]
-    """The attempts that the actor's calls are waiting for."""
+    """The attempts that the actor's calls are waiting for, or that relay `.remote()` calls."""
     relays: Mapping[CallKey, Relay]
 
 

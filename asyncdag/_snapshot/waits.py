@@ -19,7 +19,7 @@ from .._engine.deployments.deployment import Deployment
 from .._engine.deployments.installer import Route
 from .._engine.dynamic.scheduler import Scheduler
 from .._engine.dynamic.subgraph import Subgraph
-from .._interfaces import Backend
+from .._interfaces import Backend, ReferenceId
 from .._parts import parts
 from .._plan.plan import Plan
 from .._runtime.context import Activity
@@ -42,7 +42,7 @@ class WaitFinder:
 
     def __init__(self) -> None:
         self.awaited: dict[CallKey, AwaitedAttempt] = {}
-        """The attempts that `waits_of` has returned so far."""
+        """The attempts that `waits_of` has returned so far, and the relays."""
         self.relays: dict[CallKey, Relay] = {}
         """The attempts that relay `.remote()` calls."""
         self._attempts: dict[CallKey, AwaitedAttempt] = {}
@@ -77,6 +77,7 @@ class WaitFinder:
                 for _, context in getattr(future, "_callbacks", None) or ():
                     if caller := context.get(REMOTE_CALLER):
                         self.relays[key] = Relay(caller, parts[Backend].served_reference(context))
+                        self.awaited[key] = self._attempts[key]
 
     def __contains__(self, future: Any) -> bool:
         """Return whether a future stands for the outcome of a call."""
@@ -91,7 +92,7 @@ class WaitFinder:
         self.awaited.update((key, self._attempts[key]) for key in started if key in self._attempts)
         return Waits(started, needed, self._references_behind(awaited), self._references_behind(stuck_on))
 
-    def _references_behind(self, futures: Sequence[AnyFuture | None]) -> list[str]:
+    def _references_behind(self, futures: Sequence[AnyFuture | None]) -> list[ReferenceId]:
         return [reference for future in futures if future and (reference := self._reference_behind(future))]
 
     def _keys_behind(self, futures: Sequence[AnyFuture | None]) -> list[CallKey]:

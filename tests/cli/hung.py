@@ -26,6 +26,9 @@ class Front(asyncdag.Actor):
     async def through_ray(self, back):
         return await back.wait_for_ray.remote()
 
+    async def call_unplaced(self, needy):
+        await needy.work.remote()
+
     async def call_blocked(self, middle):
         return await middle.block()
 
@@ -92,7 +95,8 @@ class Trainer(asyncdag.Actor):
 
 
 class Needy(asyncdag.Actor, num_cpus=0, resources={"TPU": 1}):
-    pass
+    async def work(self):
+        pass
 
 
 async def until(holds):
@@ -115,13 +119,14 @@ async def main(near, far):
     meeting = await asyncdag.compile(lambda: back.meet.bind())
     hangs = [front.handle(middle, back, SECRET) for _ in range(CROWD)]
     hangs += [front.through_ray(back), middle.block(), players[0].serve(*players[::-1]), trainer.step()]
-    hangs += [meeting.execute(), ray_player.serve(back, ray_player)]
+    hangs += [meeting.execute(), ray_player.serve(back, ray_player), front.call_unplaced(needy)]
     tasks = [*map(asyncio.ensure_future, [*hangs, keep_busy(front)])]
     async with front.numbers():
         await until(lambda calls: ("Middle.block", "holding its loop") in calls)
         tasks.append(asyncio.ensure_future(front.call_blocked(middle)))
         last = {
             ("Back.wait_for_ray", "running"),
+            ("Front.call_unplaced", "running"),
             ("Middle.block", "waiting for its loop to read it"),
             ("Player.serve", "waiting for a slot"),
             ("RayPlayer.serve", "waiting for a slot"),

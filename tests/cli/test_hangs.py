@@ -77,6 +77,7 @@ def test_a_cycle_of_remote_calls_is_the_only_other_deadlock(calls):
 
 def test_an_actor_that_asks_for_what_no_node_has_is_named(calls):
     assert "Needy is unplaced: it asks for 1 TPU, and no node has 1 TPU.\n" in calls
+    assert tree(calls, "Front.call_unplaced")[-1].startswith("waiting for its actor, which is unplaced: it asks for")
 
 
 def test_a_rank_that_does_not_join_the_others_is_named(calls):

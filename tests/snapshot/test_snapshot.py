@@ -338,6 +338,31 @@ async def test_an_actor_that_hangs_as_it_starts_is_shown_there_and_so_are_the_ca
         await snapshot_with("Slow.hang", "in forever")
 
 
+async def test_a_remote_call_that_its_actor_has_not_begun_leads_to_the_reason():
+    class Slow(Peer):
+        def __init__(self):
+            GATE.acquire()
+
+        def block(self):
+            GATE.acquire()
+
+    async def ask(peer):
+        await peer.nothing.remote()
+
+    front, slow = Peer.remote(), Slow.remote()
+    asking = start(front.run(ask, slow))
+    await snapshot_with("└─ Slow.", "waiting for its actor, which is starting")
+    GATE.release()
+    await asking
+    blocking = start(slow.block())
+    await snapshot_with("in block")
+    asking = start(front.run(ask, slow))
+    snapshot = await snapshot_with("└─ Slow.nothing", "└─ Slow.block")
+    GATE.release()
+    await asyncio.gather(asking, blocking)
+    assert [call.method for call in chain(snapshot, "Peer.run")] == ["Peer.run", "Slow.nothing", "Slow.block"]
+
+
 async def test_an_execution_that_waits_at_a_barrier_in_its_function_is_shown():
     async def function():
         await (await asyncdag.current_state().create("counter", Counter)).meet(2)

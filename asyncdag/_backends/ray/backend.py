@@ -19,7 +19,7 @@ from ray.exceptions import AsyncioActorExit, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..._errors import Error
-from ..._interfaces import ActorConfig, Backend, ConfigureMesh, Gone, ListedActor, ListedPool
+from ..._interfaces import ActorConfig, Backend, ConfigureMesh, Gone, ListedActor, ListedPool, ReferenceId
 from ..._parts import parts
 from ..._plan.placeholders import Placeholder
 from ..._transport import service
@@ -191,10 +191,10 @@ class RayBackend(Backend):
         self._has_advertised = True
         return not self.connected() or await self._cluster.store_pools(pools)
 
-    def awaited_references(self) -> Callable[[asyncio.Future[Any]], str | None]:
+    def awaited_references(self) -> Callable[[asyncio.Future[Any]], ReferenceId | None]:
         return private.awaited_task
 
-    def served_reference(self, context: contextvars.Context) -> str | None:
+    def served_reference(self, context: contextvars.Context) -> ReferenceId | None:
         return private.served_task(context)
 
     def socket_folder(self) -> str:

@@ -249,21 +249,25 @@ def waits_for_arguments(record: gcs_pb2.ActorTableData) -> bool:
     return bool(record.state == gcs_pb2.ActorTableData.DEPENDENCIES_UNREADY)
 
 
-def awaited_task(future: asyncio.Future[Any]) -> str | None:
-    """If `await reference` has made this future, return the id of the Ray task that is to give the value."""
+def awaited_task(future: asyncio.Future[Any]) -> tuple[str, str] | None:
+    """If `await reference` has made this future, return the ids of the actor and the task that give the value."""
     # Ray gives `asyncio.wrap_future` a future that has the reference, and a callback's closure holds that future.
     for callback, _ in getattr(future, "_callbacks", None) or ():
         if getattr(callback, "__module__", None) == "asyncio.futures" and inspect.isfunction(callback):
             for cell in callback.__closure__ or ():
                 if isinstance(reference := getattr(cell.cell_contents, "object_ref", None), ray.ObjectRef):
-                    return str(reference.task_id().hex())
+                    return _ids(reference.task_id())
     return None
 
 
-def served_task(context: contextvars.Context) -> str | None:
-    """Return the id of the Ray task that an actor's asyncio task with this context is running."""
+def served_task(context: contextvars.Context) -> tuple[str, str] | None:
+    """Return the ids of the actor and the Ray task that an asyncio task with this context is running."""
     task = context.get(ray._raylet.async_task_id)
-    return None if task is None else str(task.hex())
+    return None if task is None else _ids(task)
+
+
+def _ids(task: ray.TaskID) -> tuple[str, str]:
+    return task.actor_id().hex(), task.hex()
 
 
 def group_loop(group: str) -> asyncio.AbstractEventLoop:
