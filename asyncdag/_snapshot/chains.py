@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from .._errors import Error
-from .._interfaces import Backend
+from .._interfaces import Backend, Cluster
 from .._observe.diagrams import group_name
-from .._observe.probes import CallSnapshot
+from .._observe.probes import HOLDING, CallSnapshot
 from .._observe.reports import PendingNode, pending_node
 from .._parts import parts
 from .._plan.plan import Plan
+from .assembly import assemble
 from .outline import Snapshot, beneath
 from .records import CallRecord
-from .reports import call_id
-from .survey import snapshot
+from .reporter import report
+from .reports import ActorReport, Unanswered, call_id
+from .survey import ANSWER_SECONDS, ask_each
 
 _MAX_DEPTH = 100
 """Where a chain is cut, as printing and comparing the nested records recurses."""
@@ -26,8 +28,30 @@ def _id_of(node: CallSnapshot) -> str:
     return call_id((node.deployment, node.attempt_id), node.node, node.rank)
 
 
+async def _snapshot_from(cluster: Cluster, actors: Collection[str]) -> Snapshot:
+    """Ask these actors, then those that they wait for, and so on. An unrelated actor then cannot cause a delay."""
+    listed = await cluster.list_actors()
+    unasked = {actor.id: actor for actor in listed}
+    answers: dict[str, ActorReport | Unanswered] = {}
+    while asked := [unasked.pop(id) for id in set(actors) if id in unasked]:
+        answers |= (new := await ask_each(cluster, asked, report, ANSWER_SECONDS))
+        actors = [id for one in new.values() if isinstance(one, ActorReport) for id in _awaited_actors(one, unasked)]
+    return assemble(listed, answers)
+
+
+def _awaited_actors(report: ActorReport, everyone: Collection[str]) -> Collection[str]:
+    """Return the ids of the actors that an actor's calls may be waiting for."""
+    found, own = set(report.followers), {call.key for call in report.calls}
+    for call in report.calls:
+        # Neither a `ray.get` nor a call to a remote object tells which actor it is waiting for.
+        if call.state == HOLDING or any(key not in report.attempts and key not in own for key in call.waits.started):
+            return everyone
+        found.update(actor for actor, _ in call.waits.started_references)
+    return found | {target.actor for attempt in report.attempts.values() for target in attempt.targets}
+
+
 class Chains:
-    """A snapshot of the cluster, taken just after a graph's unfinished nodes were found."""
+    """A snapshot of a graph's actors and of those that they wait for, taken just after its nodes were found."""
 
     def __init__(self, taken: Snapshot, nodes: Sequence[CallSnapshot]) -> None:
         self._calls = {call.id: call for call in taken.calls}
@@ -37,10 +61,11 @@ class Chains:
         """The calls whose chains have been given. Many calls can wait for one, so its chain is given only once."""
 
     @classmethod
-    async def beneath(cls, nodes: Sequence[CallSnapshot]) -> Chains:
+    async def beneath(cls, nodes: Sequence[CallSnapshot], actors: Collection[str]) -> Chains:
+        """`actors` are the ids of the actors on which the nodes are."""
         with contextlib.suppress(Error):  # Ray's GCS is unreachable. The nodes themselves are still worth showing.
             if nodes and (backend := parts.get(Backend)) and backend.connected():
-                return cls(await snapshot(), nodes)
+                return cls(await _snapshot_from(backend, actors), nodes)
         return cls(Snapshot((), ()), nodes)
 
     def pending_node(self, plan: Plan, node: CallSnapshot) -> PendingNode:

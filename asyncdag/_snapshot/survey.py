@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import anyio
@@ -95,7 +95,15 @@ async def survey(
     cluster: Cluster, question: Callable[[ActorProcess], T], seconds: float
 ) -> tuple[list[ListedActor], dict[str, T | Unanswered]]:
     """List the actors, and ask each that listens. Return the list, and the answers by actor id."""
-    listed, connections = await cluster.list_actors(), anyio.Semaphore(_MAX_CONNECTIONS)
+    listed = await cluster.list_actors()
+    return listed, await ask_each(cluster, listed, question, seconds)
+
+
+async def ask_each(
+    cluster: Cluster, listed: Iterable[ListedActor], question: Callable[[ActorProcess], T], seconds: float
+) -> dict[str, T | Unanswered]:
+    """Ask those of these actors that listen, all at once. Return the answers by actor id."""
+    connections = anyio.Semaphore(_MAX_CONNECTIONS)
     answers: dict[str, T | Unanswered] = {}
 
     async def ask_one(actor: str, address: Address) -> None:
@@ -110,4 +118,4 @@ async def survey(
         for actor in listed:
             if actor.address is not None:
                 tasks.start_soon(ask_one, actor.id, actor.address)
-    return listed, answers
+    return answers

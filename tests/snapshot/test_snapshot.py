@@ -278,6 +278,19 @@ async def test_pending_gives_the_chain_beneath_a_call_once_however_many_wait_for
     assert [(holder.function, len(holder.waits_for)) for holder in holders] == [("directly", 1), ("directly", 0)]
 
 
+async def test_pending_does_not_ask_an_actor_that_its_nodes_do_not_wait_for(monkeypatch):
+    a, b, unrelated, asked = Peer.remote(), Peer.remote(), Worker.remote(), set()
+    await unrelated.echo()
+    async with asyncdag.compile(lambda: a.run.bind(call_remotely, b, forever)) as graph, hanging(graph.execute()):
+        while "holding" in str(await snapshot_with("in forever", "in call_remotely")):
+            pass
+        make = reporter._Reporter
+        monkeypatch.setattr(reporter, "_Reporter", lambda process: asked.add(process.spec.name) or make(process))
+        assert "in forever" in str(await graph.pending())
+    asyncdag.kill(b)
+    assert asked == {"Peer"}
+
+
 async def test_pending_marks_a_deadlock():
     a, b = Peer.options(max_concurrency=1).remote(), Peer.remote()
     async with asyncdag.compile(lambda: a.run.bind(call, b, directly, a)) as graph, hanging(graph.execute()):

@@ -64,6 +64,10 @@ class _Survey(Generic[T]):
         ranks = {rank_name(mesh, n): some for mesh, each in self.ranks.items() for n, some in enumerate(each)}
         return self.found | ranks
 
+    def actors_with_findings(self) -> list[str]:
+        """Return the ids of the actors in which the probe has found anything."""
+        return [id for id, (name, _) in self._actors.items() if self.found[name] or any(self.ranks.get(name, ()))]
+
     async def run(self) -> list[T]:
         """Query all the actors, and return their findings as one list."""
         for label, target in self._executor.named(self._targets):
@@ -141,7 +145,9 @@ async def pending(executor: Executor, targets: Targets) -> Pending:
     states.update({number: ("waiting for a pool to have a replica", []) for number in stalled if number})
     reasons = executor.admission.reasons.copy().items()
     states.update({number: (f"waiting for {why}", []) for number, why in reasons if not in_flight.get(number)})
-    chains = await Chains.beneath([one for _, seen in states.values() for _, one in seen])
+    chains = await Chains.beneath(
+        [one for _, seen in states.values() for _, one in seen], survey.actors_with_findings()
+    )
     executions = [
         PendingExecution(f"{service.PROCESS}-{number}", state, tuple([chains.pending_node(*one) for one in seen]))
         for number, (state, seen) in sorted(states.items())
