@@ -64,9 +64,9 @@ class PoolChaos:
             self.violations.append(f"{most} replicas were alive at once, and the maximum is {self.maximum}")
 
     async def _go_to_zero(self):
-        await probes.eventually(lambda: not (len(self.replicas) or self._ledger.living()), HANG_SECONDS)
         for method in STICKY_METHODS:
             await self._broadcast(method)
+        await probes.eventually(lambda: not (len(self.replicas) or self._ledger.living()), HANG_SECONDS)
         async with self._episode(is_harmful=False):
             self.figures["starts from zero"] += 1
 
