@@ -30,6 +30,7 @@ These modules do no I/O, and give the same result for the same history:
 These connect them to the engine and the store:
 
     launcher           runs steps, each as an ordinary execution
+    parent             gives ids to the work that a step starts, and keeps its nested runs
     journal            numbers one run's new events, and stores them
     resident           one run in memory: its place among `max_in_flight`, its timer and its ending
     scheduler          one graph's residents, its lease and its poll

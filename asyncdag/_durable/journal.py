@@ -40,7 +40,7 @@ class Journal:
         self.length = len(history)
         self.unstored = 0
         """How many events for the function are on their way to the disk."""
-        self._committer = committer
+        self.committer = committer
         self._lease = lease
         self._on_stored: Callable[[Event], None] | None = on_stored
         """It is `None` once the journal has been closed."""
@@ -58,7 +58,7 @@ class Journal:
         """Return whether the lease is still held. This asks the store only if the process has been held up."""
         if not self._lease.is_certain:
             try:
-                await self._committer.confirm(self._lease)
+                await self.committer.confirm(self._lease)
             except Error:
                 return False
         return True
@@ -71,10 +71,10 @@ class Journal:
         *,
         item: bytes | None = None,
         message: Message | None = None,
-    ) -> None:
+    ) -> asyncio.Future[None] | None:
         """Write an event for the function, and with it an `item` of the run's stream, or the taking of a `message`."""
         if self._on_stored is None:
-            return
+            return None
         if step is not None:
             self._begun.pop(step, None)
         if message is None:
@@ -85,7 +85,13 @@ class Journal:
         self._items += len(items)
         self.unstored += 1
         save = Save(self.key, (event,), self._change(State(RUNNING, 0)), items, message and message.number)
-        self._committer.write(tables.save, save, self._lease).add_done_callback(functools.partial(self._stored, event))
+        write = self.committer.write(tables.save, save, self._lease)
+        write.add_done_callback(functools.partial(self._stored, event))
+        return write
+
+    def forget_nested(self, step: Step) -> None:
+        """Forget any runs that a step has started while it was in flight in an earlier process."""
+        self.committer.write(tables.forget_nested, (self.key, step.number), self._lease)
 
     def receive(self, messages: Sequence[Message]) -> None:
         """Move messages to the history, leaving out any that have been moved since they were read."""
@@ -146,4 +152,4 @@ class Journal:
     def _write(self, events: list[Event], state: State) -> asyncio.Future[None] | None:
         if (change := self._change(state)) is None and not events:
             return None
-        return self._committer.write(tables.save, Save(self.key, events, change), self._lease)
+        return self.committer.write(tables.save, Save(self.key, events, change), self._lease)

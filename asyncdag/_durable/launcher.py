@@ -7,10 +7,9 @@ in the graph's statistics and traces.
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import logging
 from collections.abc import AsyncGenerator, Callable
-from typing import Any, NoReturn, Self, cast
+from typing import Any, Self, cast
 
 from .._engine.admission import Admission
 from .._engine.dynamic.binder import Binder
@@ -20,57 +19,24 @@ from .._engine.dynamic.scheduler import Scheduler
 from .._engine.recorder import RECORDER
 from .._engine.replicas import Pins
 from .._engine.stream import Stream
-from .._errors import CompileError, Error, GraphClosedError
+from .._errors import Error, GraphClosedError
 from .._plan import keys
 from .._plan.placeholders import select
 from .._plan.shapes import BINDER, MethodUse
 from .._runtime.context import OPEN_SCOPE
-from .._runtime.steps import Parent
 from .._store import values
 from .._transport import service
-from .._wire.contexts import Ancestry, ScopeName
+from .._wire.contexts import ScopeName
 from .._wire.values import decode_with_gaps
 from .history import ERROR, PART, RESULT, RETURN, TICK, YIELD
 from .journal import Journal
+from .parent import StepParent
 from .steps import Ref, Step, Steps, Work, describe
 
 _READ_AHEAD = 256
 """How many items a stream may give beyond those that the function has taken."""
 
 logger = logging.getLogger("asyncdag")
-
-
-class StepParent(Parent):
-    """What the engine finds in `BINDER` while a step runs: the source of the ids for the step's work.
-
-    Unlike a node's, these ids leave out the target, since the actors of another process have other names.
-    """
-
-    __slots__ = ("admission", "is_abandoned")
-
-    def __init__(self, identity: str, admission: Admission) -> None:
-        super().__init__(Ancestry(identity))
-        self.admission = admission
-        """Where the step's run has its place."""
-        self.is_abandoned = False
-        """Whether the step is being cancelled only because its run leaves this process."""
-
-    def name_child(self, target: str) -> str:
-        return super().name_child("")
-
-    def as_parent(self) -> Self:
-        return self
-
-    def owns(self, scope: object) -> bool:
-        return False
-
-    def is_within(self, admission: object) -> bool:
-        return admission is self.admission
-
-    def bind(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise CompileError("A function that is given to asyncdag.record cannot bind nodes. Call the method instead.")
-
-    set_key = adopt = bind
 
 
 class StoredStream:
@@ -96,12 +62,19 @@ class Launcher:
     """The steps of one run that are in flight."""
 
     def __init__(
-        self, executor: DynamicExecutor, admission: Admission, journal: Journal, block: Callable[[str], None]
+        self,
+        executor: DynamicExecutor,
+        admission: Admission,
+        journal: Journal,
+        block: Callable[[str], None],
+        on_wait: Callable[[], None],
     ) -> None:
+        """`on_wait` is called when a step begins to wait for something that a drain does not wait for."""
         self._executor = executor
         self._admission = admission
         self._journal = journal
         self._block: Callable[[str], None] | None = block
+        self._on_wait: Callable[[], None] | None = on_wait
         self._launched: dict[Step, tuple[asyncio.Task[None], StepParent]] = {}
         self._paused: dict[Step, asyncio.Future[None]] = {}
         """The streams that are waiting for the function to catch up."""
@@ -109,7 +82,7 @@ class Launcher:
 
     @property
     def is_busy(self) -> bool:
-        return len(self._launched) > len(self._paused)
+        return any(not (parent.awaited_runs or step in self._paused) for step, (_, parent) in self._launched.items())
 
     def update(self, steps: Steps, draining: bool) -> None:
         """Launch the steps that have become ready, unless the graph is `draining`, and stop the cancelled ones."""
@@ -117,12 +90,17 @@ class Launcher:
         for step in dict.fromkeys(changed):
             if (work := step.work) is None:
                 if step in self._launched:
-                    self._launched.pop(step)[0].cancel()
+                    task, parent = self._launched.pop(step)
+                    task.cancel()
+                    parent.settle()
+                elif step.is_call and step.error is not None:
+                    self._journal.forget_nested(step)
             elif work.callee is None:
                 self._journal.append(YIELD, step, item=cast(bytes, work.arguments))
             elif step.parts:
                 cut = Error(f"The stream of {describe(step)} was cut, as the process that read it ended.")
                 self._journal.append(ERROR, step, values.dump((cut, ""), step.name))
+                self._journal.forget_nested(step)
             elif not (step.missing or draining):
                 self._launch(step, work)
         for step, resumed in self._paused.items():
@@ -138,20 +116,23 @@ class Launcher:
             task, parent = self._launched.popitem()[1]
             parent.is_abandoned = abandoned
             task.cancel()
+            if not abandoned:
+                parent.settle()
         self.release_replicas()
-        self._block = None  # Break the reference cycle.
+        self._block = self._on_wait = None  # Break the reference cycles.
 
     def _launch(self, step: Step, work: Work) -> None:
-        # The name and the digest are included so that changed code can never reuse an id for other work.
-        name = f"{self._journal.key}/{step.number}/{step.name}/{step.digest}"
-        parent = StepParent(hashlib.sha256(name.encode()).hexdigest()[:32], self._admission)
+        assert self._on_wait is not None
+        parent = StepParent(self._journal.key, step, self._journal.committer, self._admission, self._on_wait)
         work.context.run(_enter, parent)
-        task = asyncio.get_running_loop().create_task(self._run(step, work), name=step.name, context=work.context)
+        task = asyncio.get_running_loop().create_task(
+            self._run(step, work, parent), name=step.name, context=work.context
+        )
         if not task.done():  # An eager task may have ended already.
             self._launched[step] = task, parent
             self._journal.note_begun(step)
 
-    async def _run(self, step: Step, work: Work) -> None:
+    async def _run(self, step: Step, work: Work, parent: StepParent) -> None:
         """Run a step, and store its outcome."""
         try:
             if not await self._journal.confirm_lease():
@@ -177,8 +158,11 @@ class Launcher:
             kind, value = ERROR, values.dump_exception(error, step.name)
         finally:
             self._launched.pop(step, None)
-        if not self._executor.closed:  # Otherwise the outcome may only be that the graph was closed.
-            self._journal.append(kind, step, value)
+            parent.end()
+        if self._executor.closed:  # The outcome may only be that the graph was closed.
+            return
+        if (write := self._journal.append(kind, step, value)) is not None and step.is_call:
+            write.add_done_callback(lambda _: write.exception() or parent.settle())
 
     async def _perform(self, step: Step, work: Work, args: Any, kwargs: Any) -> tuple[str, bytes | None]:
         """Return the kind and the value of the event that ends a step."""

@@ -8,6 +8,7 @@ import contextvars
 import heapq
 import itertools
 import logging
+import math
 import sys
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable
@@ -142,9 +143,12 @@ class RunLoop(asyncio.AbstractEventLoop):
         return asyncio.Handle(callback, args, self, context)
 
     def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
-        return self.call_at(self.clock + delay, callback, *args, context=context)
+        return self.call_at(self.clock + float(delay), callback, *args, context=context)
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
+        # The time is stored, so it must be a plain float. A NumPy float32 would also round it by minutes.
+        if math.isnan(when := float(when)):
+            raise ValueError("A delay or a deadline must be a number, not NaN.")
         timer = asyncio.TimerHandle(when, callback, args, self, context)
         if when <= self.clock:
             self._ready.append(timer)

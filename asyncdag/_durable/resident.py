@@ -17,6 +17,7 @@ from .._engine.recorder import not_replayable
 from .._errors import Error
 from .._store.committer import Committer
 from .._store.leases import Lease
+from .._store.values import Unreadable
 from .._transport import service
 from . import tables
 from .history import MAX_EVENTS, TICK, YIELD, Event, Message
@@ -65,13 +66,15 @@ class Resident:
         self.journal = Journal(home.committer, lease, run.key, run.history, run.state, self._on_stored)
         self._home = home
         self._replay = Replay(home.function, lambda: service.post(home.loop, self._on_intrusion))
-        self._launcher = Launcher(home.executor, home.admission, self.journal, self._block)
+        self._launcher = Launcher(home.executor, home.admission, self.journal, self._block, self._report_soon)
         self._stored = deque(run.history)
         """The events that are on disk, and that the function has yet to see."""
         self._has_place = has_place
         self._is_queued = False
         """Whether a call of `_advance` is on its way, either at once or when there is a place."""
         self._is_gone = False
+        self._resumed: float | None = time.time()
+        """When the run came into memory, until the function has caught up with that time."""
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
         self.journal.receive(run.messages)
         if not run.messages and (len(run.history) == 1 or run.state.status == tables.WAITING):
@@ -153,6 +156,8 @@ class Resident:
         if journal.length > MAX_EVENTS:
             self._fail(Error(f"The run's history has passed {MAX_EVENTS:,} events. Split the work over several runs."))
             return
+        if self._catch_up():
+            return
         self._launcher.update(replay.steps, home.admission.draining)
         if journal.unstored:
             return
@@ -168,6 +173,23 @@ class Resident:
         self._launcher.release_replicas()
         self._give_up_place()
         home.note_waiting(self, True)
+
+    def _catch_up(self) -> bool:
+        """Return whether the function has yet to see what happened while no process had the run.
+
+        No step is launched until it has, since a cancellation or a timeout may have made the step unwanted.
+        """
+        if self._resumed is not None and not self.journal.unstored:
+            deadline = self._replay.loop.deadline()
+            if deadline is not None and deadline <= self._resumed:
+                self.journal.append(TICK)
+            else:
+                self._resumed = None
+        return self._resumed is not None
+
+    def _report_soon(self) -> None:
+        if self._home.admission.draining:
+            service.post(self._home.loop, self._report_if_quiet)
 
     def _report_if_quiet(self) -> None:
         if self._home.admission.draining and self.is_quiet:
@@ -217,7 +239,8 @@ class Resident:
 
 
 def blocked(graph: str, id: str, flaw: str | None) -> Error:
-    return Error(
+    """Return the error of a blocked run. If a step of another run raises it, that run is blocked too."""
+    return Unreadable(
         f"The run {id!r} of {graph} is blocked, as the code no longer fits its history. {flaw} Nothing has been lost: "
         "compile the old code again, and give changed code a new version=. Or cancel the run."
     )

@@ -108,6 +108,7 @@ class Scheduler:
         has_place: bool,
         key: str | None = None,
         again: bool = False,
+        parent: tuple[str, int] | None = None,
     ) -> None:
         """Store a run, unless it exists, and begin it here if there is a place. Cancelling this stops neither.
 
@@ -129,6 +130,7 @@ class Scheduler:
                 keep,
                 lease.id if has_place else None,
                 again,
+                parent,
             )
             write = self.committer.write(tables.start, start, lease)
             write.add_done_callback(functools.partial(self._on_started, lease, has_place))

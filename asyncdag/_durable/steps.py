@@ -44,6 +44,8 @@ class Step:
     """It is `None` once the step is no longer open."""
     parts: list[bytes] | None
     """The items that a stream has given, or `None` if the step is no stream."""
+    is_call: bool
+    """Whether the step calls a function in this process, which may start nested runs."""
     value: bytes | None = None
     error: bytes | None = None
     sources: list[Step] = field(default_factory=list)
@@ -89,7 +91,8 @@ class Steps:
         """If a stored value has failed to load: the error's text."""
 
     def add(self, name: str, digest: str, work: Work, streams: bool) -> Step:
-        step = Step(len(self.signatures), name, digest, work, [] if streams else None)
+        is_call = not (work.callee is None or isinstance(work.callee, MethodUse))
+        step = Step(len(self.signatures), name, digest, work, [] if streams else None, is_call)
         self.signatures.append((name, digest))
         self.open[step.number] = step
         self.changed.append(step)

@@ -87,6 +87,8 @@ class Start(NamedTuple):
     lease: str | None
     """The lease under which the run begins at once, if its process has a place for it."""
     replaces_failure: bool
+    parent: tuple[str, int] | None
+    """For a nested run: the key of the run that waits for it, and the number of that run's step."""
 
 
 def start(database: Database, starts: list[Start]) -> list[Claimed | str | None]:
@@ -96,9 +98,12 @@ def start(database: Database, starts: list[Start]) -> list[Claimed | str | None]
     )
     now = time.time()
     added = database.execute_rows(
-        "INSERT INTO asyncdag_runs (key, graph, id, version, digest, status, lease, wake, keep, started) {rows} "
-        "ON CONFLICT DO NOTHING RETURNING key",
-        [(s.key, *s.name, s.version, s.digest, RUNNING, s.lease, 0.0, s.keep, now) for s in starts],
+        "INSERT INTO asyncdag_runs (key, graph, id, version, digest, status, lease, wake, keep, started, parent, "
+        "parent_step) {rows} ON CONFLICT DO NOTHING RETURNING key",
+        [
+            (s.key, *s.name, s.version, s.digest, RUNNING, s.lease, 0.0, s.keep, now, *(s.parent or (None, None)))
+            for s in starts
+        ],
     )
     keys = {key for (key,) in added}
     results: list[Claimed | str | None] = []
@@ -145,7 +150,10 @@ def save(database: Database, saves: list[Save]) -> list[None]:
         "DELETE FROM asyncdag_messages WHERE (run, number) IN (SELECT column1, column2 FROM ({rows}) AS taken)",
         [(each.key, each.received) for each in saves if each.received],
     )
-    _delete_histories(database, [(key,) for key, state in states.items() if state.status in ENDED])
+    ended = [(key,) for key, state in states.items() if state.status in ENDED]
+    _delete_histories(database, ended)
+    if nested := database.execute_rows("SELECT graph, id FROM asyncdag_runs WHERE parent IN ({rows})", ended):
+        forget(database, [Name(*row) for row in nested])
     return [None] * len(saves)
 
 
@@ -331,9 +339,25 @@ def forget(database: Database, names: list[Name]) -> list[None]:
     """Delete runs whose outcomes nobody will ask for. One that has not ended is cancelled, and expires as it ends."""
     deleted = _delete(database, _IS_NAMED + " AND " + _HAS_ENDED, names)
     for name in set(names) - deleted:
-        database.execute("UPDATE asyncdag_runs SET keep = 0, expires = ended WHERE graph = ? AND id = ?", *name)
-        send(database, [(name, None, None)])
+        # A run is forgotten only once, as a second cancellation would interrupt its clean-up.
+        if database.execute(
+            "UPDATE asyncdag_runs SET keep = 0, expires = ended WHERE graph = ? AND id = ? "
+            "AND coalesce(keep, 1) <> 0 RETURNING 1",
+            *name,
+        ):
+            send(database, [(name, None, None)])
     return [None] * len(names)
+
+
+def forget_nested(database: Database, steps: list[tuple[str, int]]) -> list[None]:
+    """Forget the runs that some steps have started. Each step is given by its run's key and its number."""
+    nested = database.execute_rows(
+        "SELECT graph, id FROM asyncdag_runs "
+        "WHERE (parent, parent_step) IN (SELECT column1, CAST(column2 AS INTEGER) FROM ({rows}) AS steps)",
+        steps,
+    )
+    forget(database, [Name(*row) for row in nested])
+    return [None] * len(steps)
 
 
 def _delete(database: Database, condition: str, rows: Sequence[tuple[str, ...]]) -> set[Name]:

@@ -20,12 +20,14 @@ from .._wire import arrays, tensors
 from .values import belongs_to_a_process
 
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType)
+_LONGEST = 256
+"""The encoding of an object that takes more bytes than this is replaced by its hash."""
 _pack_float = struct.Struct(">d").pack
 
 
 def digest(value: object) -> str:
     """Return 32 hexadecimal digits. This raises what pickling would, for an object that cannot be taken apart."""
-    return _hash(_encode(value, {})).hex()
+    return _hash(_Encoder().encode(value)).hex()
 
 
 def _hash(data: bytes | memoryview) -> bytes:
@@ -36,36 +38,61 @@ def _join(tag: bytes, parts: Iterable[bytes]) -> bytes:
     return b"%b%b." % (tag, b"".join(parts))
 
 
-def _encode(value: Any, enclosing: dict[int, int]) -> bytes:
-    """Return a tag and a value's contents, such that no encoding is the start of another.
+class _Encoder:
+    """Encodes one value. It takes each object apart only once, however many paths lead to that object."""
 
-    `enclosing` has the depth of each object that the value is inside, by `id`.
-    """
-    kind = type(value)
-    if kind is str:
-        data = value.encode(errors="surrogatepass")
-        return b"s%d:%b" % (len(data), data)
-    if kind is int:
-        return b"i%x;" % value
-    if kind is float:
-        return b"f" + _pack_float(value)
-    if value is None or kind is bool:
-        return b"n" if value is None else b"T" if value else b"F"
-    if kind is bytes or kind is bytearray or kind is pickle.PickleBuffer:
-        return b"b" + _hash(pickle.PickleBuffer(value).raw())
-    if id(value) in enclosing:
-        return b"r%d;" % enclosing[id(value)]
-    enclosing[id(value)] = len(enclosing)
-    if kind is tuple or kind is list:
-        encoded = _join(b"t" if kind is tuple else b"l", [_encode(item, enclosing) for item in value])
-    elif kind is dict:
-        encoded = _join(b"d", sorted([_encode(key, enclosing) + _encode(value[key], enclosing) for key in value]))
-    elif issubclass(kind, set | frozenset):
-        encoded = _join(b"e", sorted([_encode(item, enclosing) for item in value]))
-    else:
-        encoded = _join(b"o", [_encode(part, enclosing) for part in _parts(value)])
-    del enclosing[id(value)]
-    return encoded
+    def __init__(self) -> None:
+        self._enclosing: dict[int, int] = {}
+        """By `id`, the depth of each object that is being encoded."""
+        self._known: dict[int, tuple[bytes, object]] = {}
+        """By `id`, the encodings so far. The objects are kept too, so that their ids are not used again."""
+        self._cyclic: dict[int, tuple[bytes, object]] = {}
+        """The same for objects that lead into a cycle, whose encodings depend on the path by which they were
+        reached."""
+        self._cycles = 0
+
+    def encode(self, value: Any) -> bytes:
+        """Return a tag and a value's contents, such that no encoding is the start of another."""
+        kind = type(value)
+        if kind is str:
+            data = value.encode(errors="surrogatepass")
+            return b"s%d:%b" % (len(data), data)
+        if kind is int:
+            return b"i%x;" % value
+        if kind is float:
+            return b"f" + _pack_float(value)
+        if value is None or kind is bool:
+            return b"n" if value is None else b"T" if value else b"F"
+        if kind is bytes or kind is bytearray or kind is pickle.PickleBuffer:
+            return b"b" + _hash(pickle.PickleBuffer(value).raw())
+        if (address := id(value)) in self._known:
+            return self._known[address][0]
+        if address in self._enclosing or address in self._cyclic:
+            self._cycles += 1
+            return b"r%d;" % self._enclosing[address] if address in self._enclosing else self._cyclic[address][0]
+        encode, cycles = self.encode, self._cycles
+        self._enclosing[address] = len(self._enclosing)
+        if kind is tuple or kind is list:
+            encoded = _join(b"t" if kind is tuple else b"l", [encode(item) for item in value])
+        elif kind is dict:
+            encoded = _join(b"d", sorted([encode(key) + encode(value[key]) for key in value]))
+        elif issubclass(kind, set | frozenset):
+            encoded = _join(b"e", sorted([self._encode_member(item) for item in value]))
+        else:
+            encoded = _join(b"o", [encode(part) for part in _parts(value)])
+        del self._enclosing[address]
+        if len(encoded) > _LONGEST:
+            encoded = b"h" + _hash(encoded)
+        (self._known if cycles == self._cycles else self._cyclic)[address] = encoded, value
+        return encoded
+
+    def _encode_member(self, item: object) -> bytes:
+        """Encode an item of a set, such that the order in which the set gives its items does not matter."""
+        before = len(self._cyclic)
+        encoded = self.encode(item)
+        while len(self._cyclic) > before:
+            self._cyclic.popitem()
+        return encoded
 
 
 def _parts(value: Any) -> Iterable[object]:

@@ -26,6 +26,8 @@ CREATE TABLE asyncdag_runs (
     lease TEXT REFERENCES asyncdag_leases ON DELETE SET NULL,
     wake REAL,
     sent INTEGER NOT NULL DEFAULT 0,
+    parent TEXT,
+    parent_step INTEGER,
     keep REAL,
     started REAL NOT NULL,
     ended REAL,
@@ -37,6 +39,7 @@ CREATE TABLE asyncdag_runs (
 CREATE INDEX asyncdag_runs_lease ON asyncdag_runs (lease) WHERE lease IS NOT NULL;
 CREATE INDEX asyncdag_runs_wake ON asyncdag_runs (graph, version, wake) WHERE lease IS NULL AND wake IS NOT NULL;
 CREATE INDEX asyncdag_runs_blocked ON asyncdag_runs (graph, version) WHERE status = 'blocked';
+CREATE INDEX asyncdag_runs_parent ON asyncdag_runs (parent, parent_step) WHERE parent IS NOT NULL;
 CREATE INDEX asyncdag_runs_expires ON asyncdag_runs (expires) WHERE expires IS NOT NULL;
 
 CREATE TABLE asyncdag_events (

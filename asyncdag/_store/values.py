@@ -24,7 +24,7 @@ _LIBRARY_DATA = frozenset(["IncrementalIndex", "Scatter"])
 
 
 class Unreadable(Error):
-    """A stored value does not load with this process's code."""
+    """Something that is stored does not fit this process's code: a value does not load, or a run is blocked."""
 
 
 def belongs_to_a_process(kind: type) -> bool:

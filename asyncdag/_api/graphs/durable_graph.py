@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any, NamedTuple, cast
 
 from ..._durable import tables
-from ..._durable.launcher import StepParent
+from ..._durable.parent import StepParent
 from ..._durable.replay import Ending, dump_start
 from ..._durable.run import Run
 from ..._durable.scheduler import Scheduler
@@ -30,6 +30,7 @@ from ..._plan.templates import Constant
 from ..._plan.unawaited import check_awaits
 from ..._store.digests import digest
 from ..._store.store import Store
+from ..._store.values import Unreadable
 from .graph import Graph, P, R_co, T
 from .map_inputs import InputTracker
 
@@ -230,20 +231,29 @@ class DurableGraph(Graph[P, R_co]):
     async def _temporary_run(self, arguments: _Arguments, sheds: bool) -> AsyncIterator[Run[R_co]]:
         """Start a run, and afterwards forget it, cancelling it if it has not ended."""
         scheduler, step = self._scheduler, BINDER.get()
-        parent = step if isinstance(step, StepParent) else None
+        parent = step if isinstance(step, StepParent) and not step.has_ended else None
         # As a step of another run, this run has the same id each time, so that the step finds it again after a crash.
-        key = None if parent is None else parent.name_child("")
+        key = None if parent is None else parent.name_run(scheduler.name, arguments.digest)
         run = self.run(key or uuid.uuid4().hex)
+        forget = functools.partial(self._forget, run.id, parent)
         # A run of this graph lends its place to the run that it waits for. Otherwise recursion could deadlock.
         lends = parent is not None and parent.is_within(scheduler.admission)
         if lends:
             scheduler.admission.release()
         try:
-            await scheduler.at_home(self._start_in_turn(run.id, key, arguments, sheds and not lends, parent))
-            try:
-                yield run
-            finally:
-                self._forget(run.id, parent)
+            with contextlib.nullcontext() if parent is None else parent.awaiting_run():
+                await scheduler.at_home(self._start_in_turn(run.id, key, arguments, sheds and not lends, parent))
+                try:
+                    yield run
+                except Unreadable:  # The run is blocked, and must stay until the code fits it again.
+                    raise
+                except (asyncio.CancelledError, GeneratorExit):
+                    forget()
+                    raise
+                except BaseException:
+                    self._forget_once_given(forget, parent)
+                    raise
+                self._forget_once_given(forget, parent)
         finally:
             if lends:
                 scheduler.admission.overdraw()
@@ -255,11 +265,21 @@ class DurableGraph(Graph[P, R_co]):
         if admission.draining or not admission.try_acquire():
             admission.check_can_wait(sheds=sheds)
             await admission.acquire()
+        # A run whose parent is in the same store stays for as long as that parent needs it.
+        origin = parent.origin if parent is not None and parent.committer.label == scheduler.committer.label else None
+        keep = _UNCOLLECTED_SECONDS if origin is None else None
         try:
-            await scheduler.start(id, *arguments, _UNCOLLECTED_SECONDS, has_place=True, key=key)
+            await scheduler.start(id, *arguments, keep, has_place=True, key=key, parent=origin)
         except asyncio.CancelledError:  # The run is stored all the same.
             scheduler.committer.flush().add_done_callback(lambda _: self._forget(id, parent))
             raise
+
+    def _forget_once_given(self, forget: Callable[[], None], parent: StepParent | None) -> None:
+        """Forget a run that has ended. If a crash could still make its parent's step run again, it must stay."""
+        if parent is None:
+            forget()
+        else:
+            parent.forget_later(forget)
 
     def _forget(self, id: str, parent: StepParent | None) -> None:
         """Forget a temporary run, unless it is to go on in another process."""

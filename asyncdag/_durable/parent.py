@@ -1,0 +1,97 @@
+"""`StepParent`, which ties the work that a step starts to that step."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Self
+
+from .._engine.admission import Admission
+from .._errors import CompileError
+from .._runtime.steps import Parent
+from .._store.committer import Committer
+from .._wire.contexts import Ancestry
+from .steps import Step
+
+
+class StepParent(Parent):
+    """What the engine finds in `BINDER` while a step runs: the source of the ids for the step's work.
+
+    Unlike a node's, these ids leave out the target, since the actors of another process have other names.
+
+    A run that the step starts is *nested*. It must stay in the store for as long as the step might run again.
+    """
+
+    __slots__ = ("_forgetters", "_on_wait", "admission", "awaited_runs", "committer", "is_abandoned", "origin")
+
+    def __init__(
+        self, key: str, step: Step, committer: Committer, admission: Admission, on_wait: Callable[[], object]
+    ) -> None:
+        """`key` is that of the step's run. `on_wait` is called when the step begins to wait for a nested run."""
+        # The name and the digest are included so that changed code can never reuse an id for other work.
+        name = f"{key}/{step.number}/{step.name}/{step.digest}"
+        super().__init__(Ancestry(hashlib.sha256(name.encode()).hexdigest()[:32]))
+        self.origin = key, step.number
+        self.committer = committer
+        self.admission = admission
+        """Where the step's run has its place."""
+        self.is_abandoned = False
+        """Whether the step is being cancelled only because its run leaves this process."""
+        self.awaited_runs = 0
+        self._on_wait: Callable[[], object] | None = on_wait
+        """It is `None` once the step has ended."""
+        self._forgetters: list[Callable[[], object]] | None = []
+        """It is `None` once the step can never run again."""
+
+    @property
+    def has_ended(self) -> bool:
+        return self._on_wait is None
+
+    def end(self) -> None:
+        self._on_wait = None
+
+    def name_child(self, target: str) -> str:
+        return super().name_child("")
+
+    def name_run(self, graph: str, digest: str) -> str:
+        """Return the id of the next nested run. It does not depend on the step's runs with other arguments."""
+        return super().name_child(f"{graph}/{digest}")
+
+    @contextlib.contextmanager
+    def awaiting_run(self) -> Iterator[None]:
+        """Mark a wait for a nested run. That run keeps its own history, so a drain need not wait for this step."""
+        self.awaited_runs += 1
+        if self._on_wait is not None:
+            self._on_wait()
+        try:
+            yield
+        finally:
+            self.awaited_runs -= 1
+
+    def forget_later(self, forget: Callable[[], object]) -> None:
+        """Call `forget`, which forgets a nested run, once the step can never run again."""
+        if self._forgetters is None:
+            forget()
+        else:
+            self._forgetters.append(forget)
+
+    def settle(self) -> None:
+        """Learn that the step can never run again."""
+        forgetters, self._forgetters = self._forgetters, None
+        for forget in forgetters or ():
+            forget()
+
+    def as_parent(self) -> Self:
+        return self
+
+    def owns(self, scope: object) -> bool:
+        return False
+
+    def is_within(self, admission: object) -> bool:
+        return admission is self.admission
+
+    def bind(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise CompileError("A function that is given to asyncdag.record cannot bind nodes. Call the method instead.")
+
+    set_key = adopt = bind
