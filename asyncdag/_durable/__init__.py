@@ -24,6 +24,7 @@ These modules do no I/O, and give the same result for the same history:
     steps, nodes       the table of steps, and what the function holds of them
     mailbox            the messages that the function has yet to receive
     binder             turns `.bind` and direct calls into steps
+    captures           the data in closures, which is checked like a step's arguments
     primitives         the public `receive` and `record`
     replay             one function with all of the above, to which events are applied
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import weakref
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
 from .._engine.dynamic.binder import bind_foreign
@@ -19,6 +19,7 @@ from .._store.digests import digest
 from .._wire.failures import text_of
 from .._wire.payloads import own
 from .._wire.values import Symbolic, encode
+from .captures import Captures
 from .mailbox import Mailbox
 from .nodes import Node, StreamNode, check_owner, fetch, read_parts
 from .steps import Ref, Step, Steps, Work
@@ -27,7 +28,8 @@ from .steps import Ref, Step, Steps, Work
 class RunBinder:
     """The `Binder` and the `Recorder` of one run's function."""
 
-    def __init__(self, steps: Steps, mailbox: Mailbox) -> None:
+    def __init__(self, steps: Steps, mailbox: Mailbox, captures: Captures) -> None:
+        self._captures = captures
         self.mailbox = mailbox
         self._steps = steps
         self._adopted: weakref.WeakKeyDictionary[object, Any] | None = None
@@ -44,6 +46,8 @@ class RunBinder:
             key = OpenKey(key.skeleton, [self._ref_of(source) for source in key.sources])
             self._steps.depend(step, [source for source, _ in key.sources])
         step.work = step.work and step.work._replace(key=key)
+        # A key that holds nodes is known by those nodes.
+        self._steps.sign(step, key if not isinstance(key, OpenKey) else _places(key.sources))
 
     def adopt(self, foreign: object) -> Any:
         if self._adopted is None:
@@ -109,16 +113,25 @@ class RunBinder:
         found: list[object] = []
         try:
             arguments = own(encode((args, kwargs), False, found))
-            constants = digest((args, kwargs))
+            constants = digest((args, kwargs), self._captures.of)
         except Exception as error:
             raise CompileError(f"A constant in the arguments of {name} cannot be pickled: {text_of(error)}") from error
         gaps = [self._ref_of(node) for node in found]
-        fingerprint = digest((constants, [(source.number, path) for source, path in gaps])) if gaps else constants
+        fingerprint = digest((constants, _places(gaps))) if gaps else constants
         step = self._steps.add(name, fingerprint, Work(callee, arguments, gaps, contextvars.copy_context()), streams)
         self._steps.depend(step, [source for source, _ in gaps])
+        if step.is_call:
+            if (key := getattr(callee, "_key", None)) is not None:  # A direct call's routing key.
+                self._steps.sign(step, key)
+            if captured := self._captures.of(callee):
+                self._steps.sign(step, captured)
         return step
 
     def _ref_of(self, found: object) -> Ref:
         node: Any = found if isinstance(found, Symbolic) else self.adopt(found)
         check_owner(self._steps, node)
         return node._step, node._path
+
+
+def _places(refs: Sequence[Ref]) -> list[tuple[int, object]]:
+    return [(source.number, path) for source, path in refs]

@@ -28,7 +28,7 @@ from .._store import values
 from .._transport import service
 from .._wire.contexts import ScopeName
 from .._wire.values import decode_with_gaps
-from .history import ERROR, PART, RESULT, RETURN, TICK, YIELD
+from .history import ERROR, PART, RESULT, RETURN, YIELD
 from .journal import Journal
 from .parent import StepParent
 from .steps import Ref, Step, Steps, Work, describe
@@ -82,7 +82,7 @@ class Launcher:
 
     @property
     def is_busy(self) -> bool:
-        return any(not (parent.awaited_runs or step in self._paused) for step, (_, parent) in self._launched.items())
+        return any(not (parent.idlers or step in self._paused) for step, (_, parent) in self._launched.items())
 
     def update(self, steps: Steps, draining: bool) -> None:
         """Launch the steps that have become ready, unless the graph is `draining`, and stop the cancelled ones."""
@@ -107,9 +107,6 @@ class Launcher:
             if _taken(step) + _READ_AHEAD > len(step.parts or ()):
                 service.wake(resumed)
 
-    def release_replicas(self) -> None:
-        self._pins.release()
-
     def close(self, abandoned: bool) -> None:
         """Cancel the steps in flight. If they are `abandoned`, the run goes on elsewhere, or later."""
         while self._launched:
@@ -118,7 +115,7 @@ class Launcher:
             task.cancel()
             if not abandoned:
                 parent.settle()
-        self.release_replicas()
+        self._pins.release()
         self._block = self._on_wait = None  # Break the reference cycles.
 
     def _launch(self, step: Step, work: Work) -> None:
@@ -147,14 +144,10 @@ class Launcher:
             raise
         except BaseException as error:
             if (task := asyncio.current_task()) and task.cancelling() and isinstance(error, asyncio.CancelledError):
+                parent.is_abandoned |= step in self._launched  # The run has not asked for this: the loop is ending.
                 raise
             if isinstance(error, GraphClosedError) and not isinstance(work.callee, MethodUse):
-                # The process is closing its graphs one by one, which must not fail a run that can go on elsewhere.
-                logger.warning(
-                    "A durable run's %s waits until the run's own graph is closed. %s", describe(step), error
-                )
-                self._journal.append(TICK)  # This lets a drain see that the step is no longer in flight.
-                return
+                await self._wait_for_closing(step, parent, error)
             kind, value = ERROR, values.dump_exception(error, step.name)
         finally:
             self._launched.pop(step, None)
@@ -162,7 +155,18 @@ class Launcher:
         if self._executor.closed:  # The outcome may only be that the graph was closed.
             return
         if (write := self._journal.append(kind, step, value)) is not None and step.is_call:
-            write.add_done_callback(lambda _: write.exception() or parent.settle())
+            write.add_done_callback(lambda _: None if write.exception() else parent.settle())
+
+    async def _wait_for_closing(self, step: Step, parent: StepParent, error: GraphClosedError) -> None:
+        """Hold an error back, as the process may be closing its graphs one by one, which must not fail a run."""
+        seconds = self._journal.committer.lease_seconds
+        logger.warning(
+            "A durable run's %s fails in %g s, unless its own graph is closed. %s", describe(step), seconds, error
+        )
+        with parent.idling():
+            await asyncio.sleep(seconds)
+            while self._admission.draining:
+                await asyncio.sleep(seconds)
 
     async def _perform(self, step: Step, work: Work, args: Any, kwargs: Any) -> tuple[str, bytes | None]:
         """Return the kind and the value of the event that ends a step."""

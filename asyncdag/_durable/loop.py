@@ -41,6 +41,18 @@ class _Future(asyncio.Future[Any]):
         return self.number
 
 
+_AsyncioGathering: Any = vars(asyncio.tasks)["_GatheringFuture"]
+
+
+class _Gathering(_AsyncioGathering):  # type: ignore[misc]
+    """The future of a `gather`, hashed by its number."""
+
+    number: int
+
+    def __hash__(self) -> int:
+        return self.number
+
+
 class _Task(asyncio.Task[Any]):
     """A task that is hashed by its number."""
 
@@ -204,9 +216,18 @@ def _set_in_order(*items: Iterable[Any]) -> Any:
     return dict.fromkeys(*items).keys() if items and type(asyncio._get_running_loop()) is RunLoop else set(*items)
 
 
+def _gathering_in_order(children: Any, *, loop: Any) -> Any:
+    """Stand in for the class of `gather`'s future, which asyncio does not ask the loop to make."""
+    if type(loop) is not RunLoop:
+        return _AsyncioGathering(children, loop=loop)
+    future = _Gathering(children, loop=loop)
+    future.number = next(loop._numbers)
+    return future
+
+
 def keep_asyncio_in_order() -> None:
-    """Install `_set_in_order`. Only a program that has a durable graph calls this."""
-    vars(asyncio.tasks)["set"] = _set_in_order
+    """Install the two stand-ins. Only a program that has a durable graph calls this."""
+    vars(asyncio.tasks).update(set=_set_in_order, _GatheringFuture=_gathering_in_order)
 
 
 for _name in _IO:

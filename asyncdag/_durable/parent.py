@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 
 from .._engine.admission import Admission
 from .._errors import CompileError
-from .._runtime.steps import Parent
+from .._runtime.steps import DURABLE, Parent
 from .._store.committer import Committer
 from .._wire.contexts import Ancestry
 from .steps import Step
@@ -18,27 +18,26 @@ from .steps import Step
 class StepParent(Parent):
     """What the engine finds in `BINDER` while a step runs: the source of the ids for the step's work.
 
-    Unlike a node's, these ids leave out the target, since the actors of another process have other names.
-
     A run that the step starts is *nested*. It must stay in the store for as long as the step might run again.
     """
 
-    __slots__ = ("_forgetters", "_on_wait", "admission", "awaited_runs", "committer", "is_abandoned", "origin")
+    __slots__ = ("_forgetters", "_on_wait", "admission", "committer", "idlers", "is_abandoned", "origin")
 
     def __init__(
         self, key: str, step: Step, committer: Committer, admission: Admission, on_wait: Callable[[], object]
     ) -> None:
-        """`key` is that of the step's run. `on_wait` is called when the step begins to wait for a nested run."""
+        """`key` is that of the step's run. `on_wait` is called when the step begins `idling`."""
         # The name and the digest are included so that changed code can never reuse an id for other work.
         name = f"{key}/{step.number}/{step.name}/{step.digest}"
-        super().__init__(Ancestry(hashlib.sha256(name.encode()).hexdigest()[:32]))
+        super().__init__(Ancestry(hashlib.sha256(name.encode()).hexdigest()[:32] + DURABLE))
         self.origin = key, step.number
         self.committer = committer
         self.admission = admission
         """Where the step's run has its place."""
         self.is_abandoned = False
         """Whether the step is being cancelled only because its run leaves this process."""
-        self.awaited_runs = 0
+        self.idlers = 0
+        """How many of the step's tasks are inside `idling`."""
         self._on_wait: Callable[[], object] | None = on_wait
         """It is `None` once the step has ended."""
         self._forgetters: list[Callable[[], object]] | None = []
@@ -51,23 +50,20 @@ class StepParent(Parent):
     def end(self) -> None:
         self._on_wait = None
 
-    def name_child(self, target: str) -> str:
-        return super().name_child("")
-
     def name_run(self, graph: str, digest: str) -> str:
         """Return the id of the next nested run. It does not depend on the step's runs with other arguments."""
-        return super().name_child(f"{graph}/{digest}")
+        return self.name_child(f"{graph.encode().hex()}/{digest}").removesuffix(DURABLE)
 
     @contextlib.contextmanager
-    def awaiting_run(self) -> Iterator[None]:
-        """Mark a wait for a nested run. That run keeps its own history, so a drain need not wait for this step."""
-        self.awaited_runs += 1
+    def idling(self) -> Iterator[None]:
+        """Mark a wait that a drain must not wait for, such as one for a nested run, which keeps its own history."""
+        self.idlers += 1
         if self._on_wait is not None:
             self._on_wait()
         try:
             yield
         finally:
-            self.awaited_runs -= 1
+            self.idlers -= 1
 
     def forget_later(self, forget: Callable[[], object]) -> None:
         """Call `forget`, which forgets a nested run, once the step can never run again."""

@@ -100,6 +100,8 @@ async def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     call = functools.partial(_call, function)
     if (recorder := RECORDER.get()) is None:
         return await call(*args, **kwargs)
+    while isinstance(function, functools.partial):
+        function = function.func
     name = getattr(function, "__name__", type(function).__name__)
     return await recorder.call(f"record({name})", call, args, kwargs, False)
 

@@ -20,6 +20,7 @@ from .._runtime.propagation import Propagation
 from .._store import values
 from .._store.digests import digest
 from .binder import RunBinder
+from .captures import Captures
 from .history import BEGUN, CANCEL, MESSAGE, RETURN, START, WAIT, Event
 from .loop import RunLoop
 from .mailbox import Mailbox
@@ -63,7 +64,7 @@ class Replay:
         """Why the function cannot follow its history, which blocks the run."""
         self.ending: Ending | None = None
         self._function = function
-        self._binder = RunBinder(self.steps, self.mailbox)
+        self._binder = RunBinder(self.steps, self.mailbox, Captures(function))
         self._main: asyncio.Task[bytes | None] | None = None
         self._streams = False
         self._cancelled = False

@@ -170,7 +170,6 @@ class Resident:
             self._on_intrusion()  # No event could ever wake the function.
             return
         journal.note_waiting(replay.awaited(), None if deadline == math.inf else deadline)
-        self._launcher.release_replicas()
         self._give_up_place()
         home.note_waiting(self, True)
 

@@ -13,7 +13,7 @@ from . import tables
 from .replay import Ending
 from .resident import blocked
 from .scheduler import Scheduler
-from .tables import BLOCKED, CANCELLED, ENDED, FAILED, PAGE, Found, Name, Status, check_text
+from .tables import BLOCKED, CANCELLED, ENDED, FAILED, Found, Name, Status, check_text
 
 T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)
@@ -182,7 +182,7 @@ class Run(Generic[R_co]):
             for item in items:
                 yield values.load(item, f"Item {position} of the run {self.id!r}")
                 position += 1
-            if len(items) < PAGE and (ending := _ending_of(found)):
+            if not items and (ending := _ending_of(found)):
                 if endings is not None:
                     endings.append(ending)
                 self._value_of(ending)

@@ -13,6 +13,7 @@ from .._plan.keys import OpenKey
 from .._plan.placeholders import Path
 from .._plan.shapes import MethodUse
 from .._store import values
+from .._store.digests import digest
 from .._wire.payloads import Payload
 from .history import ERROR, PART, Event
 
@@ -97,6 +98,11 @@ class Steps:
         self.open[step.number] = step
         self.changed.append(step)
         return step
+
+    def sign(self, step: Step, detail: object) -> None:
+        """Add to the digest of a step that has just been made something more that tells it from other steps."""
+        step.digest = digest((step.digest, detail))
+        self.signatures[step.number] = step.name, step.digest
 
     def depend(self, step: Step, sources: Iterable[Step], after: bool = False) -> None:
         """Make a step wait for some others, whose values it reads unless it only comes `after` them."""

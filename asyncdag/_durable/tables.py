@@ -6,6 +6,7 @@ run that is blocked or has ended, since such a run has no holder.
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ STATUSES = RUNNING, WAITING, BLOCKED, *ENDED
 
 PAGE = 256
 """How many runs, items or messages one operation reads."""
+_PAGE_BYTES = 16 << 20
 _MAX_TEXT_BYTES = 1000
 _IS_LIVE = "status IN ('running', 'waiting')"
 _HAS_ENDED = "status IN ('succeeded', 'failed', 'cancelled')"
@@ -289,12 +291,14 @@ def status_of(database: Database, name: Name) -> Status | None:
 
 
 def items_of(database: Database, asked: tuple[Name, int]) -> tuple[Found | None, list[bytes]]:
-    """Return a run, and a page of its items from a given number on."""
+    """Return a run, and a page of its items from a given number on. A page of large items has few of them."""
     name, first = asked
     if (found := find(database, name)) is None:
         return None, []
-    statement = "SELECT value FROM asyncdag_items WHERE run = ? AND number >= ? ORDER BY number LIMIT ?"
-    return found, [value for (value,) in database.execute(statement, found.key, first, PAGE)]
+    page = "FROM asyncdag_items WHERE run = ? AND number >= ? ORDER BY number LIMIT ?"
+    totals = itertools.accumulate(size for (size,) in database.execute(f"SELECT length(value) {page}", found.key, first, PAGE))
+    count = sum(total <= _PAGE_BYTES for total in totals) or 1
+    return found, [value for (value,) in database.execute(f"SELECT value {page}", found.key, first, count)]
 
 
 def ids_of(database: Database, asked: tuple[str, str | None, str | None]) -> list[str]:

@@ -17,6 +17,9 @@ from collections.abc import Hashable, Iterable, Iterator
 
 from .._wire.contexts import Ancestry, BatchItem
 
+DURABLE = "-run"
+"""Marks the ids of a durable run's steps, and of all the work that is nested in them."""
+
 
 class Parent:
     """One run of a node, a batch or an awaiting function, as the source of ids for the work that it starts.
@@ -63,8 +66,12 @@ class Parent:
 
     def name_child(self, target: str) -> str:
         """Return the stable id of the next thing that this run starts on `target`."""
+        mark = DURABLE if DURABLE in self.id else ""
+        if mark:  # A run may be resumed with other actors, so leave out the alias, which is the last word but one.
+            *words, last = target.split(" ")
+            target = " ".join([*words[:-1], last])
         name = f"{self.id}/{self._count(target)}/{target}"
-        return hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+        return hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=16).hexdigest() + mark
 
     def start_child(self, target: str) -> Ancestry:
         """Return what the next execution that this run starts on `target` inherits."""

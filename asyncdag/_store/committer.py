@@ -70,6 +70,8 @@ class Committer:
 
         `function` gets all of a transaction's items for it, in order, and returns a result for each. It may be called
         again if the transaction fails. If `lease` has ended, the item is left out and the future raises `LeaseLost`.
+
+        Items for different functions have no order within a transaction. If one must follow another, await the first.
         """
         return self._submit(function, item, True, lease)
 

@@ -6,13 +6,20 @@ which equal objects happen to be the same object. The encoding here is a part of
 
 from __future__ import annotations
 
+import collections
 import copyreg
+import dataclasses
+import datetime
+import decimal
+import enum
 import hashlib
+import pathlib
 import pickle
 import struct
 import sys
 import types
-from collections.abc import Iterable
+import uuid
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._plan.foreign import is_node
@@ -25,9 +32,12 @@ _LONGEST = 256
 _pack_float = struct.Struct(">d").pack
 
 
-def digest(value: object) -> str:
-    """Return 32 hexadecimal digits. This raises what pickling would, for an object that cannot be taken apart."""
-    return _hash(_Encoder().encode(value)).hex()
+def digest(value: object, captured: Callable[[object], list[object]] | None = None) -> str:
+    """Return 32 hexadecimal digits. This raises what pickling would, for an object that cannot be taken apart.
+
+    A function is known by its name, and by any values that `captured` gives for it.
+    """
+    return _hash(_Encoder(captured).encode(value)).hex()
 
 
 def _hash(data: bytes | memoryview) -> bytes:
@@ -41,7 +51,8 @@ def _join(tag: bytes, parts: Iterable[bytes]) -> bytes:
 class _Encoder:
     """Encodes one value. It takes each object apart only once, however many paths lead to that object."""
 
-    def __init__(self) -> None:
+    def __init__(self, captured: Callable[[object], list[object]] | None) -> None:
+        self._captured = captured
         self._enclosing: dict[int, int] = {}
         """By `id`, the depth of each object that is being encoded."""
         self._known: dict[int, tuple[bytes, object]] = {}
@@ -76,10 +87,11 @@ class _Encoder:
             encoded = _join(b"t" if kind is tuple else b"l", [encode(item) for item in value])
         elif kind is dict:
             encoded = _join(b"d", sorted([encode(key) + encode(value[key]) for key in value]))
-        elif issubclass(kind, set | frozenset):
+        elif kind is set or kind is frozenset:
             encoded = _join(b"e", sorted([self._encode_member(item) for item in value]))
         else:
-            encoded = _join(b"o", [encode(part) for part in _parts(value)])
+            captured = self._captured(value) if self._captured and issubclass(kind, _NAMED) else ()
+            encoded = _join(b"o", [encode(part) for part in (*_parts(value), *captured)])
         del self._enclosing[address]
         if len(encoded) > _LONGEST:
             encoded = b"h" + _hash(encoded)
@@ -112,9 +124,37 @@ def _parts(value: Any) -> Iterable[object]:
         flat = value.detach().cpu().to_dense().resolve_conj().contiguous().reshape(-1)
         data = flat.view(sys.modules["torch"].uint8).numpy().tobytes()
         return ["tensor", str(value.dtype), tuple(value.shape), data]
+    if (contents := _public_contents(value)) is not None:
+        return contents
     reducer = copyreg.dispatch_table.get(kind)
     reduction: Any = reducer(value) if reducer else value.__reduce_ex__(5)
     if isinstance(reduction, str):
         return ["name", reduction]
     make, args, state, items, pairs = (*reduction, None, None, None)[:5]
     return ["object", make, args, state, items and list(items), pairs and list(pairs)]
+
+
+def _public_contents(value: Any) -> list[object] | None:
+    """Take apart the common classes whose pickles differ between releases of Python, or between equal objects."""
+    kind = type(value)
+    if isinstance(value, enum.Enum):
+        return ["enum", kind.__qualname__, value.value if isinstance(value, enum.Flag) else value.name]
+    if isinstance(value, pathlib.PurePath):
+        return ["path", value.as_posix()]
+    if kind in (decimal.Decimal, uuid.UUID, datetime.date, datetime.time, datetime.datetime):
+        return ["text", kind.__name__, str(value)]
+    if isinstance(value, dict):
+        items = list(value.items()) if isinstance(value, collections.OrderedDict) else dict(value.items())
+        return ["container", kind.__qualname__, items, getattr(value, "__dict__", {})]
+    if isinstance(value, set | frozenset):
+        return ["container", kind.__qualname__, set(value), getattr(value, "__dict__", {})]
+    # A dataclass that chooses how it is pickled may do so to leave a field out.
+    if dataclasses.is_dataclass(kind) and not isinstance(value, list | BaseException) and _pickles_plainly(kind):
+        fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(kind)}
+        return ["fields", kind.__qualname__, fields]
+    return None
+
+
+def _pickles_plainly(kind: type) -> bool:
+    methods = [getattr(kind, name) for name in ("__reduce_ex__", "__reduce__", "__getstate__")]
+    return all(getattr(method, "__module__", "dataclasses") == "dataclasses" for method in methods)

@@ -94,7 +94,8 @@ def database_at(location: str | os.PathLike[str], lease: float) -> Database:
         except ImportError as error:
             raise ImportError("A PostgreSQL store needs psycopg 3: pip install 'psycopg[binary]'") from error
         return PostgreSQL(location, lease)
-    if location in ("", ":memory:") or re.match(r"[\w+]+://|.*\bpassword=", location):
+    if location in ("", ":memory:") or re.search(r"://|:[^/]*@|^\W*postgres(ql)?:|\bpassword\s*=", location):
+        # The location is not quoted, as it may be a mistyped URL with a password in it.
         raise ValueError("A store is the path of an SQLite file, or a URL that starts with postgresql://.")
     from .sqlite import SQLite
 

@@ -13,7 +13,7 @@ from asyncdag._store import migrations
 from .formats import format_1
 from .formats.format_1 import Shop, Size, make_job, make_order, total
 
-STEP_ID = "92a33e1e87eeb80260004afe21caacee.0"
+STEP_ID = "922184e84c493abfd8712cb4c6380f79-run.0"
 FIRST_ITEMS = [decimal.Decimal("1.50"), 7, ([1, 2], 3)]
 
 

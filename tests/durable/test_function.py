@@ -5,7 +5,9 @@ import concurrent.futures
 import contextvars
 import threading
 
+import numpy
 import pytest
+from stores import sql, until
 from support import Boom, Flaky, Worker, collect, crash
 
 import asyncdag
@@ -153,6 +155,40 @@ async def test_a_run_keeps_its_replica_and_follows_keys(compiled, a, b):
 
     keyed = [await pool.whoami.options(key=number)() for number in range(6)]
     assert await execute(compiled, job, concurrency_group="wide") == (1, keyed, ["a", "b"], "wide")
+
+
+async def test_a_run_keeps_its_replica_while_it_waits(compiled, a, b):
+    pool = asyncdag.pool([a, b])
+
+    async def job():
+        return {await asyncio.sleep(0.001, await pool.whoami.bind()) for _ in range(8)}
+
+    assert len(await execute(compiled, job)) == 1
+
+
+async def test_a_timer_takes_any_kind_of_number(store, location):
+    async def job():
+        loop = asyncio.get_running_loop()
+        due = loop.call_later(numpy.float32(0.5), int).when() - loop.time()
+        async with asyncio.timeout_at(10**30):
+            await asyncdag.receive("go")
+        return due
+
+    async with asyncdag.compile(job, store=store) as graph:
+        run = await graph.start("one")
+        await until(lambda: sql(location, "SELECT 1 FROM asyncdag_runs WHERE wake > 1e29"))
+        await run.send("go")
+        assert await run.result() == pytest.approx(0.5, abs=0.001)
+
+
+async def test_a_set_of_gathers_has_one_order(store):
+    async def job():
+        done, _ = await asyncio.wait([asyncio.gather(asyncio.sleep(0, number)) for number in range(20)])
+        return [future.result() for future in done]
+
+    async with asyncdag.compile(job, store=store) as graph:
+        first, *others = await asyncio.gather(*[graph.execute() for _ in range(4)])
+    assert others == [first] * 3
 
 
 async def test_a_run_can_recurse_however_few_places_there_are(compiled):

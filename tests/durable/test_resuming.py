@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import sys
 import time
 import uuid
@@ -95,7 +96,9 @@ async def test_a_step_in_flight_runs_again_with_the_same_id_and_its_clean_up_doe
     assert len(await a.log((key, "nested"))) == {"nested": 2, "nested run": 1}.get(how, 0)
 
 
-async def test_closing_a_nested_graph_first_does_not_fail_the_run(store, a, key, caplog):
+async def test_closing_a_nested_graph_first_does_not_fail_the_run(location, a, key, caplog):
+    store = await asyncdag.open_store(location, lease=1000)
+
     async def job():
         return await nested.execute()
 
@@ -104,12 +107,13 @@ async def test_closing_a_nested_graph_first_does_not_fail_the_run(store, a, key,
         await graph.start("one")
         await a.until(key, "start")
         await nested.aclose()
-        await until(lambda: "waits until the run's own graph is closed" in caplog.text)
+        await until(lambda: "unless its own graph is closed" in caplog.text)
         await graph.aclose(drain=True)
     await a.open(key)
     nested = await asyncdag.compile(lambda: a.hold.bind(key, "done"))
     async with nested, asyncdag.compile(job, store=store) as graph:
         assert await graph.run("one").result() == "done"
+    await store.aclose()
 
 
 async def test_draining_stores_the_nodes_in_flight_and_starts_no_more(store, a, key):
@@ -270,3 +274,56 @@ async def test_a_function_that_will_not_be_cancelled_still_leaves_memory(store, 
     await until(lambda: ended)
     await a.until(key, "cancelled")
     assert await a.log(key) == ["start", "cancelled"]
+
+
+async def test_a_run_that_was_cancelled_while_no_process_had_it_launches_nothing(store):
+    calls = []
+
+    async def pay():
+        calls.append("pay")
+        await asyncio.Event().wait()
+
+    async def job():
+        await asyncdag.record(pay)
+
+    async with asyncdag.compile(job, store=store) as graph:
+        run = await graph.start("one")
+        await until(lambda: calls)
+    await run.cancel()
+    async with asyncdag.compile(job, store=store):
+        await until_status(run, "cancelled")
+    assert calls == ["pay"]
+
+
+@pytest.mark.parametrize("how", ["closure", "default", "partial", "method", "argument", "key", "key of a call"])
+async def test_steps_that_differ_only_in_what_they_carry_are_told_apart(tmp_path, a, b, how):
+    pool = asyncdag.pool([a, b])
+
+    def step(name):
+        return {
+            "closure": lambda: asyncdag.record(lambda: name.upper()),
+            "default": lambda: asyncdag.record(lambda text=name: text.upper()),
+            "partial": lambda: asyncdag.record(functools.partial(str.upper, name)),
+            "method": lambda: asyncdag.record(name.upper),
+            "argument": lambda: a.apply.bind(lambda *_: name),
+            "key": lambda: pool.whoami.options(key=name).bind(),
+            "key of a call": lambda: pool.whoami.options(key=name)(),
+        }[how]()
+
+    async def job():
+        for name in names:
+            await step(name)
+        await asyncdag.record(lambda: setting)  # This belongs to the process, and may change.
+        await asyncdag.receive("go")
+
+    async with asyncdag.open_store(tmp_path / "store.db") as store:
+        names, setting = ["ann", "bob"], 1
+        async with asyncdag.compile(job, store=store) as graph:
+            await until_status(run := await graph.start("one"), "waiting")
+        await run.send("go")
+        names, setting = ["bob", "ann"], 2
+        async with asyncdag.compile(job, store=store):
+            await until_status(run, "blocked")
+        names = ["ann", "bob"]
+        async with asyncdag.compile(job, store=store):
+            await until_status(run, "succeeded")

@@ -2,6 +2,12 @@
 
 import collections
 import dataclasses
+import datetime
+import decimal
+import enum
+import functools
+import pathlib
+import uuid
 
 import numpy
 import pandas
@@ -13,6 +19,14 @@ from asyncdag._store.digests import digest
 @dataclasses.dataclass
 class Box:
     inside: object
+
+    @functools.cached_property
+    def text(self):
+        return str(self.inside)
+
+
+class Colour(enum.Enum):
+    RED = 1
 
 
 def test_equal_values_have_one_digest():
@@ -35,6 +49,33 @@ def test_different_values_have_different_digests():
         *(pandas.Series([1]), pandas.Series([2])),
     ]
     assert len(set(map(digest, values))) == len(values)
+
+
+def test_an_object_that_many_paths_lead_to_is_taken_apart_once():
+    def shared(leaf):
+        for _ in range(100):
+            leaf = [leaf, leaf]
+        return leaf
+
+    def all_linked(last):
+        nodes = [{"name": name} for name in [*range(30), last]]
+        for node in nodes:
+            node["others"] = nodes[:]
+        return nodes
+
+    for make in (shared, all_linked):
+        assert digest(make(1)) == digest(make(1)) != digest(make(2))
+
+
+def test_common_classes_are_known_by_their_contents_in_every_release():
+    box = Box(1)
+    assert box.text
+    assert digest(box) == digest(Box(1))
+    assert digest(collections.Counter("ab")) == digest(collections.Counter("ba"))
+    assert digest(collections.OrderedDict(a=1, b=2)) != digest(collections.OrderedDict(b=2, a=1))
+    values = [box, Colour.RED, pathlib.Path("a/b"), decimal.Decimal("1.50"), uuid.UUID(int=1), list(range(100))]
+    values += [datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC), collections.defaultdict(list, a=[1])]
+    assert digest(values) == "0467cd92fdeb91f78af93dab2e1508db"
 
 
 def test_a_tensor_is_known_by_its_contents():

@@ -66,6 +66,8 @@ async def test_no_error_shows_a_password(postgresql):
         (f"postgresql://tester:my/-secret@/postgres?host={folder}", ValueError, "URL is not valid"),
         ("postgresql://tester:my@-secret@127.0.0.1:1/postgres", ValueError, "URL is not valid"),
         ("mysql://tester:my-secret@/shop", ValueError, "starts with postgresql://"),
+        (" postgresql://ann:my-secret@db/shop", ValueError, "starts with postgresql://"),
+        ("postgresql:/ann:my-secret@db/shop", ValueError, "starts with postgresql://"),
         ("host=db password=my-secret", ValueError, "starts with postgresql://"),
     ]:
         with pytest.raises(kind, match=text) as raised:

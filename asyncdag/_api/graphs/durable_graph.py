@@ -241,14 +241,17 @@ class DurableGraph(Graph[P, R_co]):
         if lends:
             scheduler.admission.release()
         try:
-            with contextlib.nullcontext() if parent is None else parent.awaiting_run():
+            with contextlib.nullcontext() if parent is None else parent.idling():
                 await scheduler.at_home(self._start_in_turn(run.id, key, arguments, sheds and not lends, parent))
                 try:
                     yield run
                 except Unreadable:  # The run is blocked, and must stay until the code fits it again.
                     raise
                 except (asyncio.CancelledError, GeneratorExit):
-                    forget()
+                    if parent is None:
+                        forget()
+                    else:  # Only when the step has ended is it known whether its own run has cancelled it.
+                        scheduler.committer.flush().add_done_callback(lambda _: forget())
                     raise
                 except BaseException:
                     self._forget_once_given(forget, parent)
