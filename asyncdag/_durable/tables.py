@@ -296,7 +296,9 @@ def items_of(database: Database, asked: tuple[Name, int]) -> tuple[Found | None,
     if (found := find(database, name)) is None:
         return None, []
     page = "FROM asyncdag_items WHERE run = ? AND number >= ? ORDER BY number LIMIT ?"
-    totals = itertools.accumulate(size for (size,) in database.execute(f"SELECT length(value) {page}", found.key, first, PAGE))
+    totals = itertools.accumulate(
+        size for (size,) in database.execute(f"SELECT length(value) {page}", found.key, first, PAGE)
+    )
     count = sum(total <= _PAGE_BYTES for total in totals) or 1
     return found, [value for (value,) in database.execute(f"SELECT value {page}", found.key, first, count)]
 

@@ -51,13 +51,22 @@ async def test_a_blocked_nested_run_blocks_its_parent_and_nothing_is_lost(store,
     async def parent():
         return await children.execute()
 
-    async with asyncdag.compile(make_child("old"), store=store) as children, asyncdag.compile(parent, store=store) as parents:
+    async with (
+        asyncdag.compile(make_child("old"), store=store) as children,
+        asyncdag.compile(parent, store=store) as parents,
+    ):
         await parents.start("one")
         nested = await only_run(children)
     await nested.send("go", "sent")
-    async with asyncdag.compile(make_child("new"), store=store) as children, asyncdag.compile(parent, store=store) as parents:
+    async with (
+        asyncdag.compile(make_child("new"), store=store) as children,
+        asyncdag.compile(parent, store=store) as parents,
+    ):
         await until_status(parents.run("one"), "blocked")
-    async with asyncdag.compile(make_child("old"), store=store) as children, asyncdag.compile(parent, store=store) as parents:
+    async with (
+        asyncdag.compile(make_child("old"), store=store) as children,
+        asyncdag.compile(parent, store=store) as parents,
+    ):
         assert await parents.run("one").result() == ("old", "sent")
     assert await a.log(key) == ["old"]
 
@@ -136,7 +145,10 @@ async def test_a_graph_that_stays_closed_raises_in_the_run(tmp_path):
             return "caught"
 
     await (closed := await asyncdag.compile(child)).aclose()
-    async with asyncdag.open_store(tmp_path / "store.db", lease=0.2) as store, asyncdag.compile(parent, store=store) as graph:
+    async with (
+        asyncdag.open_store(tmp_path / "store.db", lease=0.2) as store,
+        asyncdag.compile(parent, store=store) as graph,
+    ):
         assert await graph.execute() == "caught"
 
 
