@@ -8,6 +8,7 @@ import contextvars
 import heapq
 import itertools
 import logging
+import math
 import sys
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable
@@ -33,6 +34,18 @@ logger = logging.getLogger("asyncdag")
 
 class _Future(asyncio.Future[Any]):
     """A future that is hashed by its number and not by its address, so that a set of them has one order."""
+
+    number: int
+
+    def __hash__(self) -> int:
+        return self.number
+
+
+_AsyncioGathering: Any = vars(asyncio.tasks)["_GatheringFuture"]
+
+
+class _Gathering(_AsyncioGathering):  # type: ignore[misc]
+    """The future of a `gather`, hashed by its number."""
 
     number: int
 
@@ -142,9 +155,12 @@ class RunLoop(asyncio.AbstractEventLoop):
         return asyncio.Handle(callback, args, self, context)
 
     def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
-        return self.call_at(self.clock + delay, callback, *args, context=context)
+        return self.call_at(self.clock + float(delay), callback, *args, context=context)
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
+        # The time is stored, so it must be a plain float. A NumPy float32 would also round it by minutes.
+        if math.isnan(when := float(when)):
+            raise ValueError("A delay or a deadline must be a number, not NaN.")
         timer = asyncio.TimerHandle(when, callback, args, self, context)
         if when <= self.clock:
             self._ready.append(timer)
@@ -200,9 +216,18 @@ def _set_in_order(*items: Iterable[Any]) -> Any:
     return dict.fromkeys(*items).keys() if items and type(asyncio._get_running_loop()) is RunLoop else set(*items)
 
 
+def _gathering_in_order(children: Any, *, loop: Any) -> Any:
+    """Stand in for the class of `gather`'s future, which asyncio does not ask the loop to make."""
+    if type(loop) is not RunLoop:
+        return _AsyncioGathering(children, loop=loop)
+    future = _Gathering(children, loop=loop)
+    future.number = next(loop._numbers)
+    return future
+
+
 def keep_asyncio_in_order() -> None:
-    """Install `_set_in_order`. Only a program that has a durable graph calls this."""
-    vars(asyncio.tasks)["set"] = _set_in_order
+    """Install the two stand-ins. Only a program that has a durable graph calls this."""
+    vars(asyncio.tasks).update(set=_set_in_order, _GatheringFuture=_gathering_in_order)
 
 
 for _name in _IO:

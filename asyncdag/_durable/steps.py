@@ -13,6 +13,7 @@ from .._plan.keys import OpenKey
 from .._plan.placeholders import Path
 from .._plan.shapes import MethodUse
 from .._store import values
+from .._store.digests import digest
 from .._wire.payloads import Payload
 from .history import ERROR, PART, Event
 
@@ -44,6 +45,8 @@ class Step:
     """It is `None` once the step is no longer open."""
     parts: list[bytes] | None
     """The items that a stream has given, or `None` if the step is no stream."""
+    is_call: bool
+    """Whether the step calls a function in this process, which may start nested runs."""
     value: bytes | None = None
     error: bytes | None = None
     sources: list[Step] = field(default_factory=list)
@@ -89,11 +92,17 @@ class Steps:
         """If a stored value has failed to load: the error's text."""
 
     def add(self, name: str, digest: str, work: Work, streams: bool) -> Step:
-        step = Step(len(self.signatures), name, digest, work, [] if streams else None)
+        is_call = not (work.callee is None or isinstance(work.callee, MethodUse))
+        step = Step(len(self.signatures), name, digest, work, [] if streams else None, is_call)
         self.signatures.append((name, digest))
         self.open[step.number] = step
         self.changed.append(step)
         return step
+
+    def sign(self, step: Step, detail: object) -> None:
+        """Add to the digest of a step that has just been made something more that tells it from other steps."""
+        step.digest = digest((step.digest, detail))
+        self.signatures[step.number] = step.name, step.digest
 
     def depend(self, step: Step, sources: Iterable[Step], after: bool = False) -> None:
         """Make a step wait for some others, whose values it reads unless it only comes `after` them."""

@@ -6,6 +6,7 @@ run that is blocked or has ended, since such a run has no holder.
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ STATUSES = RUNNING, WAITING, BLOCKED, *ENDED
 
 PAGE = 256
 """How many runs, items or messages one operation reads."""
+_PAGE_BYTES = 16 << 20
 _MAX_TEXT_BYTES = 1000
 _IS_LIVE = "status IN ('running', 'waiting')"
 _HAS_ENDED = "status IN ('succeeded', 'failed', 'cancelled')"
@@ -87,6 +89,8 @@ class Start(NamedTuple):
     lease: str | None
     """The lease under which the run begins at once, if its process has a place for it."""
     replaces_failure: bool
+    parent: tuple[str, int] | None
+    """For a nested run: the key of the run that waits for it, and the number of that run's step."""
 
 
 def start(database: Database, starts: list[Start]) -> list[Claimed | str | None]:
@@ -96,9 +100,12 @@ def start(database: Database, starts: list[Start]) -> list[Claimed | str | None]
     )
     now = time.time()
     added = database.execute_rows(
-        "INSERT INTO asyncdag_runs (key, graph, id, version, digest, status, lease, wake, keep, started) {rows} "
-        "ON CONFLICT DO NOTHING RETURNING key",
-        [(s.key, *s.name, s.version, s.digest, RUNNING, s.lease, 0.0, s.keep, now) for s in starts],
+        "INSERT INTO asyncdag_runs (key, graph, id, version, digest, status, lease, wake, keep, started, parent, "
+        "parent_step) {rows} ON CONFLICT DO NOTHING RETURNING key",
+        [
+            (s.key, *s.name, s.version, s.digest, RUNNING, s.lease, 0.0, s.keep, now, *(s.parent or (None, None)))
+            for s in starts
+        ],
     )
     keys = {key for (key,) in added}
     results: list[Claimed | str | None] = []
@@ -145,7 +152,10 @@ def save(database: Database, saves: list[Save]) -> list[None]:
         "DELETE FROM asyncdag_messages WHERE (run, number) IN (SELECT column1, column2 FROM ({rows}) AS taken)",
         [(each.key, each.received) for each in saves if each.received],
     )
-    _delete_histories(database, [(key,) for key, state in states.items() if state.status in ENDED])
+    ended = [(key,) for key, state in states.items() if state.status in ENDED]
+    _delete_histories(database, ended)
+    if nested := database.execute_rows("SELECT graph, id FROM asyncdag_runs WHERE parent IN ({rows})", ended):
+        forget(database, [Name(*row) for row in nested])
     return [None] * len(saves)
 
 
@@ -281,12 +291,16 @@ def status_of(database: Database, name: Name) -> Status | None:
 
 
 def items_of(database: Database, asked: tuple[Name, int]) -> tuple[Found | None, list[bytes]]:
-    """Return a run, and a page of its items from a given number on."""
+    """Return a run, and a page of its items from a given number on. A page of large items has few of them."""
     name, first = asked
     if (found := find(database, name)) is None:
         return None, []
-    statement = "SELECT value FROM asyncdag_items WHERE run = ? AND number >= ? ORDER BY number LIMIT ?"
-    return found, [value for (value,) in database.execute(statement, found.key, first, PAGE)]
+    page = "FROM asyncdag_items WHERE run = ? AND number >= ? ORDER BY number LIMIT ?"
+    totals = itertools.accumulate(
+        size for (size,) in database.execute(f"SELECT length(value) {page}", found.key, first, PAGE)
+    )
+    count = sum(total <= _PAGE_BYTES for total in totals) or 1
+    return found, [value for (value,) in database.execute(f"SELECT value {page}", found.key, first, count)]
 
 
 def ids_of(database: Database, asked: tuple[str, str | None, str | None]) -> list[str]:
@@ -331,9 +345,25 @@ def forget(database: Database, names: list[Name]) -> list[None]:
     """Delete runs whose outcomes nobody will ask for. One that has not ended is cancelled, and expires as it ends."""
     deleted = _delete(database, _IS_NAMED + " AND " + _HAS_ENDED, names)
     for name in set(names) - deleted:
-        database.execute("UPDATE asyncdag_runs SET keep = 0, expires = ended WHERE graph = ? AND id = ?", *name)
-        send(database, [(name, None, None)])
+        # A run is forgotten only once, as a second cancellation would interrupt its clean-up.
+        if database.execute(
+            "UPDATE asyncdag_runs SET keep = 0, expires = ended WHERE graph = ? AND id = ? "
+            "AND coalesce(keep, 1) <> 0 RETURNING 1",
+            *name,
+        ):
+            send(database, [(name, None, None)])
     return [None] * len(names)
+
+
+def forget_nested(database: Database, steps: list[tuple[str, int]]) -> list[None]:
+    """Forget the runs that some steps have started. Each step is given by its run's key and its number."""
+    nested = database.execute_rows(
+        "SELECT graph, id FROM asyncdag_runs "
+        "WHERE (parent, parent_step) IN (SELECT column1, CAST(column2 AS INTEGER) FROM ({rows}) AS steps)",
+        steps,
+    )
+    forget(database, [Name(*row) for row in nested])
+    return [None] * len(steps)
 
 
 def _delete(database: Database, condition: str, rows: Sequence[tuple[str, ...]]) -> set[Name]:
