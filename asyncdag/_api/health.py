@@ -69,7 +69,8 @@ class HealthWatch:
                     record.task.cancel()
         for member, incarnation in up.items() if self._check else ():
             record = self._records.setdefault(member, _Record(incarnation))
-            if record.task is None and time.monotonic() >= record.ended_at + _CHECK_SECONDS:
+            is_due = record.task is None and time.monotonic() >= record.ended_at + _CHECK_SECONDS
+            if is_due and not self.has_failed(member):
                 task = tasks.create_task(self._run_check(member, record), name="asyncdag health check")
                 record.task = None if task.done() else task  # An eager task may have ended already.
 

@@ -23,10 +23,10 @@ async def test_the_bar_shows_the_total_and_the_failures(worker, capsys):
         assert capsys.readouterr().err.endswith("1 failed]\n")
 
 
-async def test_a_bar_without_tqdm_names_the_extra(worker, monkeypatch):
+async def test_a_bar_without_tqdm_says_what_to_install(worker, monkeypatch):
     monkeypatch.setitem(sys.modules, "tqdm.auto", None)
     async with asyncdag.compile(lambda value: worker.echo.bind(value)) as graph:
-        with pytest.raises(ImportError, match=r"asyncdag\[progress\]"):
+        with pytest.raises(ImportError, match="pip install tqdm"):
             graph.map([1], progress=True)
 
 

@@ -269,7 +269,7 @@ class Graph(Generic[P, R_co]):
         Raises:
             TypeError: The graph's result is a stream, or `concurrency` is not a whole number.
             ValueError: `concurrency` is below 1.
-            ImportError: `progress` is true, and tqdm is not installed. It is in the extra `asyncdag[progress]`.
+            ImportError: `progress` is true, and tqdm is not installed. It is in the extra `progress`.
 
         Example:
             ```python

@@ -14,7 +14,7 @@ class ProgressBar:
         try:
             from tqdm.auto import tqdm
         except ImportError as error:
-            error.add_note("progress=True needs tqdm: pip install 'asyncdag[progress]'.")
+            error.add_note("progress=True needs tqdm: pip install tqdm.")
             raise
         self._tqdm = tqdm
         self._name = name
