@@ -14,6 +14,7 @@ leases, and leaves out the writes of any whose row has gone. So a process that w
     committer, leases     the thread, with group commit and retries; and the leases
     database              what a connection offers, in one dialect of SQL
     sqlite, postgresql    the two kinds of connection
+    round_trips           several statements in one exchange with PostgreSQL
     migrations            the tables, as numbered steps from one format to the next
     values, digests       how users' values are stored, and how they are compared between processes
 

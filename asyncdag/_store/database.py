@@ -31,7 +31,7 @@ class Database(abc.ABC):
 
     @abc.abstractmethod
     def execute(self, statement: str, *parameters: object) -> list[Row]:
-        """Run a statement, and return its rows."""
+        """Run a statement, and return its rows. If it gives none, its error may come later in the transaction."""
 
     @abc.abstractmethod
     def begin(self, write: bool) -> None:
