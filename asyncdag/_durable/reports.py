@@ -89,7 +89,7 @@ def runs(database: Database, selection: Selection) -> list[tuple[RunRecord, list
             history = [EventRecord(*row) for row in sorted(database.execute(statement, key))]
             steps = _open_steps(history) if status == RUNNING else []
             waits = [json.loads(event.name or "") for event in history if event.kind == WAIT]
-            messages, until = (waits[-1], wake) if status == WAITING else ([], None)
+            messages, until = (waits[-1], wake or None) if status == WAITING else ([], None)
             items = 0 if last_item is None else last_item + 1
             columns += [items, steps, messages, until]
             found.append((RunRecord(*columns), history))

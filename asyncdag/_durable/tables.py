@@ -2,6 +2,8 @@
 
 Only the holder of a run's lease changes its status and its history. Anyone may add a message, and change or delete a
 run that is blocked or has ended, since such a run has no holder.
+
+A live run that has a message has a `wake` of 0, so a poll finds the free runs with work to do in one index.
 """
 
 from __future__ import annotations
@@ -32,6 +34,8 @@ _MAX_TEXT_BYTES = 1000
 _IS_LIVE = "status IN ('running', 'waiting')"
 _HAS_ENDED = "status IN ('succeeded', 'failed', 'cancelled')"
 _IS_NAMED = "(graph, id) IN (SELECT column1, column2 FROM ({rows}) AS named)"
+_HAS_MESSAGES = "(SELECT 1 FROM asyncdag_messages WHERE run = key LIMIT 1) = 1"
+"""Unlike `EXISTS`, this never lets a planner start at the messages."""
 _INSERT_EVENTS = "INSERT INTO asyncdag_events {rows}"
 
 
@@ -152,6 +156,11 @@ def save(database: Database, saves: list[Save]) -> list[None]:
         "DELETE FROM asyncdag_messages WHERE (run, number) IN (SELECT column1, column2 FROM ({rows}) AS taken)",
         [(each.key, each.received) for each in saves if each.received],
     )
+    # This is a statement of its own, so that it sees the message of a sender for whose lock the update has waited.
+    database.execute_rows(
+        "UPDATE asyncdag_runs SET wake = 0 WHERE key IN ({rows}) AND " + _HAS_MESSAGES,
+        [(key,) for key, state in states.items() if state.status == WAITING],
+    )
     ended = [(key,) for key, state in states.items() if state.status in ENDED]
     _delete_histories(database, ended)
     if nested := database.execute_rows("SELECT graph, id FROM asyncdag_runs WHERE parent IN ({rows})", ended):
@@ -202,17 +211,12 @@ class News(NamedTuple):
 
 
 def poll(database: Database, asked: Poll) -> News:
-    now, graph = time.time(), (asked.graph, asked.version)
-    # The subquery keeps each planner from starting at the runs, of which there may be millions.
-    addressed = (
-        "SELECT DISTINCT run FROM asyncdag_messages WHERE "
-        f"(SELECT coalesce(lease, '') FROM asyncdag_runs WHERE key = run AND graph = ? AND version = ? AND {_IS_LIVE}) "
-        "= ? LIMIT ?"
-    )
-    due = database.execute(addressed, *graph, "", asked.room) + database.execute(
+    now = time.time()
+    due = database.execute(
         "SELECT key FROM asyncdag_runs WHERE graph = ? AND version = ? AND lease IS NULL AND wake <= ? "
         "ORDER BY wake LIMIT ?",
-        *graph,
+        asked.graph,
+        asked.version,
         now,
         asked.room,
     )
@@ -224,15 +228,26 @@ def poll(database: Database, asked: Poll) -> News:
         asked.graph,
     ):
         progress[id] = status, 0 if last is None else last + 1
-    held = database.execute(addressed, *graph, asked.lease, PAGE)
+    held = _held_with_messages(database, asked.lease)
     messages = _messages(database, held)
     ids = database.execute_rows("SELECT id, key FROM asyncdag_runs WHERE key IN ({rows})", held)
     return News(
-        list(dict.fromkeys(key for (key,) in due))[: asked.room],
+        [key for (key,) in due],
         {id: (key, messages[key]) for id, key in ids},
         progress,
         bool(database.execute("SELECT 1 FROM asyncdag_runs WHERE expires <= ? LIMIT 1", now)),
     )
+
+
+def _held_with_messages(database: Database, lease: str) -> list[Row]:
+    """Return a page of keys. This looks at a page of messages, and only if there are more, at the lease's own runs."""
+    addressed = database.execute("SELECT run FROM asyncdag_messages LIMIT ?", PAGE)
+    if len(addressed) == PAGE:
+        return database.execute(
+            f"SELECT key FROM asyncdag_runs WHERE lease = ? AND {_HAS_MESSAGES} LIMIT ?", lease, PAGE
+        )
+    holders = database.execute_rows("SELECT key, lease FROM asyncdag_runs WHERE key IN ({rows})", list(set(addressed)))
+    return [(key,) for key, holder in holders if holder == lease]
 
 
 def claim(database: Database, claims: list[tuple[str, list[str]]]) -> list[list[Claimed]]:
@@ -254,7 +269,15 @@ def claim(database: Database, claims: list[tuple[str, list[str]]]) -> list[list[
 
 
 def unblock(database: Database, graphs: list[tuple[str, str]]) -> list[None]:
+    """Put blocked runs back to be tried. Also wake the runs that have messages, which the format does not promise."""
     for graph in graphs:
+        # The subquery keeps each planner from starting at the runs, of which there may be millions.
+        database.execute(
+            "UPDATE asyncdag_runs SET wake = 0 WHERE key IN (SELECT run FROM asyncdag_messages WHERE "
+            "(SELECT coalesce(wake, 1) FROM asyncdag_runs WHERE key = run AND graph = ? AND version = ? "
+            f"AND status = 'waiting') <> 0) AND {_IS_LIVE}",
+            *graph,
+        )
         database.execute(
             "UPDATE asyncdag_runs SET status = 'running', wake = 0, reason = NULL "
             "WHERE graph = ? AND version = ? AND status = 'blocked'",
@@ -320,7 +343,9 @@ def send(database: Database, letters: list[tuple[Name, str | None, bytes | None]
     for run, name, value in letters:
         # The update locks the run's row, so the messages of all senders are committed in the order of their numbers.
         rows = database.execute(
-            "UPDATE asyncdag_runs SET sent = sent + 1 WHERE graph = ? AND id = ? RETURNING key, status, sent", *run
+            f"UPDATE asyncdag_runs SET sent = sent + 1, wake = CASE WHEN {_IS_LIVE} THEN 0 ELSE wake END "
+            "WHERE graph = ? AND id = ? RETURNING key, status, sent",
+            *run,
         )
         key, status, number = rows[0] if rows else (None, None, None)
         statuses.append(status)
