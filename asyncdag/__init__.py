@@ -64,16 +64,15 @@ listed before it, and each package's `__init__.py` explains its model.
 """
 
 from ._loader import compiled  # isort: skip
+from typing import TYPE_CHECKING
+
 from ._api.actor import Actor
 from ._api.decorators import batch, method
 from ._api.graphs.compiler import compile
-from ._api.graphs.durable_graph import DurableGraph
 from ._api.graphs.graph import Graph
 from ._api.graphs.metrics import enable_prometheus
 from ._api.handle_functions import get_actor, kill, pool, stop
 from ._api.replicas import replicas
-from ._durable.primitives import receive, record
-from ._durable.run import Run
 from ._engine.dynamic.nodes import resolve
 from ._errors import (
     ActorDiedError,
@@ -96,9 +95,38 @@ from ._snapshot.survey import snapshot
 from ._state.guards import when
 from ._state.index import IncrementalIndex
 from ._state.proxy import current_state, open_state
-from ._store.store import Store, open_store
 from ._transport.shm.empty import empty
 from ._worker.scatter import scatter
+
+if TYPE_CHECKING:
+    from ._api.graphs.durable_graph import DurableGraph
+    from ._durable.primitives import receive, record
+    from ._durable.run import Run
+    from ._store.store import Store, open_store
+else:
+    # These are imported on first use, so that a program without a store pays nothing for them.
+    _LAZY = {
+        "DurableGraph": "._api.graphs.durable_graph",
+        "Run": "._durable.run",
+        "Store": "._store.store",
+        "open_store": "._store.store",
+        "receive": "._durable.primitives",
+        "record": "._durable.primitives",
+    }
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(_LAZY[name], __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})
+
+
+del TYPE_CHECKING
 
 __all__ = [
     "Actor",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Coroutine, Generator, Iterable
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ..._engine.admission import Limits
 from ..._engine.recovery import RetryPolicy
@@ -12,13 +12,15 @@ from ..._errors import CompileError
 from ..._plan.planner import make_plan
 from ..._plan.tracer import trace
 from ..._runtime.bound_variables import travelling_variables
-from ..._store.store import Store
 from ..actor import check_count
 from ..inventory import current_inventory
 from .awaiting_graph import AwaitingGraph
-from .durable_graph import DurableGraph
 from .fixed_graph import FixedGraph
 from .graph import Graph, P, R_co
+
+if TYPE_CHECKING:
+    from ..._store.store import Store
+    from .durable_graph import DurableGraph
 
 G = TypeVar("G", bound=Graph[Any, Any])
 
@@ -233,6 +235,8 @@ def compile(
         raise CompileError("A sequential graph cannot have retries, as they would break its order. Leave one out.")
     current_inventory()
     if store is not None:
+        from .durable_graph import DurableGraph  # A program without a store never loads this.
+
         if sequential:
             raise CompileError("A graph with a store has no fixed order of nodes. Leave out sequential=True.")
         return Compiling(DurableGraph(fn, concurrency_group, limits, policy, store, name, version, keep))
