@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -62,13 +63,17 @@ class Database(abc.ABC):
 
         `parameters` are for the part of the statement before `{rows}`. With no rows, nothing is run.
         """
+        if len(rows) <= 1:
+            return self.execute(_with_rows(statement, 1, len(rows[0])), *parameters, *rows[0]) if rows else []
         results: list[Row] = []
-        if not rows:
-            return results
         for count, values in _parts(rows):
-            marks = ",".join([f"({','.join('?' * len(rows[0]))})"] * count)
-            results += self.execute(statement.replace("{rows}", f"VALUES {marks}"), *parameters, *values)
+            results += self.execute(_with_rows(statement, count, len(rows[0])), *parameters, *values)
         return results
+
+
+@functools.lru_cache(1024)
+def _with_rows(statement: str, count: int, columns: int) -> str:
+    return statement.replace("{rows}", "VALUES " + ",".join([f"({','.join('?' * columns)})"] * count))
 
 
 def _parts(rows: Sequence[Row]) -> Iterator[tuple[int, list[object]]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pathlib
 import sqlite3
@@ -16,6 +17,11 @@ _LOCKED = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL}
 _AWAY = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOMEM}
 _BUSY_SECONDS = 1.0
 """How long SQLite itself waits for a lock, before the committer logs the wait and tries again."""
+
+
+@functools.lru_cache(1024)
+def _translate(statement: str) -> str:
+    return statement.replace("{now}", _NOW).replace("{skip_locked}", "").replace("{keep_locked}", "")
 
 
 class SQLite(Database):
@@ -63,8 +69,7 @@ class SQLite(Database):
         return migrations.read_format(self, bool(tables), create)
 
     def execute(self, statement: str, *parameters: object) -> list[Row]:
-        statement = statement.replace("{now}", _NOW).replace("{skip_locked}", "").replace("{keep_locked}", "")
-        return self._connection.execute(statement, parameters).fetchall()
+        return self._connection.execute(_translate(statement), parameters).fetchall()
 
     def begin(self, write: bool) -> None:
         self._connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
