@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import pytest
+import ray
 from support import Worker
 
 import asyncdag
@@ -44,12 +45,15 @@ async def test_an_actor_whose_socket_file_is_gone_is_reached_by_tcp(cluster):
 
 
 async def test_an_actor_listens_though_its_nodes_address_cannot_be_bound(cluster):
-    class BehindNat(Worker):
-        def __init__(self):
-            super().__init__()
-            _parts.parts[Backend].ip = ELSEWHERE
+    def hide_behind_nat():
+        _parts.parts[Backend].ip = ELSEWHERE
 
-    async with on("head", BehindNat).remote() as worker:
+    class BehindNat:
+        def __reduce__(self):
+            return hide_behind_nat, ()
+
+    # Ray unpickles a reference's value before the actor is made, and so before it listens.
+    async with on("head").remote(ray.put(BehindNat())) as worker:
         address = await address_of(worker)
         assert (address.host, address.translated) == (ELSEWHERE, True)
         os.unlink(address.path)

@@ -33,6 +33,8 @@ SHELL_MODULE = "asyncdag.actors"
 ROOM_SECONDS = 10
 """How long an actor may be without room before the log says so."""
 _WITHDRAWAL_SECONDS = 1
+_GROUP_REMOVED = "its placement group has been removed"
+"""Ray never ends a restartable actor in that state, but the actor's callers take it for dead."""
 _POOLS = "pools of "
 
 logger = logging.getLogger("asyncdag")
@@ -114,8 +116,11 @@ class RayCluster:
     ) -> str:
         if private.waits_for_arguments(record):
             return ""
-        if (group := record.placement_group_id) and (need := need_in(self._gcs.placement_group(group))):
-            return need
+        if group := record.placement_group_id:
+            if (table := self._gcs.placement_group(group)).get("state") == "REMOVED":
+                return _GROUP_REMOVED
+            if need := need_in(table):
+                return need
         asked = dict(sorted(record.required_resources.items()))
         # In a placement group, Ray renames each resource after the group, once with the bundle's index and once
         # without. It also adds a resource called "bundle".
@@ -189,7 +194,7 @@ class RoomWatch(ProcessPart):
                 return
             with contextlib.suppress(Error):  # The GCS is unreachable.
                 found = await RayCluster(private.Gcs.joined()).list_actors(actor)
-                if not found or found[0].pid is not None:
+                if not found or found[0].pid is not None or found[0].lack == _GROUP_REMOVED:
                     return
                 if lack := found[0].lack:
                     self._warned.add((made_in, actor))
