@@ -17,7 +17,6 @@ from .._engine.dynamic.driver import DynamicDriver
 from .._engine.dynamic.executor import DynamicExecutor
 from .._engine.dynamic.scheduler import Scheduler
 from .._engine.recorder import RECORDER
-from .._engine.replicas import Pins
 from .._engine.stream import Stream
 from .._errors import Error, GraphClosedError
 from .._plan import keys
@@ -30,6 +29,7 @@ from .._wire.contexts import ScopeName
 from .._wire.values import decode_with_gaps
 from .history import ERROR, PART, RESULT, RETURN, YIELD
 from .journal import Journal
+from .kept_replicas import KeptReplicas
 from .parent import StepParent
 from .steps import Ref, Step, Steps, Work, describe
 
@@ -66,10 +66,13 @@ class Launcher:
         executor: DynamicExecutor,
         admission: Admission,
         journal: Journal,
+        replicas: KeptReplicas,
         block: Callable[[str], None],
         on_wait: Callable[[], None],
+        on_item: Callable[[], None],
     ) -> None:
-        """`on_wait` is called when a step begins to wait for something that a drain does not wait for."""
+        """`on_wait` is called when a step begins to wait for something that a drain does not wait for, and
+        `on_item` when an item that the function has yielded is on disk."""
         self._executor = executor
         self._admission = admission
         self._journal = journal
@@ -78,11 +81,18 @@ class Launcher:
         self._launched: dict[Step, tuple[asyncio.Task[None], StepParent]] = {}
         self._paused: dict[Step, asyncio.Future[None]] = {}
         """The streams that are waiting for the function to catch up."""
-        self._pins = Pins(with_actors=False)
+        self._replicas = replicas
+        self._on_item = on_item
 
     @property
     def is_busy(self) -> bool:
         return any(not (parent.idlers or step in self._paused) for step, (_, parent) in self._launched.items())
+
+    def announce(self, steps: Steps) -> None:
+        """Give the journal the steps that the next `update` will launch, so that they are on disk before that."""
+        for step in steps.changed:
+            if step.work is not None and step.work.callee is not None and not (step.missing or step.is_stored):
+                self._journal.note_begun(step)
 
     def update(self, steps: Steps, draining: bool) -> None:
         """Launch the steps that have become ready, unless the graph is `draining`, and stop the cancelled ones."""
@@ -96,7 +106,7 @@ class Launcher:
                 elif step.is_call and step.error is not None:
                     self._journal.forget_nested(step)
             elif work.callee is None:
-                self._journal.append(YIELD, step, item=cast(bytes, work.arguments))
+                self._journal.append(YIELD, step, item=cast(bytes, work.arguments), then=self._on_item)
             elif step.parts:
                 cut = Error(f"The stream of {describe(step)} was cut, as the process that read it ended.")
                 self._journal.append(ERROR, step, values.dump((cut, ""), step.name))
@@ -115,7 +125,7 @@ class Launcher:
             task.cancel()
             if not abandoned:
                 parent.settle()
-        self._pins.release()
+        self._replicas.pins.release()
         self._block = self._on_wait = None  # Break the reference cycles.
 
     def _launch(self, step: Step, work: Work) -> None:
@@ -127,7 +137,6 @@ class Launcher:
         )
         if not task.done():  # An eager task may have ended already.
             self._launched[step] = task, parent
-            self._journal.note_begun(step)
 
     async def _run(self, step: Step, work: Work, parent: StepParent) -> None:
         """Run a step, and store its outcome."""
@@ -154,8 +163,7 @@ class Launcher:
             parent.end()
         if self._executor.closed:  # The outcome may only be that the graph was closed.
             return
-        if (write := self._journal.append(kind, step, value)) is not None and step.is_call:
-            write.add_done_callback(lambda _: None if write.exception() else parent.settle())
+        self._journal.append(kind, step, value, then=parent.settle if step.is_call else None)
 
     async def _wait_for_closing(self, step: Step, parent: StepParent, error: GraphClosedError) -> None:
         """Hold an error back, as the process may be closing its graphs one by one, which must not fail a run."""
@@ -174,7 +182,7 @@ class Launcher:
         outcome: Any
         if is_node:
             function = self._read_node if streams else self._await_node
-            driver = DynamicDriver(self._executor, function, (work, args, kwargs), {})
+            driver = DynamicDriver(self._executor, function, (step, work, args, kwargs), {})
             outcome = Stream(driver.stream(None), step.name) if streams else driver.run()
         else:
             outcome = cast("Callable[..., Any]", work.callee)(*args, **kwargs)
@@ -204,25 +212,32 @@ class Launcher:
 
     # The functions of the executions of one node
 
-    async def _await_node(self, work: Work, args: Any, kwargs: Any) -> _FromNode:
+    async def _await_node(self, step: Step, work: Work, args: Any, kwargs: Any) -> _FromNode:
+        use, key = cast(MethodUse, work.callee), _key_of(work)
+        await self._replicas.restore(use, key)
         scheduler = self._lend_pins()
         try:
-            return _FromNode(await _bind(work, args, kwargs))
+            return _FromNode(await _bind(use, key, args, kwargs))
         finally:
+            self._replicas.note(step, use, key)
             scheduler.use_pins(None)
 
-    async def _read_node(self, work: Work, args: Any, kwargs: Any) -> AsyncGenerator[_FromNode, None]:
+    async def _read_node(self, step: Step, work: Work, args: Any, kwargs: Any) -> AsyncGenerator[_FromNode, None]:
+        use, key = cast(MethodUse, work.callee), _key_of(work)
+        await self._replicas.restore(use, key)
         scheduler = self._lend_pins()
         try:
-            async for item in _bind(work, args, kwargs):
+            async for item in _bind(use, key, args, kwargs):
+                self._replicas.note(step, use, key)
                 yield _FromNode(item)
         finally:
+            self._replicas.note(step, use, key)
             scheduler.use_pins(None)
 
     def _lend_pins(self) -> Scheduler:
         """Lend the run's pins to the running execution, so that the run's nodes keep to one replica of each pool."""
         scheduler = cast(Binder, BINDER.get()).scheduler
-        scheduler.use_pins(self._pins)
+        scheduler.use_pins(self._replicas.pins)
         return scheduler
 
 
@@ -243,10 +258,14 @@ def _enter(parent: StepParent) -> None:
     OPEN_SCOPE.set(ScopeName(service.PROCESS, 0))
 
 
-def _bind(work: Work, args: Any, kwargs: Any) -> Any:
-    binder, use, key = cast(Binder, BINDER.get()), cast(MethodUse, work.callee), work.key
-    if isinstance(key, keys.OpenKey):
-        key = keys.digest(key.filled([_value_of(ref) for ref in key.sources]))
+def _key_of(work: Work) -> int | None:
+    if isinstance(work.key, keys.OpenKey):
+        return keys.digest(work.key.filled([_value_of(ref) for ref in work.key.sources]))
+    return work.key
+
+
+def _bind(use: MethodUse, key: int | None, args: Any, kwargs: Any) -> Any:
+    binder = cast(Binder, BINDER.get())
     node = binder.bind(use, args, kwargs, ())
     if use.keyed:
         binder.set_key(node, key)

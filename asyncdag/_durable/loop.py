@@ -15,6 +15,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import Any, NoReturn
 
 from .._engine.recorder import not_replayable
+from .._errors import Error
 
 _MAX_ITERATIONS = 1000
 """After this many iterations for one event, the function is taken to be polling with `sleep(0)` for a later event."""
@@ -41,6 +42,26 @@ class _Future(asyncio.Future[Any]):
         return self.number
 
 
+class _FutureType(type):
+    def __call__(cls, *args: Any, **options: Any) -> Any:
+        if cls is not _FutureInRun:
+            return super().__call__(*args, **options)
+        loop = options.get("loop") or asyncio._get_running_loop()
+        return loop.create_future() if type(loop) is RunLoop else _AsyncioFuture(*args, **options)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _AsyncioFuture) if cls is _FutureInRun else super().__instancecheck__(instance)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(subclass, _AsyncioFuture) if cls is _FutureInRun else super().__subclasscheck__(subclass)
+
+
+class _FutureInRun(asyncio.Future[Any], metaclass=_FutureType):
+    """What a run's function finds as `asyncio.Future`. Calling it asks the run's loop for a numbered future."""
+
+
+_AsyncioFuture = asyncio.futures.Future
+_asyncio_getattr = vars(asyncio).get("__getattr__")
 _AsyncioGathering: Any = vars(asyncio.tasks)["_GatheringFuture"]
 
 
@@ -213,7 +234,24 @@ def _set_in_order(*items: Iterable[Any]) -> Any:
     `as_completed` makes a set of its coroutines before it starts their tasks, and so would start those in the order of
     their addresses, which differs at each replay.
     """
-    return dict.fromkeys(*items).keys() if items and type(asyncio._get_running_loop()) is RunLoop else set(*items)
+    if not items or type(loop := asyncio._get_running_loop()) is not RunLoop:
+        return set(*items)
+    ordered = dict.fromkeys(*items).keys()
+    if len(ordered) > 1 and any(type(item) is _AsyncioFuture and item.get_loop() is loop for item in ordered):
+        raise Error(
+            "A durable run waits for a future that was made by an imported name `Future`, and a set of such futures "
+            "has another order at each replay. Write asyncio.Future(), or call the loop's create_future()."
+        )
+    return ordered
+
+
+def _attribute_of_asyncio(name: str) -> Any:
+    """Look up `asyncio.Future`, which is asyncio's own class everywhere but on a run's loop."""
+    if name == "Future":
+        return _FutureInRun if type(asyncio._get_running_loop()) is RunLoop else _AsyncioFuture
+    if _asyncio_getattr is None:
+        raise AttributeError(f"module 'asyncio' has no attribute {name!r}")
+    return _asyncio_getattr(name)
 
 
 def _gathering_in_order(children: Any, *, loop: Any) -> Any:
@@ -226,8 +264,10 @@ def _gathering_in_order(children: Any, *, loop: Any) -> Any:
 
 
 def keep_asyncio_in_order() -> None:
-    """Install the two stand-ins. Only a program that has a durable graph calls this."""
+    """Install the stand-ins. Only a program that has a durable graph calls this."""
     vars(asyncio.tasks).update(set=_set_in_order, _GatheringFuture=_gathering_in_order)
+    vars(asyncio)["__getattr__"] = _attribute_of_asyncio
+    vars(asyncio).pop("Future", None)
 
 
 for _name in _IO:

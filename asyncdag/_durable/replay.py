@@ -21,7 +21,7 @@ from .._store import values
 from .._store.digests import digest
 from .binder import RunBinder
 from .captures import Captures
-from .history import BEGUN, CANCEL, MESSAGE, RETURN, START, WAIT, Event
+from .history import BEGUN, CANCEL, MESSAGE, REPLICA, RETURN, START, WAIT, Event
 from .loop import RunLoop
 from .mailbox import Mailbox
 from .nodes import StreamNode
@@ -63,6 +63,8 @@ class Replay:
         self.flaw: str | None = None
         """Why the function cannot follow its history, which blocks the run."""
         self.ending: Ending | None = None
+        self.replicas: dict[tuple[Any, int | None], str] = {}
+        """By pool and routing key: the id of the actor that the history last names."""
         self._function = function
         self._binder = RunBinder(self.steps, self.mailbox, Captures(function))
         self._main: asyncio.Task[bytes | None] | None = None
@@ -73,12 +75,15 @@ class Replay:
 
     def apply(self, event: Event) -> None:
         """Give the function one event, and run it until it waits again. Call this from a callback of the host."""
-        if event.kind != BEGUN and event.kind != WAIT and self.ending is None:
+        if event.kind not in (BEGUN, REPLICA, WAIT) and self.ending is None:
             with self.loop:
                 self._deliver(event)
         self.flaw = self.flaw or self.steps.unreadable or self._difference(event)
         if event.kind == BEGUN and event.step in self.steps.open:
             self.steps.open[event.step].is_stored = True
+        elif event.kind == REPLICA and event.step in self.steps.pools and event.value is not None:
+            actor, key = json.loads(event.value)
+            self.replicas[self.steps.pools[event.step], key] = actor
 
     def _deliver(self, event: Event) -> None:
         loop = self.loop

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._store.database import Database
-from .history import ERROR, RESULT, RETURN, WAIT, YIELD
+from .history import ERROR, REPLICA, RESULT, RETURN, WAIT, YIELD
 from .tables import RUNNING, STATUSES, WAITING
 
 
@@ -103,6 +103,6 @@ def _open_steps(history: list[EventRecord]) -> list[str]:
             names.clear()
         elif event.kind in (RESULT, ERROR, RETURN, YIELD):
             names.pop(event.step, None)
-        elif event.step is not None:
+        elif event.step is not None and event.kind != REPLICA:
             names[event.step] = event.name or ""
     return list(names.values())

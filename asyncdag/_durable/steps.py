@@ -84,6 +84,8 @@ class Steps:
         self.open: dict[int, Step] = {}
         self.signatures: list[tuple[str, str]] = []
         """The name and the digest of every step so far, by number."""
+        self.pools: dict[int, Any] = {}
+        """The pool of each node that is bound on one, by number."""
         self.changed: list[Step] = []
         """The steps that may have become ready, or have been cancelled. The launcher empties this list."""
         self.failed: list[Step] = []
@@ -96,6 +98,8 @@ class Steps:
         step = Step(len(self.signatures), name, digest, work, [] if streams else None, is_call)
         self.signatures.append((name, digest))
         self.open[step.number] = step
+        if isinstance(use := work.callee, MethodUse) and use.target is not None and use.target.pooled:
+            self.pools[step.number] = use.target
         self.changed.append(step)
         return step
 

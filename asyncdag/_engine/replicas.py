@@ -99,9 +99,16 @@ class Pins:
         incarnation = self.used.get(endpoint)
         return incarnation is not None and (endpoint.address is None or endpoint.address.incarnation != incarnation)
 
-    def of(self, pool: ReplicaSet) -> Replica | None:
-        """Return the replica that is pinned for a pool's nodes that have no key."""
-        return self._pinned.get((pool, None))
+    def of(self, pool: ReplicaSet, key: int | None = None) -> Replica | None:
+        """Return the replica that is pinned for a pool's nodes that have this key, or none."""
+        return self._pinned.get((pool, key))
+
+    def restore(self, pool: ReplicaSet, key: int | None, replica: Replica) -> None:
+        """Pin a replica on which the execution has left state, unless it is down or leaving, or another is pinned."""
+        address = replica.endpoint.address
+        if address is not None and (pool, key) not in self._pinned and replica.try_to_lease():
+            self._pinned[pool, key] = replica
+            self.used.setdefault(replica.endpoint, address.incarnation)
 
     def holds(self, replica: Replica) -> bool:
         return replica in self._pinned.values()

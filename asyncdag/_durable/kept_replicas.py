@@ -1,0 +1,39 @@
+"""`KeptReplicas`, which keeps a run to one replica of each pool, even when the run has left memory in between."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from .._engine.replicas import Pins
+from .._plan.shapes import MethodUse
+from .journal import Journal
+from .steps import Step
+
+
+class KeptReplicas:
+    """One run's pins, and their record in its history."""
+
+    def __init__(self, journal: Journal, stored: dict[tuple[Any, int | None], str]) -> None:
+        """`stored` has an actor's id for each pool and routing key. The replay fills it from the history."""
+        self.pins = Pins(with_actors=False)
+        self._journal, self._stored = journal, stored
+
+    async def restore(self, use: MethodUse, key: int | None) -> None:
+        """Before a node is bound, pin the replica that the history names, if it is still in the pool and alive."""
+        pool = use.target
+        if not self._stored or (actor := self._stored.get((pool, key))) is None or self.pins.of(pool, key) is not None:
+            return
+        await pool.catch_up()
+        for member in pool.members:
+            if member.endpoint.key == actor:
+                await member.endpoint.check_alive()
+                await member.endpoint.started()
+                self.pins.restore(pool, key, member)
+
+    def note(self, step: Step, use: MethodUse, key: int | None) -> None:
+        """Once a node has run, add its replica to the history, unless that names it already."""
+        replica = self.pins.of(use.target, key)
+        if replica is not None and self._stored.get((use.target, key)) != (actor := replica.endpoint.ref.id):
+            self._stored[use.target, key] = actor
+            self._journal.note_replica(step, json.dumps([actor, key]).encode())
