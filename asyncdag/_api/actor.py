@@ -15,9 +15,11 @@ from .._interfaces import ActorConfig, ActorRef
 from .._parts import parts
 from .._plan.batch_member import wrap_batch_methods
 from .._plan.callables import signature_of
+from .._plan.digests import digest_work
 from .._plan.specs import ActorSpec, describe_class
 from .._transport import settings
 from .._wire.failures import unsendable
+from .._wire.payloads import size_of
 from .._wire.values import capture
 from .._worker.arguments import split_references
 from .batch_calls import call_on_self
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 A = TypeVar("A")
 P = ParamSpec("P")
 
+_MAX_DIGESTED = 1 << 18
 _DEFAULT_LIMIT = 1000
 _MAX_GROUP_NAME = 64
 
@@ -82,7 +85,9 @@ class Launcher(Generic[P, A]):
         """Start an actor with these options, and return its handle without waiting. `Actor.remote` has the details."""
         config, options = self._prepare(args, kwargs)
         ref = current_inventory().backend.spawn(config, options)
-        return handle_of_new(ref, config.spec, options)  # type: ignore[return-value]
+        # Large arguments are left out, so that digesting them does not slow the start.
+        arguments = digest_work(args, kwargs) if size_of(config.recipe) <= _MAX_DIGESTED else ""
+        return handle_of_new(ref, config.spec, options, arguments)  # type: ignore[return-value]
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[ActorConfig, dict[str, Any]]:
         """Check and pickle the arguments of `__init__`. Return the actor's configuration, and the backend's options.
@@ -105,11 +110,12 @@ class Launcher(Generic[P, A]):
         return ActorConfig(spec, recipe, settings.exported(), handle_for, references), options
 
 
-def handle_of_new(ref: ActorRef, asked: ActorSpec, options: Mapping[str, Any]) -> Handle:
+def handle_of_new(ref: ActorRef, asked: ActorSpec, options: Mapping[str, Any], arguments: str = "") -> Handle:
     """Return the handle for a reference that the backend's `spawn` has returned.
 
     A strong reference is to a new actor, which joins the inventory unless it is detached. A weak reference is to an
-    existing actor that `get_if_exists` found, which must match the spec that was `asked` for.
+    existing actor that `get_if_exists` found, which must match the spec that was `asked` for. `arguments` is a
+    digest of the arguments of `__init__`.
     """
     if ref.is_weak and (difference := asked.difference(ref.spec())):
         raise ValueError(
@@ -117,6 +123,7 @@ def handle_of_new(ref: ActorRef, asked: ActorSpec, options: Mapping[str, Any]) -
             f"{difference}. Choose another name, or stop that actor first."
         )
     endpoint = parts[Endpoints].of(ref)
+    endpoint.identity = f"named {name}" if (name := options.get("name")) else f"{asked.name} {arguments}"
     if not ref.is_weak:
         name_after_parent(endpoint)
     if not ref.is_weak and options.get("lifetime") != "detached":

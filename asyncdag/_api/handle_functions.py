@@ -51,7 +51,7 @@ def get_actor(name: str, namespace: str | None = None) -> Any:
         pong
         ```
     """
-    return handle_for(current_inventory().backend.find(name, namespace))
+    return handle_for(current_inventory().backend.find(name, namespace), f"named {name}")
 
 
 def pool(handles: Iterable[A]) -> A:
@@ -112,6 +112,7 @@ def pool(handles: Iterable[A]) -> A:
     made = {endpoint for handle in given for endpoint in actors_owned_by(cast(Handle, handle))}
     current_inventory()
     name_after_parent(new := parts[Pools].make(list(replicas.values()), made))
+    new.identity = f"pool of {min(replica.identity for replica in replicas.values())}"
     return cast(A, Handle(new, made=True))
 
 

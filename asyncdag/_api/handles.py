@@ -485,7 +485,9 @@ class Handle:
 
     def __reduce__(self) -> tuple[object, ...]:
         target = self._target
-        return (_revive_pool, (share(target),)) if isinstance(target, Pool) else (_revive, (target.replicas[0].ref,))
+        if isinstance(target, Pool):
+            return _revive_pool, (share(target), target.identity)
+        return _revive, (target.replicas[0].ref, target.identity)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -514,21 +516,26 @@ def actors_owned_by(handle: Handle) -> list[Endpoint]:
     return list(target.replicas)
 
 
-def _revive(ref: ActorRef) -> Handle:
+def _revive(ref: ActorRef, identity: str) -> Handle:
     """Unpickle an actor's handle, starting a session if this process has none."""
     current_inventory()
-    return handle_for(ref)
+    return handle_for(ref, identity)
 
 
-def _revive_pool(shared: SharedPool) -> Handle:
+def _revive_pool(shared: SharedPool, identity: str) -> Handle:
     """Unpickle a pool's handle, starting a session if this process has none."""
     current_inventory()
-    return Handle(parts[Pools].revive(shared), copied=True)
+    pool = parts[Pools].revive(shared)
+    pool.identity = identity
+    return Handle(pool, copied=True)
 
 
-def handle_for(ref: ActorRef) -> Handle:
+def handle_for(ref: ActorRef, identity: str = "") -> Handle:
     """Return a handle that does not own its actor: leaving its `async with` block stops nothing."""
-    return Handle(parts[Endpoints].of(ref))
+    endpoint = parts[Endpoints].of(ref)
+    if identity and identity != endpoint.spec.name:  # An actor's handle to itself has only its class's name.
+        endpoint.identity = identity
+    return Handle(endpoint)
 
 
 def target_of(handle: object, function_name: str) -> Callee:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 
 from .._engine.deployments.attempt import Attempt
 from .._engine.deployments.endpoint import Callee, Endpoints, Targets
-from .._engine.execution import Execution, Inheritance
+from .._engine.execution import Execution, Inheritance, current_parent
 from .._engine.executor import Executor
 from .._engine.fixed.driver import FixedDriver
 from .._engine.recovery import RetryPolicy
@@ -25,6 +25,7 @@ from .._engine.scopes import Scopes, SharedState
 from .._interfaces import Backend, Gone, RemoteCall
 from .._observe.observers import Observers
 from .._parts import parts
+from .._plan.digests import digest_work
 from .._plan.plan import call_plan
 from .._plan.specs import MethodSpec
 from .._pool.directory import Directories
@@ -97,7 +98,9 @@ def submit(
     On a pool, `key` is the digest of the routing key, if there is one.
     """
     name = f"{target.spec.name}.{method.name}"
-    inherited = Inheritance.here(parts[Scopes], f"{target.alias} {name}")
+    parent = current_parent()
+    work = f"/{digest_work(target.identity, key, args, kwargs)}" if parent and parent.names_by_work else ""
+    inherited = Inheritance.here(parts[Scopes], f"{target.alias} {name}{work}")
     activity, relay = CURRENT.get(), parts[Observers].relay
     if inherited is not None and inherited.scope is not None and not inherited.scope.via:
         # The state actor usually starts on demand, but the callee may have no link on which to ask this process for it.

@@ -24,7 +24,6 @@ These modules do no I/O, and give the same result for the same history:
     steps, nodes       the table of steps, and what the function holds of them
     mailbox            the messages that the function has yet to receive
     binder             turns `.bind` and direct calls into steps
-    captures           the data in closures, which is checked like a step's arguments
     primitives         the public `receive` and `record`
     replay             one function with all of the above, to which events are applied
 
@@ -32,6 +31,8 @@ These connect them to the engine and the store:
 
     launcher           runs steps, each as an ordinary execution
     parent             gives ids to the work that a step starts, and keeps its nested runs
+    feeds, fed_stream  give a stream's stored items to the nodes that read it
+    kept_replicas      keeps the run to one replica of each pool
     journal            numbers one run's new events, and stores them
     resident           one run in memory: its place among `max_in_flight`, its timer and its ending
     scheduler          one graph's residents, its lease and its poll

@@ -11,15 +11,15 @@ from typing import Any
 from .._engine.dynamic.binder import bind_foreign
 from .._engine.stream import Stream
 from .._errors import CompileError
+from .._plan.captures import Captures
+from .._plan.digests import digest
 from .._plan.foreign import is_node
 from .._plan.keys import OpenKey
 from .._plan.node_search import PLAIN, Builder, NodeSearch
 from .._plan.shapes import MethodUse
-from .._store.digests import digest
 from .._wire.failures import text_of
 from .._wire.payloads import own
 from .._wire.values import Symbolic, encode
-from .captures import Captures
 from .mailbox import Mailbox
 from .nodes import Node, StreamNode, check_owner, fetch, read_parts
 from .steps import Ref, Step, Steps, Work

@@ -16,12 +16,18 @@ from .replay import Ending
 from .steps import Step
 from .tables import RUNNING, WAITING, Save, State
 
+_BEGUN_SECONDS = 0.002
+"""How long a `BEGUN` event is held back, in case the step's outcome makes it needless.
+
+A quick step's outcome would otherwise wait for that commit, which slows a run of quick steps by a quarter.
+"""
+
 
 class Journal:
     """Writes one run's events, in order, under one lease.
 
-    Events are gathered until `flush`, which makes one write of them. So an event shares its commit with the `BEGUN`
-    events of the steps that the function makes on seeing it, and a step costs one commit.
+    An event that the function is to see is handed to `on_stored` when it is on disk. Nothing waits for the other
+    kinds, `BEGUN`, `REPLICA` and `WAIT`. A step that ends quickly has no `BEGUN`, and so costs one event and one commit.
     """
 
     def __init__(
@@ -31,16 +37,15 @@ class Journal:
         key: str,
         history: Sequence[Event],
         state: State,
-        on_event: Callable[[Event], None],
-        on_stored: Callable[[], None],
+        on_stored: Callable[[Event], None],
     ) -> None:
-        """`on_event` gets each event that the function is to see. `on_stored` is called when all that has been flushed
-        is on disk."""
         self.key = key
         self.length = len(history)
+        self.unstored = 0
+        """How many events for the function are on their way to the disk."""
         self.committer = committer
         self._lease = lease
-        self._listeners: tuple[Callable[[Event], None], Callable[[], None]] | None = on_event, on_stored
+        self._on_stored: Callable[[Event], None] | None = on_stored
         """It is `None` once the journal has been closed."""
         self._time, self._last_kind = history[-1].time, history[-1].kind
         self._items = sum(event.kind == YIELD for event in history)
@@ -48,19 +53,11 @@ class Journal:
         """The number of the latest message that has been moved to the history."""
         self._state = state
         """The run's status, as it was last written."""
-        self._events: list[Event] = []
-        self._new_items: list[tuple[int, bytes]] = []
-        self._taken: list[int] = []
-        self._callbacks: list[Callable[[], object]] = []
-        """These four are gathered for the next write: events, items, the numbers of messages, and what to call then."""
-        self._notes: list[tuple[Step, bytes]] = []
-        """The `REPLICA` events that wait for another event."""
-        self.writes = 0
-        """How many flushes are on their way to the disk."""
-
-    @property
-    def unstored(self) -> bool:
-        return bool(self.writes or self._events)
+        self._begun: dict[Step, float] = {}
+        """The steps in flight that have no event yet, oldest first, with when each is to get its `BEGUN`."""
+        self._timer: asyncio.TimerHandle | None = None
+        self._replicas: list[tuple[Step, bytes]] = []
+        """The `REPLICA` events that are to be written with the next event for the function."""
 
     async def confirm_lease(self) -> bool:
         """Return whether the lease is still held. This asks the store only if the process has been held up."""
@@ -79,31 +76,25 @@ class Journal:
         *,
         item: bytes | None = None,
         message: Message | None = None,
-        then: Callable[[], object] | None = None,
-    ) -> None:
-        """Add an event for the function, and with it an `item` of the run's stream, or the taking of a `message`.
-
-        `then` is called once the event is on disk.
-        """
-        if self._listeners is None:
-            return
+    ) -> asyncio.Future[None] | None:
+        """Write an event for the function, and with it an `item` of the run's stream, or the taking of a `message`."""
+        if self._on_stored is None:
+            return None
+        if step is not None:
+            self._begun.pop(step, None)
+        notes = [self._event(REPLICA, noted.name, noted, None, replica) for noted, replica in self._replicas]
+        self._replicas.clear()
         if message is None:
-            event = self._add(kind, None if step is None else step.name, step, None, value)
+            event = self._event(kind, None if step is None else step.name, step, None, value)
         else:
-            event = self._add(kind, message.name, None, message.sent, value)
-            self._taken.append(message.number)
-        if item is not None:
-            self._new_items.append((self._items, item))
-            self._items += 1
-        if then is not None:
-            self._callbacks.append(then)
-        self._listeners[0](event)
-
-    def flush(self) -> None:
-        """Write the events that have been gathered, if there are any."""
-        if self._events and (write := self._write(State(RUNNING, 0))) is not None:
-            self.writes += 1
-            write.add_done_callback(self._stored)
+            event = self._event(kind, message.name, None, message.sent, value)
+        items = () if item is None else ((self._items, item),)
+        self._items += len(items)
+        self.unstored += 1
+        save = Save(self.key, (*notes, event), self._change(State(RUNNING, 0)), items, message and message.number)
+        write = self.committer.write(tables.save, save, self._lease)
+        write.add_done_callback(functools.partial(self._stored, event))
+        return write
 
     def forget_nested(self, step: Step) -> None:
         """Forget any runs that a step has started while it was in flight in an earlier process."""
@@ -117,58 +108,58 @@ class Journal:
                 self.append(CANCEL if message.name is None else MESSAGE, None, message.value, message=message)
 
     def note_begun(self, step: Step) -> None:
-        step.is_stored = True
-        self._add(BEGUN, step.name, step, None, None)
+        if not step.is_stored:
+            self._begun[step] = time.monotonic() + _BEGUN_SECONDS
+            self._timer = self._timer or asyncio.get_running_loop().call_later(_BEGUN_SECONDS, self._on_timer)
 
     def note_replica(self, step: Step, value: bytes) -> None:
-        """Add a `REPLICA` event, which is written with the next event."""
-        if self._listeners is not None:
-            self._notes.append((step, value))
+        self._replicas.append((step, value))
 
     def note_waiting(self, awaited: str, deadline: float | None) -> None:
         """Write that the function waits only for the messages `awaited`, and for any timer."""
-        if self._last_kind != WAIT:
-            self._add(WAIT, awaited, None, None, None)
-        self._write(State(WAITING, deadline))
+        events = [] if self._last_kind == WAIT else [self._event(WAIT, awaited, None, None, None)]
+        self._write(events, State(WAITING, deadline))
 
     def close(self, ending: Ending | None = None, release: bool = False) -> asyncio.Future[None] | None:
-        """Write what has been gathered and any `ending`, and nothing afterwards. With `release`, let any process take
-        the run."""
-        self._listeners = None
+        """Write any `ending`, and nothing afterwards. With `release`, let any process take the run."""
+        self._on_stored = None
+        if self._timer is not None:
+            self._timer.cancel()
         if ending is None:
-            return self._write((State(RUNNING, 0) if self._events else self._state)._replace(release=release))
-        return self._write(State(ending.status, None, True, ending.reason, ending.outcome))
+            self._write_begun(list(self._begun))
+            return self._write([], self._state._replace(release=release))
+        return self._write([], State(ending.status, None, True, ending.reason, ending.outcome))
 
-    def _stored(self, write: asyncio.Future[None]) -> None:
+    def _stored(self, event: Event, write: asyncio.Future[None]) -> None:
         # A write fails only if the lease is over, and the scheduler then drops all its runs.
-        if write.exception() is None and self._listeners is not None:
-            self.writes -= 1
-            if not self.writes:
-                self._listeners[1]()
+        if write.exception() is None and self._on_stored is not None:
+            self.unstored -= 1
+            self._on_stored(event)
 
-    def _add(self, kind: str, name: str | None, step: Step | None, sent: float | None, value: bytes | None) -> Event:
-        notes, self._notes = self._notes, []
-        for noted, replica in notes:
-            self._add(REPLICA, noted.name, noted, None, replica)
+    def _event(self, kind: str, name: str | None, step: Step | None, sent: float | None, value: bytes | None) -> Event:
         self._time, self._last_kind = max(time.time(), self._time), kind
-        number, digest = (None, None) if step is None else (step.number, step.digest)
-        self._events.append(event := Event(self.length, kind, self._time, number, name, digest, sent, value))
         self.length += 1
-        return event
+        number, digest = (None, None) if step is None else (step.number, step.digest)
+        return Event(self.length - 1, kind, self._time, number, name, digest, sent, value)
 
-    def _write(self, state: State) -> asyncio.Future[None] | None:
-        change, self._state = None if state == self._state else state, state
-        if change is None and not self._events:
+    def _change(self, state: State) -> State | None:
+        """Return a state if it is not the one that the store has."""
+        changed, self._state = state != self._state, state
+        return state if changed else None
+
+    def _on_timer(self) -> None:
+        now, self._timer = time.monotonic(), None
+        self._write_begun([step for step, due in self._begun.items() if due <= now])
+        if self._begun:
+            delay = max(next(iter(self._begun.values())) - now, _BEGUN_SECONDS / 2)
+            self._timer = asyncio.get_running_loop().call_later(delay, self._on_timer)
+
+    def _write_begun(self, steps: list[Step]) -> None:
+        for step in steps:
+            del self._begun[step]
+        self._write([self._event(BEGUN, step.name, step, None, None) for step in steps], self._state)
+
+    def _write(self, events: list[Event], state: State) -> asyncio.Future[None] | None:
+        if (change := self._change(state)) is None and not events:
             return None
-        save = Save(self.key, self._events, change, self._new_items, self._taken)
-        write = self.committer.write(tables.save, save, self._lease)
-        if self._callbacks:
-            write.add_done_callback(functools.partial(_call_all, self._callbacks))
-        self._events, self._new_items, self._taken, self._callbacks = [], [], [], []
-        return write
-
-
-def _call_all(callbacks: list[Callable[[], object]], write: asyncio.Future[None]) -> None:
-    if write.exception() is None:
-        for callback in callbacks:
-            callback()
+        return self.committer.write(tables.save, Save(self.key, events, change), self._lease)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable
-from typing import Any, Self, cast
+from typing import Any, cast
 
 from .._engine.admission import Admission
 from .._engine.dynamic.binder import Binder
@@ -18,7 +18,7 @@ from .._engine.dynamic.executor import DynamicExecutor
 from .._engine.dynamic.scheduler import Scheduler
 from .._engine.recorder import RECORDER
 from .._engine.stream import Stream
-from .._errors import Error, GraphClosedError
+from .._errors import CompileError, Error, GraphClosedError
 from .._plan import keys
 from .._plan.placeholders import select
 from .._plan.shapes import BINDER, MethodUse
@@ -27,35 +27,17 @@ from .._store import values
 from .._transport import service
 from .._wire.contexts import ScopeName
 from .._wire.values import decode_with_gaps
+from .feeds import Feed
 from .history import ERROR, PART, RESULT, RETURN, YIELD
 from .journal import Journal
 from .kept_replicas import KeptReplicas
 from .parent import StepParent
-from .steps import Ref, Step, Steps, Work, describe
+from .steps import Ref, Step, Steps, Work, cancellation_of, describe
 
 _READ_AHEAD = 256
-"""How many items a stream may give beyond those that the function has taken."""
+"""How many items a stream may give beyond those that its fastest reader has taken."""
 
 logger = logging.getLogger("asyncdag")
-
-
-class StoredStream:
-    """What a node gets in place of a stream that it reads: the stream's stored items, and then its exception."""
-
-    def __init__(self, items: list[Any], error: Exception | None) -> None:
-        self._items, self._error = items[::-1], error
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        if self._items:
-            return self._items.pop()
-        error, self._error = self._error, None
-        raise error or StopAsyncIteration
-
-    async def aclose(self) -> None:
-        self._items, self._error = [], None
 
 
 class Launcher:
@@ -69,10 +51,8 @@ class Launcher:
         replicas: KeptReplicas,
         block: Callable[[str], None],
         on_wait: Callable[[], None],
-        on_item: Callable[[], None],
     ) -> None:
-        """`on_wait` is called when a step begins to wait for something that a drain does not wait for, and
-        `on_item` when an item that the function has yielded is on disk."""
+        """`on_wait` is called when a step begins to wait for something that a drain does not wait for."""
         self._executor = executor
         self._admission = admission
         self._journal = journal
@@ -80,19 +60,14 @@ class Launcher:
         self._on_wait: Callable[[], None] | None = on_wait
         self._launched: dict[Step, tuple[asyncio.Task[None], StepParent]] = {}
         self._paused: dict[Step, asyncio.Future[None]] = {}
-        """The streams that are waiting for the function to catch up."""
+        """The streams that are waiting for their readers to catch up."""
+        self._feeds: dict[Step, dict[Step, Feed]] = {}
+        """For each launched node that reads streams: its feeds, by stream."""
         self._replicas = replicas
-        self._on_item = on_item
 
     @property
     def is_busy(self) -> bool:
         return any(not (parent.idlers or step in self._paused) for step, (_, parent) in self._launched.items())
-
-    def announce(self, steps: Steps) -> None:
-        """Give the journal the steps that the next `update` will launch, so that they are on disk before that."""
-        for step in steps.changed:
-            if step.work is not None and step.work.callee is not None and not (step.missing or step.is_stored):
-                self._journal.note_begun(step)
 
     def update(self, steps: Steps, draining: bool) -> None:
         """Launch the steps that have become ready, unless the graph is `draining`, and stop the cancelled ones."""
@@ -101,21 +76,44 @@ class Launcher:
             if (work := step.work) is None:
                 if step in self._launched:
                     task, parent = self._launched.pop(step)
+                    self._feeds.pop(step, None)
                     task.cancel()
                     parent.settle()
                 elif step.is_call and step.error is not None:
                     self._journal.forget_nested(step)
             elif work.callee is None:
-                self._journal.append(YIELD, step, item=cast(bytes, work.arguments), then=self._on_item)
+                self._journal.append(YIELD, step, item=cast(bytes, work.arguments))
             elif step.parts:
                 cut = Error(f"The stream of {describe(step)} was cut, as the process that read it ended.")
                 self._journal.append(ERROR, step, values.dump((cut, ""), step.name))
                 self._journal.forget_nested(step)
             elif not (step.missing or draining):
                 self._launch(step, work)
+        for feeds in self._feeds.values():
+            for source, feed in feeds.items():
+                feed.update(draining and source not in self._launched)
+        self._pace_streams()
+
+    def _pace_streams(self) -> None:
+        """Wake the streams whose readers have caught up, and end those whose readers have all stopped reading."""
         for step, resumed in self._paused.items():
-            if _taken(step) + _READ_AHEAD > len(step.parts or ()):
+            if self._taken(step) + _READ_AHEAD > len(step.parts or ()):
                 service.wake(resumed)
+        if self._executor.policy.retries:  # A reader that is retried reads the stream again.
+            return
+        for step in {source for feeds in self._feeds.values() for source, feed in feeds.items() if feed.has_left}:
+            readers = [self._feeds.get(reader, {}).get(step) for reader in step.readers]
+            is_needed = step.iterators or any(step.readers.values()) or not all(one and one.has_left for one in readers)
+            if step in self._launched and not is_needed:
+                self._launched.pop(step)[0].cancel()
+                self._journal.append(ERROR, step, cancellation_of(step))
+
+    def _taken(self, stream: Step) -> int:
+        """Return how many of a stream's items no longer count against its read-ahead."""
+        if any(stream.readers.values()):  # A node waits for the stream's end.
+            return len(stream.parts or ())
+        feeds = [self._feeds.get(reader, {}).get(stream) for reader in stream.readers]
+        return max([stream.read, *[feed.taken for feed in feeds if feed is not None]])
 
     def close(self, abandoned: bool) -> None:
         """Cancel the steps in flight. If they are `abandoned`, the run goes on elsewhere, or later."""
@@ -125,26 +123,32 @@ class Launcher:
             task.cancel()
             if not abandoned:
                 parent.settle()
+        self._feeds.clear()
         self._replicas.pins.release()
         self._block = self._on_wait = None  # Break the reference cycles.
 
     def _launch(self, step: Step, work: Work) -> None:
         assert self._on_wait is not None
         parent = StepParent(self._journal.key, step, self._journal.committer, self._admission, self._on_wait)
+        if streams := [source for source, _ in work.gaps if source.parts is not None]:
+            self._feeds[step] = {source: Feed(source, parent, self._pace_streams) for source in streams}
         work.context.run(_enter, parent)
         task = asyncio.get_running_loop().create_task(
             self._run(step, work, parent), name=step.name, context=work.context
         )
         if not task.done():  # An eager task may have ended already.
             self._launched[step] = task, parent
+            self._journal.note_begun(step)
 
     async def _run(self, step: Step, work: Work, parent: StepParent) -> None:
         """Run a step, and store its outcome."""
         try:
             if not await self._journal.confirm_lease():
                 return
-            args, kwargs = decode_with_gaps(work.arguments, [_value_of(ref) for ref in work.gaps])
-            kind, value = await self._perform(step, work, args, kwargs)
+            feeds = self._feeds.get(step, {})
+            inputs = [feeds[ref[0]].stream() if ref[0] in feeds else _value_of(ref) for ref in work.gaps]
+            args, kwargs = decode_with_gaps(work.arguments, inputs)
+            kind, value = await (self._feed_and_perform if feeds else self._perform)(step, work, args, kwargs)
         except values.Unreadable as error:
             if self._block is not None:
                 self._block(str(error))
@@ -160,10 +164,12 @@ class Launcher:
             kind, value = ERROR, values.dump_exception(error, step.name)
         finally:
             self._launched.pop(step, None)
+            self._feeds.pop(step, None)
             parent.end()
         if self._executor.closed:  # The outcome may only be that the graph was closed.
             return
-        self._journal.append(kind, step, value, then=parent.settle if step.is_call else None)
+        if (write := self._journal.append(kind, step, value)) is not None and step.is_call:
+            write.add_done_callback(lambda _: None if write.exception() else parent.settle())
 
     async def _wait_for_closing(self, step: Step, parent: StepParent, error: GraphClosedError) -> None:
         """Hold an error back, as the process may be closing its graphs one by one, which must not fail a run."""
@@ -175,6 +181,24 @@ class Launcher:
             await asyncio.sleep(seconds)
             while self._admission.draining:
                 await asyncio.sleep(seconds)
+
+    async def _feed_and_perform(self, step: Step, work: Work, args: Any, kwargs: Any) -> tuple[str, bytes | None]:
+        """Run a node that reads streams, and meanwhile serve its feeds."""
+        if not isinstance(use := work.callee, MethodUse) or use.target is None or use.target.spec.ranks:
+            raise CompileError(
+                f"{step.name} cannot read a stream, as only a node of an actor or a pool can. Give it a list."
+            )
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                serving = [tasks.create_task(feed.serve(use.target)) for feed in self._feeds[step].values()]
+                outcome = await self._perform(step, work, args, kwargs)
+                for task in serving:
+                    task.cancel()
+        except BaseExceptionGroup as errors:
+            error = errors.exceptions[0]
+        else:
+            return outcome
+        raise error
 
     async def _perform(self, step: Step, work: Work, args: Any, kwargs: Any) -> tuple[str, bytes | None]:
         """Return the kind and the value of the event that ends a step."""
@@ -202,7 +226,7 @@ class Launcher:
                     return kind, stored
                 self._journal.append(kind, step, stored)
                 given += 1
-                while given >= _taken(step) + _READ_AHEAD:
+                while given >= self._taken(step) + _READ_AHEAD:
                     self._paused[step] = asyncio.get_running_loop().create_future()
                     try:
                         await self._paused[step]
@@ -266,6 +290,7 @@ def _key_of(work: Work) -> int | None:
 
 def _bind(use: MethodUse, key: int | None, args: Any, kwargs: Any) -> Any:
     binder = cast(Binder, BINDER.get())
+    binder.number_in_order()
     node = binder.bind(use, args, kwargs, ())
     if use.keyed:
         binder.set_key(node, key)
@@ -275,13 +300,6 @@ def _bind(use: MethodUse, key: int | None, args: Any, kwargs: Any) -> Any:
 def _value_of(ref: Ref) -> Any:
     """Return a new copy of what a step reads from another."""
     source, path = ref
-    what = f"The result of {describe(source)}"
-    if source.parts is None:
-        return select(path, values.load(cast(bytes, source.value), what))
-    error = None if source.error is None else values.load_exception(source.error, what)
-    return StoredStream([values.load(part, what) for part in source.parts], error)
-
-
-def _taken(stream: Step) -> int:
-    """Return how many of a stream's items no longer count against its read-ahead."""
-    return len(stream.parts or ()) if stream.readers else stream.read
+    if source.parts is not None:
+        raise TypeError(f"{source.name} is a stream, so it cannot be a routing key.")
+    return select(path, values.load(cast(bytes, source.value), f"The result of {describe(source)}"))

@@ -118,6 +118,7 @@ async def read_parts(steps: Steps, step: Step) -> AsyncGenerator[Any, None]:
     """Yield a stream's items. Leaving early closes the stream, unless it has other readers."""
     assert step.parts is not None
     position = 0
+    step.iterators += 1
     try:
         while position < len(step.parts) or step.work is not None:
             step.read = max(step.read, position)
@@ -128,6 +129,7 @@ async def read_parts(steps: Steps, step: Step) -> AsyncGenerator[Any, None]:
                 yield await steps.load(values.load, step.parts[position - 1], f"An item of {describe(step)}")
         await steps.check([step])
     finally:
+        step.iterators -= 1
         _stop_reading(steps, step)
 
 

@@ -21,7 +21,7 @@ class StepParent(Parent):
     A run that the step starts is *nested*. It must stay in the store for as long as the step might run again.
     """
 
-    __slots__ = ("_forgetters", "_on_wait", "admission", "committer", "idlers", "is_abandoned", "origin")
+    __slots__ = ("_forgetters", "_is_record", "_on_wait", "admission", "committer", "idlers", "is_abandoned", "origin")
 
     def __init__(
         self, key: str, step: Step, committer: Committer, admission: Admission, on_wait: Callable[[], object]
@@ -30,6 +30,7 @@ class StepParent(Parent):
         # The name and the digest are included so that changed code can never reuse an id for other work.
         name = f"{key}/{step.number}/{step.name}/{step.digest}"
         super().__init__(Ancestry(hashlib.sha256(name.encode()).hexdigest()[:32] + DURABLE))
+        self._is_record = step.name.startswith("record(")
         self.origin = key, step.number
         self.committer = committer
         self.admission = admission
@@ -46,6 +47,11 @@ class StepParent(Parent):
     @property
     def has_ended(self) -> bool:
         return self._on_wait is None
+
+    @property
+    def names_by_work(self) -> bool:
+        """Any step but a `record` starts one thing, which the step's own id names already."""
+        return self._is_record
 
     def end(self) -> None:
         self._on_wait = None

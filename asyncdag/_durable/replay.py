@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 from .._engine.recorder import RECORDER, not_replayable
 from .._errors import Return
 from .._parts import parts
+from .._plan.captures import Captures
+from .._plan.digests import digest
 from .._plan.foreign import is_node
 from .._plan.shapes import BINDER
 from .._runtime.context import CURRENT
 from .._runtime.propagation import Propagation
 from .._store import values
-from .._store.digests import digest
 from .binder import RunBinder
-from .captures import Captures
 from .history import BEGUN, CANCEL, MESSAGE, REPLICA, RETURN, START, WAIT, Event
 from .loop import RunLoop
 from .mailbox import Mailbox

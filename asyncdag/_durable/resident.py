@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import functools
 import logging
 import math
 import time
@@ -21,7 +20,7 @@ from .._store.leases import Lease
 from .._store.values import Unreadable
 from .._transport import service
 from . import tables
-from .history import MAX_EVENTS, TICK, Event, Message
+from .history import MAX_EVENTS, TICK, YIELD, Event, Message
 from .journal import Journal
 from .kept_replicas import KeptReplicas
 from .launcher import Launcher
@@ -58,27 +57,20 @@ class Home(Protocol):
 
 
 class Resident:
-    """Applies a run's events to its replay and, once they are on disk, does what the replay's state calls for.
+    """Applies a run's stored events to its replay, and then does what the replay's state calls for.
 
     A resident holds a place among `max_in_flight` from when it has an event to apply until it only waits.
     """
 
     def __init__(self, home: Home, lease: Lease, run: Claimed, has_place: bool) -> None:
         self.id = run.id
-        self.journal = Journal(home.committer, lease, run.key, run.history, run.state, self._on_event, self._on_stored)
+        self.journal = Journal(home.committer, lease, run.key, run.history, run.state, self._on_stored)
         self._home = home
         self._replay = Replay(home.function, lambda: service.post(home.loop, self._on_intrusion))
-        self._launcher = Launcher(
-            home.executor,
-            home.admission,
-            self.journal,
-            KeptReplicas(self.journal, self._replay.replicas),
-            self._block,
-            self._report_soon,
-            functools.partial(home.watches.announce_item, run.id),
-        )
-        self._unseen = deque(run.history)
-        """The events that the function has yet to see."""
+        replicas = KeptReplicas(self.journal, self._replay.replicas)
+        self._launcher = Launcher(home.executor, home.admission, self.journal, replicas, self._block, self._report_soon)
+        self._stored = deque(run.history)
+        """The events that are on disk, and that the function has yet to see."""
         self._has_place = has_place
         self._is_queued = False
         """Whether a call of `_advance` is on its way, either at once or when there is a place."""
@@ -94,7 +86,7 @@ class Resident:
     @property
     def is_quiet(self) -> bool:
         """Whether nothing of the run is in flight or on its way to the disk."""
-        return not (self._launcher.is_busy or self.journal.unstored or (self._unseen and self._has_place))
+        return not (self._launcher.is_busy or self.journal.unstored or (self._stored and self._has_place))
 
     def leave(self, ending: Ending | None = None, release: bool = False) -> None:
         """Take the run out of memory, with an `ending` or else unfinished. `release` is as for `Journal.close`."""
@@ -111,28 +103,19 @@ class Resident:
         home.note_gone(self)
         service.post(home.loop, self._replay.close)  # The run's loop cannot be entered from inside a task.
 
-    def _on_event(self, event: Event) -> None:
-        self._unseen.append(event)
-        if self._is_queued and not self._has_place:
-            self.journal.flush()  # The event must not wait for a place to be stored.
-        elif not self.journal.writes:
-            self._advance_soon()
-
-    def _on_stored(self) -> None:
-        if self._is_queued:
-            self._report_if_quiet()
-            return
-        self._act()
-        if self._unseen:
-            self._advance_soon()
+    def _on_stored(self, event: Event) -> None:
+        self._stored.append(event)
+        if event.kind == YIELD:
+            self._home.watches.announce_item(self.id)
+        if not self._is_queued:
+            self._advance()
 
     def _advance_soon(self) -> None:
-        if not self._is_queued:
-            self._is_queued = True
-            self._home.loop.call_soon(self._advance, context=contextvars.Context())
+        self._is_queued = True
+        self._home.loop.call_soon(self._advance, context=contextvars.Context())
 
     def _advance(self) -> None:
-        """Apply the new events, once there is a place, and store them together with the steps that they lead to."""
+        """Apply the stored events, once there is a place."""
         self._is_queued = False
         if self._is_gone:
             return
@@ -141,38 +124,33 @@ class Resident:
             if not self._home.admission.try_acquire():
                 self._is_queued = True
                 self._home.admission.enqueue(self._on_place)
-                self.journal.flush()
                 self._report_if_quiet()
                 return
             self._has_place = True
         replay = self._replay
         try:
-            for _ in range(min(len(self._unseen), _EVENTS_AT_ONCE)):
-                replay.apply(self._unseen.popleft())
+            for _ in range(min(len(self._stored), _EVENTS_AT_ONCE)):
+                replay.apply(self._stored.popleft())
                 if replay.flaw is not None:
                     self._block(replay.flaw)
                     return
         except BaseException:  # A signal has struck in the middle of an event. Another process can resume the runs.
             self._home.close()
             raise
-        if self._unseen:
+        if self._stored:
             self._advance_soon()
-            return
-        if replay.ending is None and not self._home.admission.draining:
-            self._launcher.announce(replay.steps)
-        self.journal.flush()
-        if not self.journal.writes:
+        else:
             self._act()
 
     def _on_place(self) -> bool:
         if self._is_gone:
             return False
-        self._has_place, self._is_queued = True, False
+        self._has_place = True
         self._advance_soon()
         return True
 
     def _act(self) -> None:
-        """Do what the function is waiting for, now that every event that it has seen is on disk."""
+        """Do what the function is waiting for, now that it has seen every stored event."""
         replay, journal, home = self._replay, self.journal, self._home
         if replay.ending is not None:
             self.leave(replay.ending)

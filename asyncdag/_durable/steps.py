@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from .._errors import Error
+from .._plan.digests import digest
 from .._plan.keys import OpenKey
 from .._plan.placeholders import Path
 from .._plan.shapes import MethodUse
 from .._store import values
-from .._store.digests import digest
 from .._wire.payloads import Payload
 from .history import ERROR, PART, Event
 
@@ -52,12 +52,15 @@ class Step:
     sources: list[Step] = field(default_factory=list)
     """The steps that this one reads, or has to come after."""
     readers: dict[Step, bool] = field(default_factory=dict)
-    """The open steps that wait for this one, and whether each fails if this one does. A stream's reader does not."""
+    """The open steps that need this one, and whether each waits for its end and fails with it. A stream's reader
+    does neither."""
     missing: int = 0
-    """How many of the sources are open."""
+    """How many of the sources whose end it waits for are open."""
     waits: list[Wait] = field(default_factory=list)
     read: int = 0
     """How many of a stream's parts the function has taken."""
+    iterators: int = 0
+    """How many of the function's `async for` loops are reading the stream."""
     is_stored: bool = False
     """Whether the history has an event of this step."""
     is_handled: bool = False
@@ -116,7 +119,7 @@ class Steps:
                 return
             step.sources.append(source)
             if source.work is not None:
-                step.missing += step not in source.readers
+                step.missing += shares_failure and not source.readers.get(step)
                 source.readers[step] = shares_failure or source.readers.get(step, False)
             elif source.error is not None and shares_failure:
                 self._close(step, source.error)
@@ -143,8 +146,7 @@ class Steps:
     def cancel(self, step: Step) -> None:
         if step.work is not None:
             self.changed.append(step)
-            error = Error(f"{step.name} has been cancelled, so it has no value. Bind it again, or shield the wait.")
-            self._close(step, values.dump((error, ""), step.name))
+            self._close(step, cancellation_of(step))
 
     def cancel_unneeded(self) -> None:
         """After the function's return: cancel the streams, and the sources of cancelled steps, that nothing reads."""
@@ -152,21 +154,25 @@ class Steps:
             if not (step.readers or step.waits) and (step.parts is not None or step.is_handled):
                 self.cancel(step)
 
-    def _close(self, first: Step, error: bytes | None) -> None:
-        """End a step, and with an `error` also those that depend on it. A chain may be too long for recursion."""
-        closing = [first]
-        for step in closing:
+    def _close(self, first: Step, first_error: bytes | None) -> None:
+        """End a step, and with an error also those that depend on it. A chain may be too long for recursion."""
+        closing = [(first, first_error)]
+        for step, error in closing:
             if self.open.pop(step.number, None) is None:
                 continue
             step.work, step.error = None, error
             for wait in step.waits:
                 wait.count(failed=error is not None)
             for source in step.sources:
-                source.readers.pop(step, None)
+                if source.readers.pop(step, None) is False and not (source.readers or source.waits or source.iterators):
+                    self.changed.append(source)  # The stream's last reader has left.
+                    closing.append((source, cancellation_of(source)))
             for reader, shares_failure in step.readers.items():
+                if not shares_failure:
+                    continue
                 reader.missing -= 1
-                if error is not None and shares_failure:
-                    closing.append(reader)
+                if error is not None:
+                    closing.append((reader, error))
                 elif not reader.missing:
                     self.changed.append(reader)
             step.readers = {}
@@ -212,6 +218,12 @@ class Steps:
 
 def describe(step: Step) -> str:
     return f"step {step.number} ({step.name})"
+
+
+def cancellation_of(step: Step) -> bytes:
+    """Return the stored error of a step that has been cancelled."""
+    error = Error(f"{step.name} has been cancelled, so it has no value. Bind it again, or shield the wait.")
+    return values.dump((error, ""), step.name)
 
 
 def _mark_handled(steps: list[Step]) -> None:

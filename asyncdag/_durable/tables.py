@@ -130,8 +130,8 @@ class Save(NamedTuple):
     events: Sequence[Event]
     state: State | None
     items: Sequence[tuple[int, bytes]] = ()
-    received: Sequence[int] = ()
-    """The numbers of the messages that the events have taken over."""
+    received: int | None = None
+    """The number of a message that the events have taken over."""
 
 
 def save(database: Database, saves: list[Save]) -> list[None]:
@@ -150,7 +150,7 @@ def save(database: Database, saves: list[Save]) -> list[None]:
     )
     database.execute_rows(
         "DELETE FROM asyncdag_messages WHERE (run, number) IN (SELECT column1, column2 FROM ({rows}) AS taken)",
-        [(each.key, number) for each in saves for number in each.received],
+        [(each.key, each.received) for each in saves if each.received],
     )
     ended = [(key,) for key, state in states.items() if state.status in ENDED]
     _delete_histories(database, ended)

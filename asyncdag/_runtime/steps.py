@@ -56,6 +56,11 @@ class Parent:
         """Whether a retry of some enclosing execution may do this work again."""
         return bool(self.retriers or self.batch_items)
 
+    @property
+    def names_by_work(self) -> bool:
+        """Whether ids must also depend on a call's target and arguments, so that no race can swap two of them."""
+        return DURABLE in self.id
+
     def _count(self, target: Hashable) -> int:
         """Count a use of `target`, and return how many times this run had used it before."""
         return next(self._counts.get(target) or self._counts.setdefault(target, itertools.count()))

@@ -15,7 +15,7 @@ leases, and leaves out the writes of any whose row has gone. So a process that w
     database              what a connection offers, in one dialect of SQL
     sqlite, postgresql    the two kinds of connection
     migrations            the tables, as numbered steps from one format to the next
-    values, digests       how users' values are stored, and how they are compared between processes
+    values                how users' values are stored
 
 `docs/reference/store-format.md` describes the stored format, which every later release must be able to read.
 """

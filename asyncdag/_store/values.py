@@ -15,24 +15,15 @@ from typing import Any, cast
 from .._errors import Error, RemoteTraceback
 from .._wire import exceptions
 from .._wire.failures import text_of
+from .._wire.references import belongs_to_a_process
 
 MAX_BYTES = 64 << 20
 _PROTOCOL = 5
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
-_RAY_REFERENCES = frozenset(["ObjectRef", "ObjectRefGenerator", "ActorHandle", "PlacementGroup"])
-_LIBRARY_DATA = frozenset(["IncrementalIndex", "Scatter"])
 
 
 class Unreadable(Error):
     """Something that is stored does not fit this process's code: a value does not load, or a run is blocked."""
-
-
-def belongs_to_a_process(kind: type) -> bool:
-    """Return whether a class's instances, such as handles, mean nothing once their process or cluster has gone."""
-    package = str(kind.__module__).partition(".")[0]
-    if package == "asyncdag":
-        return not issubclass(kind, BaseException) and kind.__name__ not in _LIBRARY_DATA
-    return package == "ray" and kind.__name__ in _RAY_REFERENCES
 
 
 def new_exception(kind: type, args: tuple[Any, ...]) -> Any:

@@ -13,7 +13,7 @@ from asyncdag._store import migrations
 from .formats import format_1
 from .formats.format_1 import Shop, Size, make_job, make_order, total
 
-STEP_ID = "922184e84c493abfd8712cb4c6380f79-run.0"
+STEP_ID = "77bbec8af0a0fe80582f90825109c7c7-run.0"
 FIRST_ITEMS = [decimal.Decimal("1.50"), 7, ([1, 2], 3)]
 
 
@@ -39,7 +39,7 @@ async def test_the_runs_in_a_store_of_format_1_finish(kept):
     statuses = {status for (status,) in sql(kept, "SELECT status FROM asyncdag_runs")}
     assert statuses == {"running", "waiting", "blocked", "succeeded", "failed", "cancelled"}
     kinds = {kind for (kind,) in sql(kept, "SELECT kind FROM asyncdag_events")}
-    assert len(kinds) == 11
+    assert len(kinds) == 12
     job = make_job(Shop.remote(False))
     async with (
         asyncdag.open_store(kept) as store,

@@ -55,6 +55,18 @@ def location(tmp_path):
     return str(tmp_path / "store.db")
 
 
+async def test_a_node_is_fed_an_endless_stream(worker, location):
+    async def take(_, items):
+        return [await anext(items) for _ in range(600)]
+
+    async def job():
+        return await worker.run.bind(take, worker.count.bind("endless"))
+
+    async with asyncdag.open_store(location) as store, asyncdag.compile(job, store=store) as graph:
+        assert await graph.execute() == list(range(600))
+    await worker.until("endless", "closed")
+
+
 async def test_a_script_that_is_killed_goes_on_when_it_is_run_again(worker, location, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     env = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}

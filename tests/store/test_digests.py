@@ -13,7 +13,7 @@ import numpy
 import pandas
 import pytest
 
-from asyncdag._store.digests import digest
+from asyncdag._plan.digests import digest
 
 
 @dataclasses.dataclass

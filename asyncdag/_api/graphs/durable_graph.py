@@ -24,11 +24,11 @@ from ..._engine.recovery import RetryPolicy
 from ..._engine.stream import Stream, not_a_stream, not_a_value
 from ..._errors import CompileError, Error
 from ..._plan.callables import signature_of
+from ..._plan.digests import digest
 from ..._plan.plan import Plan
 from ..._plan.shapes import BINDER
 from ..._plan.templates import Constant
 from ..._plan.unawaited import check_awaits
-from ..._store.digests import digest
 from ..._store.store import Store
 from ..._store.values import Unreadable
 from .graph import Graph, P, R_co, T

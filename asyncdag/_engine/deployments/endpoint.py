@@ -71,6 +71,9 @@ class Callee(abc.ABC):
         self.alias = str(key)
         """The callee's name in the step ids of calls to it. If a node made it, the name is the same at every
         attempt."""
+        self.identity = spec.name
+        """The callee's name in the step ids inside a durable run. An actor that is started in the same way by a later
+        process has the same one."""
         self.spec = spec
         self.executors: dict[Hashable, Closable] = {}
         """The cached executors of direct calls. They are closed when this object is collected."""

@@ -11,6 +11,7 @@ from typing import Any, cast
 from ..._errors import CompileError
 from ..._parts import parts
 from ..._plan import shapes
+from ..._plan.digests import digest_work
 from ..._plan.foreign import ForeignGraphs
 from ..._plan.keys import OpenKey, digest
 from ..._plan.node_search import PLAIN
@@ -19,7 +20,7 @@ from ..._plan.shapes import BINDER, CONSTANT, GAP, NODE, MethodUse
 from ..._plan.templates import Hole, InletPart, Template, fill, substitute
 from ..._runtime.context import CURRENT, OPEN_SCOPE
 from ..._runtime.propagation import Propagated
-from ..._runtime.steps import Parent
+from ..._runtime.steps import DURABLE, Parent
 from ..._transport import service
 from ..._transport.shm.ownership import hand_over
 from ..._wire.contexts import Ancestry, ScopeName
@@ -56,6 +57,7 @@ class Binder:
         "_may_run_again",
         "_parent",
         "_propagated",
+        "_work",
         "bind_buffer",
         "scheduler",
         "scope",
@@ -78,6 +80,8 @@ class Binder:
         ancestry = execution.inherited and execution.inherited.ancestry
         self._may_run_again = bool(ancestry and ancestry.retriers)
         """Whether the function may run again, because a node that can be retried started this execution."""
+        self._work: str | None = "" if ancestry and DURABLE in ancestry.identity else None
+        """Inside a durable run, where the function may run again after a crash: the digest of the latest bind."""
         self._count = 0
         self._bind_context = _EMPTY_BIND_CONTEXT
         self._propagated: Propagated | None = None
@@ -146,6 +150,8 @@ class Binder:
             if gaps:
                 inputs += map(self._ref_of, gaps, itertools.repeat(use))
                 form += GAP * len(gaps)
+        if self._work is not None:
+            self._work = digest_work(use.target and use.target.identity, args, kwargs, _places(inputs))
         if after:
             after_refs = self._after_refs(after, use)
             inputs += after_refs
@@ -155,7 +161,8 @@ class Binder:
             self._read_variables()
         if (scope := _open_scope()) is not self._last_scope:
             self._read_scope(scope)
-        number, self._count = self._number_of(use) if self._may_run_again else self._count, self._count + 1
+        number = self._number_of(use) if self._may_run_again or self._work is not None else self._count
+        self._count += 1
         step = Step(scheduler, number, use, (form, *kwargs) if kwargs else form, inputs, payload, self._bind_context)
         self.bind_buffer.steps.append(step)
         scheduler.live_nodes += 1
@@ -174,10 +181,16 @@ class Binder:
         """Derive a step's number from its method, and from how often that method has been bound before.
 
         A simple counter would not give stable step ids: when the function runs again, its tasks may bind in another
-        order.
+        order. Inside a durable run, only binds with the same target, arguments and key share a count.
         """
         target = use.name if use.target is None else f"{use.target.alias} {use.name}"
+        if self._work is not None:
+            target = f"{target}/{self._work}"
         return int(cast(Parent, self.as_parent()).name_child(f"node {target}")[:15], 16)
+
+    def number_in_order(self) -> None:
+        """Number the nodes by a counter. This is for the execution that only runs one node of a durable run."""
+        self._work = None
 
     def set_key(self, node: Node, key: int | OpenKey | None) -> None:
         """Give the node that has just been bound its routing key. If the key is invalid, undo the bind and raise."""
@@ -188,6 +201,10 @@ class Binder:
             self.bind_buffer.steps.pop()
             self.scheduler.live_nodes -= 1
             raise
+        if self._work is not None:
+            sources = [self._ref_of(source, step.use) for source in key.sources] if isinstance(key, OpenKey) else None
+            self._work = digest_work(self._work, key if sources is None else _places(sources))
+            step.number = self._number_of(step.use)
 
     def _fetch_key(self, key: OpenKey, use: MethodUse) -> int | Subgraph | None:
         """For a key that contains nodes, return its digest if their values are here, or else a fetch for them."""
@@ -277,6 +294,10 @@ class Binder:
         if foreign not in self._adopted:
             self._adopted[foreign] = bind_foreign(self, foreign)
         return self._adopted[foreign]
+
+
+def _places(refs: list[Ref]) -> list[tuple[int, object]]:
+    return [(step.number, path) for step, path, _ in refs]
 
 
 def bind_foreign(binder: shapes.Binder, foreign: object) -> Any:

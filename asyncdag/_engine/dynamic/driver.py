@@ -8,6 +8,7 @@ from typing import Any
 from ..deployments.endpoint import Targets, check_alive
 from ..execution import Execution
 from ..retry_budget import RetryBudget
+from ..work_ids import name_by_work
 from .executor import DynamicExecutor
 from .function_run import END, FunctionRun, start_over
 
@@ -46,7 +47,7 @@ class DynamicDriver:
         """Run the execution, and return its result. With `sheds`, a full admission queue raises `OverloadedError`."""
         execution = self._execution
         try:
-            if not execution.begin(self._targets):
+            if not self._begin():
                 await execution.wait_for_admission(sheds=sheds)
             while True:
                 run = self._open_run()
@@ -69,7 +70,7 @@ class DynamicDriver:
         """
         execution = self._execution
         try:
-            if not execution.begin(self._targets):
+            if not self._begin():
                 await execution.wait_for_admission(sheds=True)
             started = False
             while True:
@@ -98,6 +99,13 @@ class DynamicDriver:
             raise
         for value in last:
             yield value
+
+    def _begin(self) -> bool:
+        admitted = self._execution.begin(self._targets)
+        if self._execution.inherited is not None:
+            function = getattr(self._function, "__func__", self._function)  # A method's object may well change.
+            name_by_work(self._execution, self._targets, lambda: (function, self._args, self._kwargs))
+        return admitted
 
     def _open_run(self) -> FunctionRun:
         executor, execution, is_first = self._executor, self._execution, self._run is None

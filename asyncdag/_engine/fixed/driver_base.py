@@ -10,6 +10,7 @@ from ..._plan.keys import digest
 from ..._plan.placeholders import select
 from ..._runtime.edges import Envelope
 from ..._wire.payloads import Payload, own_all
+from ..._wire.values import decode
 from ..callback_waiter import SILENT
 from ..deployments.attempt import Attempt
 from ..deployments.deployment import InputSource
@@ -17,6 +18,7 @@ from ..deployments.endpoint import Targets
 from ..execution import Execution
 from ..executor import Executor
 from ..runner import Runner
+from ..work_ids import name_by_work
 
 
 class FixedDriverBase:
@@ -35,7 +37,15 @@ class FixedDriverBase:
 
     def begin(self) -> bool:
         """Begin the execution, and return whether it was admitted without a wait."""
-        return self.execution.begin(self.runner.targets)
+        admitted = self.execution.begin(self.runner.targets)
+        if self.execution.inherited is not None:
+            name_by_work(self.execution, self.runner.targets, self.work)
+        return admitted
+
+    def work(self) -> object:
+        """Return the execution's arguments and routing keys."""
+        keys = None if self.runner.choice is None else dict(self.runner.choice.keys)
+        return self.args if self.feeds is None else [decode(feed) for feed in self.feeds], keys
 
     def read_keys(self) -> None:
         """Compute the digests of the plan's `key=` options from the arguments, unless `capture_early` has done so."""

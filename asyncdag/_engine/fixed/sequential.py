@@ -29,6 +29,7 @@ from ..deployments.deployment import Deployment
 from ..deployments.endpoint import Targets, check_alive
 from ..execution import Execution
 from ..executor import Executor
+from ..work_ids import name_by_work
 from .driver import FixedDriver
 
 
@@ -116,6 +117,7 @@ class SequentialDriver:
         driver, host = self._driver, None
         try:
             driver.execution.begin(driver.runner.targets, admit=False)
+            name_by_work(driver.execution, driver.runner.targets, driver.work)
             await self._enter(sheds)
             host = current_hub().resident(Host)
             self._answer = host.create_future()

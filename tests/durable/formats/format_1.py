@@ -73,10 +73,12 @@ def make_order():
 
 
 def make_job(shop, broken=False):
+    shops = asyncdag.pool([shop])
+
     async def job(kind, order):
         odd = [None, True, -7, 2**70, 0.1, "é\ud800", b"\0", {"b": 1, "a": (2,)}, datetime.date(2027, 1, 1)]
         first = shop.echo.bind(order, odd, numpy.arange(6, dtype="int32").reshape(2, 3).T, shop, broken)
-        yield await shop.echo.bind(first.price)
+        yield await shops.echo.bind(first.price)
         try:
             await shop.refuse()
         except Refused as error:

@@ -22,9 +22,10 @@ import uuid
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._plan.foreign import is_node
 from .._wire import arrays, tensors
-from .values import belongs_to_a_process
+from .._wire.references import belongs_to_a_process
+from .captures import Captures
+from .foreign import is_node
 
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType)
 _LONGEST = 256
@@ -40,6 +41,17 @@ def digest(value: object, captured: Callable[[object], list[object]] | None = No
     return _hash(_Encoder(captured).encode(value)).hex()
 
 
+def digest_work(*work: object) -> str:
+    """Digest the targets and arguments of a call, with the `identity` of each handle and what each function captures.
+
+    Return an empty string if they cannot be taken apart, since sending them then raises a clearer error.
+    """
+    try:
+        return _hash(_Encoder(Captures(digest_work).of, tells_handles_apart=True).encode(work)).hex()
+    except Exception:
+        return ""
+
+
 def _hash(data: bytes | memoryview) -> bytes:
     return hashlib.sha256(data).digest()[:16]
 
@@ -51,7 +63,8 @@ def _join(tag: bytes, parts: Iterable[bytes]) -> bytes:
 class _Encoder:
     """Encodes one value. It takes each object apart only once, however many paths lead to that object."""
 
-    def __init__(self, captured: Callable[[object], list[object]] | None) -> None:
+    def __init__(self, captured: Callable[[object], list[object]] | None, tells_handles_apart: bool = False) -> None:
+        self._tells_handles_apart = tells_handles_apart
         self._captured = captured
         self._enclosing: dict[int, int] = {}
         """By `id`, the depth of each object that is being encoded."""
@@ -91,6 +104,8 @@ class _Encoder:
             encoded = _join(b"e", sorted([self._encode_member(item) for item in value]))
         else:
             captured = self._captured(value) if self._captured and issubclass(kind, _NAMED) else ()
+            if self._tells_handles_apart and belongs_to_a_process(kind) and not is_node(value):
+                captured = [getattr(getattr(value, "_target", None), "identity", None)]
             encoded = _join(b"o", [encode(part) for part in (*_parts(value), *captured)])
         del self._enclosing[address]
         if len(encoded) > _LONGEST:
