@@ -27,7 +27,7 @@ class Journal:
     """Writes one run's events, in order, under one lease.
 
     An event that the function is to see is handed to `on_stored` when it is on disk. Nothing waits for the other
-    kinds, `BEGUN`, `REPLICA` and `WAIT`. A step that ends quickly has no `BEGUN`, and so costs one event and one commit.
+    kinds, `BEGUN`, `REPLICA` and `WAIT`. A quick step has no `BEGUN`, and so costs one event and one commit.
     """
 
     def __init__(

@@ -34,5 +34,6 @@ loop fills when it decodes the payload.
   no special method, so `bytecode` finds them, `watcher` stops at them, `expressions` evaluates their operands and
   `type_tests` judges them. `unawaited` makes a static check of an `async def`, and `variables` refuses a plain `def`
   that changes a propagated context variable.
+- Comparing values between processes, for durable runs: `digests`, and `captures` (the data in a closure).
 - Finding the nodes in a value that an awaiting function returns or resolves: `node_search`, `referents`.
 """
