@@ -11,20 +11,23 @@ from .._errors import Error
 from .._store.committer import Committer
 from .._store.leases import Lease
 from . import tables
-from .history import BEGUN, CANCEL, MESSAGE, WAIT, YIELD, Event, Message
+from .history import BEGUN, CANCEL, MESSAGE, REPLICA, WAIT, YIELD, Event, Message
 from .replay import Ending
 from .steps import Step
 from .tables import RUNNING, WAITING, Save, State
 
-_BEGUN_SECONDS = 0.1
-"""How long a `BEGUN` event is held back, in case the step's outcome makes it needless."""
+_BEGUN_SECONDS = 0.002
+"""How long a `BEGUN` event is held back, in case the step's outcome makes it needless.
+
+A quick step's outcome would otherwise wait for that commit, which slows a run of quick steps by a quarter.
+"""
 
 
 class Journal:
     """Writes one run's events, in order, under one lease.
 
-    An event that the function is to see is handed to `on_stored` when it is on disk. Nothing waits for the other two
-    kinds, `BEGUN` and `WAIT`. A step that ends quickly has no `BEGUN`, and so costs one event and one commit.
+    An event that the function is to see is handed to `on_stored` when it is on disk. Nothing waits for the other
+    kinds, `BEGUN`, `REPLICA` and `WAIT`. A quick step has no `BEGUN`, and so costs one event and one commit.
     """
 
     def __init__(
@@ -53,6 +56,8 @@ class Journal:
         self._begun: dict[Step, float] = {}
         """The steps in flight that have no event yet, oldest first, with when each is to get its `BEGUN`."""
         self._timer: asyncio.TimerHandle | None = None
+        self._replicas: list[tuple[Step, bytes]] = []
+        """The `REPLICA` events that are to be written with the next event for the function."""
 
     async def confirm_lease(self) -> bool:
         """Return whether the lease is still held. This asks the store only if the process has been held up."""
@@ -77,6 +82,8 @@ class Journal:
             return None
         if step is not None:
             self._begun.pop(step, None)
+        notes = [self._event(REPLICA, noted.name, noted, None, replica) for noted, replica in self._replicas]
+        self._replicas.clear()
         if message is None:
             event = self._event(kind, None if step is None else step.name, step, None, value)
         else:
@@ -84,7 +91,7 @@ class Journal:
         items = () if item is None else ((self._items, item),)
         self._items += len(items)
         self.unstored += 1
-        save = Save(self.key, (event,), self._change(State(RUNNING, 0)), items, message and message.number)
+        save = Save(self.key, (*notes, event), self._change(State(RUNNING, 0)), items, message and message.number)
         write = self.committer.write(tables.save, save, self._lease)
         write.add_done_callback(functools.partial(self._stored, event))
         return write
@@ -104,6 +111,9 @@ class Journal:
         if not step.is_stored:
             self._begun[step] = time.monotonic() + _BEGUN_SECONDS
             self._timer = self._timer or asyncio.get_running_loop().call_later(_BEGUN_SECONDS, self._on_timer)
+
+    def note_replica(self, step: Step, value: bytes) -> None:
+        self._replicas.append((step, value))
 
     def note_waiting(self, awaited: str, deadline: float | None) -> None:
         """Write that the function waits only for the messages `awaited`, and for any timer."""
@@ -141,7 +151,7 @@ class Journal:
         now, self._timer = time.monotonic(), None
         self._write_begun([step for step, due in self._begun.items() if due <= now])
         if self._begun:
-            delay = max(next(iter(self._begun.values())) - now, _BEGUN_SECONDS / 10)
+            delay = max(next(iter(self._begun.values())) - now, _BEGUN_SECONDS / 2)
             self._timer = asyncio.get_running_loop().call_later(delay, self._on_timer)
 
     def _write_begun(self, steps: list[Step]) -> None:

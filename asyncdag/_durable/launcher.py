@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable
-from typing import Any, Self, cast
+from typing import Any, cast
 
 from .._engine.admission import Admission
 from .._engine.dynamic.binder import Binder
@@ -17,9 +17,8 @@ from .._engine.dynamic.driver import DynamicDriver
 from .._engine.dynamic.executor import DynamicExecutor
 from .._engine.dynamic.scheduler import Scheduler
 from .._engine.recorder import RECORDER
-from .._engine.replicas import Pins
 from .._engine.stream import Stream
-from .._errors import Error, GraphClosedError
+from .._errors import CompileError, Error, GraphClosedError
 from .._plan import keys
 from .._plan.placeholders import select
 from .._plan.shapes import BINDER, MethodUse
@@ -28,34 +27,17 @@ from .._store import values
 from .._transport import service
 from .._wire.contexts import ScopeName
 from .._wire.values import decode_with_gaps
+from .feeds import Feed
 from .history import ERROR, PART, RESULT, RETURN, YIELD
 from .journal import Journal
+from .kept_replicas import KeptReplicas
 from .parent import StepParent
-from .steps import Ref, Step, Steps, Work, describe
+from .steps import Ref, Step, Steps, Work, cancellation_of, describe
 
 _READ_AHEAD = 256
-"""How many items a stream may give beyond those that the function has taken."""
+"""How many items a stream may give beyond those that its fastest reader has taken."""
 
 logger = logging.getLogger("asyncdag")
-
-
-class StoredStream:
-    """What a node gets in place of a stream that it reads: the stream's stored items, and then its exception."""
-
-    def __init__(self, items: list[Any], error: Exception | None) -> None:
-        self._items, self._error = items[::-1], error
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        if self._items:
-            return self._items.pop()
-        error, self._error = self._error, None
-        raise error or StopAsyncIteration
-
-    async def aclose(self) -> None:
-        self._items, self._error = [], None
 
 
 class Launcher:
@@ -66,6 +48,7 @@ class Launcher:
         executor: DynamicExecutor,
         admission: Admission,
         journal: Journal,
+        replicas: KeptReplicas,
         block: Callable[[str], None],
         on_wait: Callable[[], None],
     ) -> None:
@@ -77,8 +60,10 @@ class Launcher:
         self._on_wait: Callable[[], None] | None = on_wait
         self._launched: dict[Step, tuple[asyncio.Task[None], StepParent]] = {}
         self._paused: dict[Step, asyncio.Future[None]] = {}
-        """The streams that are waiting for the function to catch up."""
-        self._pins = Pins(with_actors=False)
+        """The streams that are waiting for their readers to catch up."""
+        self._feeds: dict[Step, dict[Step, Feed]] = {}
+        """For each launched node that reads streams: its feeds, by stream."""
+        self._replicas = replicas
 
     @property
     def is_busy(self) -> bool:
@@ -91,6 +76,7 @@ class Launcher:
             if (work := step.work) is None:
                 if step in self._launched:
                     task, parent = self._launched.pop(step)
+                    self._feeds.pop(step, None)
                     task.cancel()
                     parent.settle()
                 elif step.is_call and step.error is not None:
@@ -103,9 +89,31 @@ class Launcher:
                 self._journal.forget_nested(step)
             elif not (step.missing or draining):
                 self._launch(step, work)
+        for feeds in self._feeds.values():
+            for source, feed in feeds.items():
+                feed.update(draining and source not in self._launched)
+        self._pace_streams()
+
+    def _pace_streams(self) -> None:
+        """Wake the streams whose readers have caught up, and end those whose readers have all stopped reading."""
         for step, resumed in self._paused.items():
-            if _taken(step) + _READ_AHEAD > len(step.parts or ()):
+            if self._taken(step) + _READ_AHEAD > len(step.parts or ()):
                 service.wake(resumed)
+        if self._executor.policy.retries:  # A reader that is retried reads the stream again.
+            return
+        for step in {source for feeds in self._feeds.values() for source, feed in feeds.items() if feed.has_left}:
+            readers = [self._feeds.get(reader, {}).get(step) for reader in step.readers]
+            is_needed = step.iterators or any(step.readers.values()) or not all(one and one.has_left for one in readers)
+            if step in self._launched and not is_needed:
+                self._launched.pop(step)[0].cancel()
+                self._journal.append(ERROR, step, cancellation_of(step))
+
+    def _taken(self, stream: Step) -> int:
+        """Return how many of a stream's items no longer count against its read-ahead."""
+        if any(stream.readers.values()):  # A node waits for the stream's end.
+            return len(stream.parts or ())
+        feeds = [self._feeds.get(reader, {}).get(stream) for reader in stream.readers]
+        return max([stream.read, *[feed.taken for feed in feeds if feed is not None]])
 
     def close(self, abandoned: bool) -> None:
         """Cancel the steps in flight. If they are `abandoned`, the run goes on elsewhere, or later."""
@@ -115,12 +123,15 @@ class Launcher:
             task.cancel()
             if not abandoned:
                 parent.settle()
-        self._pins.release()
+        self._feeds.clear()
+        self._replicas.pins.release()
         self._block = self._on_wait = None  # Break the reference cycles.
 
     def _launch(self, step: Step, work: Work) -> None:
         assert self._on_wait is not None
         parent = StepParent(self._journal.key, step, self._journal.committer, self._admission, self._on_wait)
+        if streams := [source for source, _ in work.gaps if source.parts is not None]:
+            self._feeds[step] = {source: Feed(source, parent, self._pace_streams) for source in streams}
         work.context.run(_enter, parent)
         task = asyncio.get_running_loop().create_task(
             self._run(step, work, parent), name=step.name, context=work.context
@@ -134,8 +145,10 @@ class Launcher:
         try:
             if not await self._journal.confirm_lease():
                 return
-            args, kwargs = decode_with_gaps(work.arguments, [_value_of(ref) for ref in work.gaps])
-            kind, value = await self._perform(step, work, args, kwargs)
+            feeds = self._feeds.get(step, {})
+            inputs = [feeds[ref[0]].stream() if ref[0] in feeds else _value_of(ref) for ref in work.gaps]
+            args, kwargs = decode_with_gaps(work.arguments, inputs)
+            kind, value = await (self._feed_and_perform if feeds else self._perform)(step, work, args, kwargs)
         except values.Unreadable as error:
             if self._block is not None:
                 self._block(str(error))
@@ -151,6 +164,7 @@ class Launcher:
             kind, value = ERROR, values.dump_exception(error, step.name)
         finally:
             self._launched.pop(step, None)
+            self._feeds.pop(step, None)
             parent.end()
         if self._executor.closed:  # The outcome may only be that the graph was closed.
             return
@@ -168,13 +182,31 @@ class Launcher:
             while self._admission.draining:
                 await asyncio.sleep(seconds)
 
+    async def _feed_and_perform(self, step: Step, work: Work, args: Any, kwargs: Any) -> tuple[str, bytes | None]:
+        """Run a node that reads streams, and meanwhile serve its feeds."""
+        if not isinstance(use := work.callee, MethodUse) or use.target is None or use.target.spec.ranks:
+            raise CompileError(
+                f"{step.name} cannot read a stream, as only a node of an actor or a pool can. Give it a list."
+            )
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                serving = [tasks.create_task(feed.serve(use.target)) for feed in self._feeds[step].values()]
+                outcome = await self._perform(step, work, args, kwargs)
+                for task in serving:
+                    task.cancel()
+        except BaseExceptionGroup as errors:
+            error = errors.exceptions[0]
+        else:
+            return outcome
+        raise error
+
     async def _perform(self, step: Step, work: Work, args: Any, kwargs: Any) -> tuple[str, bytes | None]:
         """Return the kind and the value of the event that ends a step."""
         streams, is_node = step.parts is not None, isinstance(work.callee, MethodUse)
         outcome: Any
         if is_node:
             function = self._read_node if streams else self._await_node
-            driver = DynamicDriver(self._executor, function, (work, args, kwargs), {})
+            driver = DynamicDriver(self._executor, function, (step, work, args, kwargs), {})
             outcome = Stream(driver.stream(None), step.name) if streams else driver.run()
         else:
             outcome = cast("Callable[..., Any]", work.callee)(*args, **kwargs)
@@ -194,7 +226,7 @@ class Launcher:
                     return kind, stored
                 self._journal.append(kind, step, stored)
                 given += 1
-                while given >= _taken(step) + _READ_AHEAD:
+                while given >= self._taken(step) + _READ_AHEAD:
                     self._paused[step] = asyncio.get_running_loop().create_future()
                     try:
                         await self._paused[step]
@@ -204,25 +236,32 @@ class Launcher:
 
     # The functions of the executions of one node
 
-    async def _await_node(self, work: Work, args: Any, kwargs: Any) -> _FromNode:
+    async def _await_node(self, step: Step, work: Work, args: Any, kwargs: Any) -> _FromNode:
+        use, key = cast(MethodUse, work.callee), _key_of(work)
+        await self._replicas.restore(use, key)
         scheduler = self._lend_pins()
         try:
-            return _FromNode(await _bind(work, args, kwargs))
+            return _FromNode(await _bind(use, key, args, kwargs))
         finally:
+            self._replicas.note(step, use, key)
             scheduler.use_pins(None)
 
-    async def _read_node(self, work: Work, args: Any, kwargs: Any) -> AsyncGenerator[_FromNode, None]:
+    async def _read_node(self, step: Step, work: Work, args: Any, kwargs: Any) -> AsyncGenerator[_FromNode, None]:
+        use, key = cast(MethodUse, work.callee), _key_of(work)
+        await self._replicas.restore(use, key)
         scheduler = self._lend_pins()
         try:
-            async for item in _bind(work, args, kwargs):
+            async for item in _bind(use, key, args, kwargs):
+                self._replicas.note(step, use, key)
                 yield _FromNode(item)
         finally:
+            self._replicas.note(step, use, key)
             scheduler.use_pins(None)
 
     def _lend_pins(self) -> Scheduler:
         """Lend the run's pins to the running execution, so that the run's nodes keep to one replica of each pool."""
         scheduler = cast(Binder, BINDER.get()).scheduler
-        scheduler.use_pins(self._pins)
+        scheduler.use_pins(self._replicas.pins)
         return scheduler
 
 
@@ -243,10 +282,15 @@ def _enter(parent: StepParent) -> None:
     OPEN_SCOPE.set(ScopeName(service.PROCESS, 0))
 
 
-def _bind(work: Work, args: Any, kwargs: Any) -> Any:
-    binder, use, key = cast(Binder, BINDER.get()), cast(MethodUse, work.callee), work.key
-    if isinstance(key, keys.OpenKey):
-        key = keys.digest(key.filled([_value_of(ref) for ref in key.sources]))
+def _key_of(work: Work) -> int | None:
+    if isinstance(work.key, keys.OpenKey):
+        return keys.digest(work.key.filled([_value_of(ref) for ref in work.key.sources]))
+    return work.key
+
+
+def _bind(use: MethodUse, key: int | None, args: Any, kwargs: Any) -> Any:
+    binder = cast(Binder, BINDER.get())
+    binder.number_in_order()
     node = binder.bind(use, args, kwargs, ())
     if use.keyed:
         binder.set_key(node, key)
@@ -256,13 +300,6 @@ def _bind(work: Work, args: Any, kwargs: Any) -> Any:
 def _value_of(ref: Ref) -> Any:
     """Return a new copy of what a step reads from another."""
     source, path = ref
-    what = f"The result of {describe(source)}"
-    if source.parts is None:
-        return select(path, values.load(cast(bytes, source.value), what))
-    error = None if source.error is None else values.load_exception(source.error, what)
-    return StoredStream([values.load(part, what) for part in source.parts], error)
-
-
-def _taken(stream: Step) -> int:
-    """Return how many of a stream's items no longer count against its read-ahead."""
-    return len(stream.parts or ()) if stream.readers else stream.read
+    if source.parts is not None:
+        raise TypeError(f"{source.name} is a stream, so it cannot be a routing key.")
+    return select(path, values.load(cast(bytes, source.value), f"The result of {describe(source)}"))

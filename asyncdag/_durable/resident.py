@@ -22,6 +22,7 @@ from .._transport import service
 from . import tables
 from .history import MAX_EVENTS, TICK, YIELD, Event, Message
 from .journal import Journal
+from .kept_replicas import KeptReplicas
 from .launcher import Launcher
 from .replay import FOREIGN_WAIT, Ending, Replay
 from .tables import BLOCKED, Claimed
@@ -66,7 +67,8 @@ class Resident:
         self.journal = Journal(home.committer, lease, run.key, run.history, run.state, self._on_stored)
         self._home = home
         self._replay = Replay(home.function, lambda: service.post(home.loop, self._on_intrusion))
-        self._launcher = Launcher(home.executor, home.admission, self.journal, self._block, self._report_soon)
+        replicas = KeptReplicas(self.journal, self._replay.replicas)
+        self._launcher = Launcher(home.executor, home.admission, self.journal, replicas, self._block, self._report_soon)
         self._stored = deque(run.history)
         """The events that are on disk, and that the function has yet to see."""
         self._has_place = has_place

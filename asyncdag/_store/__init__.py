@@ -16,7 +16,7 @@ leases, and leaves out the writes of any whose row has gone. So a process that w
     sqlite, postgresql    the two kinds of connection
     round_trips           several statements in one exchange with PostgreSQL
     migrations            the tables, as numbered steps from one format to the next
-    values, digests       how users' values are stored, and how they are compared between processes
+    values                how users' values are stored
 
 `docs/reference/store-format.md` describes the stored format, which every later release must be able to read.
 """
