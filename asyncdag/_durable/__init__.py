@@ -20,7 +20,7 @@ while, and is replayed when its timer is due or a message comes.
 These modules do no I/O, and give the same result for the same history:
 
     history            `Event`, and the kinds of event
-    loop               `RunLoop`, the function's event loop
+    loop, stand_ins    `RunLoop`, the function's event loop, and what keeps asyncio's own sets in order there
     steps, nodes       the table of steps, and what the function holds of them
     mailbox            the messages that the function has yet to receive
     binder             turns `.bind` and direct calls into steps

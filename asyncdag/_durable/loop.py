@@ -11,11 +11,11 @@ import logging
 import math
 import sys
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, NoReturn
 
 from .._engine.recorder import not_replayable
-from .._errors import Error
+from . import stand_ins
 
 _MAX_ITERATIONS = 1000
 """After this many iterations for one event, the function is taken to be polling with `sleep(0)` for a later event."""
@@ -42,38 +42,6 @@ class _Future(asyncio.Future[Any]):
         return self.number
 
 
-class _FutureType(type):
-    def __call__(cls, *args: Any, **options: Any) -> Any:
-        if cls is not _FutureInRun:
-            return super().__call__(*args, **options)
-        loop = options.get("loop") or asyncio._get_running_loop()
-        return loop.create_future() if type(loop) is RunLoop else _AsyncioFuture(*args, **options)
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, _AsyncioFuture) if cls is _FutureInRun else super().__instancecheck__(instance)
-
-    def __subclasscheck__(cls, subclass: type) -> bool:
-        return issubclass(subclass, _AsyncioFuture) if cls is _FutureInRun else super().__subclasscheck__(subclass)
-
-
-class _FutureInRun(asyncio.Future[Any], metaclass=_FutureType):
-    """What a run's function finds as `asyncio.Future`. Calling it asks the run's loop for a numbered future."""
-
-
-_AsyncioFuture = asyncio.futures.Future
-_asyncio_getattr = vars(asyncio).get("__getattr__")
-_AsyncioGathering: Any = vars(asyncio.tasks)["_GatheringFuture"]
-
-
-class _Gathering(_AsyncioGathering):  # type: ignore[misc]
-    """The future of a `gather`, hashed by its number."""
-
-    number: int
-
-    def __hash__(self) -> int:
-        return self.number
-
-
 class _Task(asyncio.Task[Any]):
     """A task that is hashed by its number."""
 
@@ -86,7 +54,7 @@ class _Task(asyncio.Task[Any]):
         return self.number
 
 
-class RunLoop(asyncio.AbstractEventLoop):
+class RunLoop(stand_ins.NumberingLoop):
     """A loop that runs inside a callback of the *host*, the real loop of its graph, within a `with` block."""
 
     def __init__(self, on_intrusion: Callable[[], object]) -> None:
@@ -103,6 +71,7 @@ class RunLoop(asyncio.AbstractEventLoop):
 
     def __enter__(self) -> None:
         self._outside = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
+        stand_ins.install()
         asyncio._set_running_loop(self)
         sys.set_asyncgen_hooks(None, self._finalise_generator)
 
@@ -111,6 +80,7 @@ class RunLoop(asyncio.AbstractEventLoop):
         (host, hooks), self._outside = self._outside, None
         sys.set_asyncgen_hooks(*hooks)
         asyncio._set_running_loop(host)
+        stand_ins.remove()
 
     def run(self) -> None:
         """Run callbacks until none is ready."""
@@ -194,8 +164,11 @@ class RunLoop(asyncio.AbstractEventLoop):
 
     def create_future(self) -> asyncio.Future[Any]:
         future = _Future(loop=self)
-        future.number = next(self._numbers)
+        future.number = self.next_number()
         return future
+
+    def next_number(self) -> int:
+        return next(self._numbers)
 
     def create_task(self, coro: Any, *, name: Any = None, context: Any = None, **options: Any) -> asyncio.Task[Any]:
         number, context = next(self._task_numbers), contextvars.copy_context() if context is None else context
@@ -226,48 +199,6 @@ def _refusal(name: str) -> Callable[..., NoReturn]:
         raise not_replayable(f"A thread, a socket or a process was awaited (through loop.{name})")
 
     return refuse
-
-
-def _set_in_order(*items: Iterable[Any]) -> Any:
-    """Stand in for `set` in `asyncio.tasks`, and on a run's loop keep the order of the items.
-
-    `as_completed` makes a set of its coroutines before it starts their tasks, and so would start those in the order of
-    their addresses, which differs at each replay.
-    """
-    if not items or type(loop := asyncio._get_running_loop()) is not RunLoop:
-        return set(*items)
-    ordered = dict.fromkeys(*items).keys()
-    if len(ordered) > 1 and any(type(item) is _AsyncioFuture and item.get_loop() is loop for item in ordered):
-        raise Error(
-            "A durable run waits for a future that was made by an imported name `Future`, and a set of such futures "
-            "has another order at each replay. Write asyncio.Future(), or call the loop's create_future()."
-        )
-    return ordered
-
-
-def _attribute_of_asyncio(name: str) -> Any:
-    """Look up `asyncio.Future`, which is asyncio's own class everywhere but on a run's loop."""
-    if name == "Future":
-        return _FutureInRun if type(asyncio._get_running_loop()) is RunLoop else _AsyncioFuture
-    if _asyncio_getattr is None:
-        raise AttributeError(f"module 'asyncio' has no attribute {name!r}")
-    return _asyncio_getattr(name)
-
-
-def _gathering_in_order(children: Any, *, loop: Any) -> Any:
-    """Stand in for the class of `gather`'s future, which asyncio does not ask the loop to make."""
-    if type(loop) is not RunLoop:
-        return _AsyncioGathering(children, loop=loop)
-    future = _Gathering(children, loop=loop)
-    future.number = next(loop._numbers)
-    return future
-
-
-def keep_asyncio_in_order() -> None:
-    """Install the stand-ins. Only a program that has a durable graph calls this."""
-    vars(asyncio.tasks).update(set=_set_in_order, _GatheringFuture=_gathering_in_order)
-    vars(asyncio)["__getattr__"] = _attribute_of_asyncio
-    vars(asyncio).pop("Future", None)
 
 
 for _name in _IO:

@@ -20,7 +20,6 @@ from .._store.store import Store, committer_of
 from .._transport import service
 from .._wire.failures import Failure
 from . import tables
-from .loop import keep_asyncio_in_order
 from .resident import Resident
 from .tables import PAGE, Claimed, Name, Poll, Start
 from .watches import Watches
@@ -71,7 +70,6 @@ class Scheduler:
 
     async def open(self) -> None:
         """Put the blocked runs back to be tried, and begin to poll."""
-        keep_asyncio_in_order()
         self.loop = asyncio.get_running_loop()
         await self.committer.write(tables.unblock, (self.name, self.version), self._lease)
         self._poller = self.loop.create_task(self._poll(), name=f"runs of {self.name}", context=contextvars.Context())
