@@ -29,7 +29,7 @@ def add_parser(subparsers: output.Subparsers) -> None:
     parser.add_argument(
         "--interval",
         type=cluster.seconds,
-        default=1.0,
+        default=2.0,
         metavar="SECONDS",
         help="the time between refreshes (default: %(default)g)",
     )

@@ -61,7 +61,7 @@ class Command:
 
     async def watched(self, top):
         """A busy graph with no `top`, with one that is "watching" at its default interval, or with a "killed" one."""
-        shape = Shape(actors=2, method="step", callers=64, seconds=3)
+        shape = Shape(actors=2, method="step", callers=64, seconds=4)
         if top is None:
             return await self.graph(shape)
         await self.stages(shape.actors)
