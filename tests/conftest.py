@@ -79,6 +79,13 @@ def _freeze_the_heap():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def _thaw_for_hypothesis(request):
+    """Hypothesis warns unless `gc.get_referrers` can find what holds its own random generator."""
+    if getattr(request.function, "is_hypothesis_test", False):
+        gc.unfreeze()
+
+
 def pytest_sessionfinish():
     """Let pytest's last collection, which reports unclosed resources, examine everything."""
     gc.unfreeze()
