@@ -90,14 +90,14 @@ class Work(NamedTuple):
         """Send the `inputs` of an attempt that its replica has offered to another one. Return whether it has moved."""
         if not self.can_move() or (route := self.route_to(replica)) is None or not route.installed:
             return False
-        if not self._lease(replica):
+        placement = route.placements[self.runner.plan.entrances[self.position][0].target_partition]
+        assert placement.link is not None
+        if not self.runner.deployment.has_credit(placement.link) or not self._lease(replica):
             return False
         self.attempt.route = route
         self.runner.note_move(route)
         if isinstance(self.source, ResultKeeper):
             self.source.after_move(self.attempt, self.position)
-        placement = route.placements[self.runner.plan.entrances[self.position][0].target_partition]
-        assert placement.link is not None
         for put in inputs:
             # The message costs no credit. Its sender has been charged already, and the old replica acknowledges that.
             placement.link.send(put._replace(port=placement.port, cost=0, replicas=route.replicas))

@@ -266,7 +266,7 @@ class Runner:
         """Decide which of an attempt's replicas the next attempt leaves. `retrying` is false for a mere resend."""
         if retrying and self.pins is not None:
             # The retry pays for the lost state, so the next attempt may go on without it.
-            for endpoint in self._lost_state():
+            for endpoint in set(self._lost_state()):  # One replica may be at several positions.
                 del self.pins.used[endpoint]
         if self.choice is not None and not _is_stand_in(attempt):
             self.remove_from_load()

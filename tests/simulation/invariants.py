@@ -71,7 +71,7 @@ def check_partition(partition):
     for runner in partition.runners.values():
         assert not runner.calls
         if batcher := runner.node.batcher:
-            assert batcher.places.free == BATCH_SIZE and not batcher.running
+            assert batcher.places.limiter.free == BATCH_SIZE and not batcher.running
         held = [entry[0].edge.carries for join in runner.joins.values() for entry in join.inputs if entry]
         assert held in ([], [Carries.TURN]), "only the next execution's turn may be waiting"
 

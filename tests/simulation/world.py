@@ -65,6 +65,10 @@ class Incarnation:
         self._stopping = self._stopping or asyncio.create_task(self._stop())
 
     @property
+    def is_stopping(self):
+        return not self.serves
+
+    @property
     def serves(self):
         return not self.over and self._stopping is None
 
@@ -109,6 +113,9 @@ class SimulatedActor:
 
     def _restart(self):
         self.incarnation = Incarnation(self._world, self)
+
+    async def why_unplaced(self):
+        return ""
 
     async def ask(self, function, *args, patient=False):
         await self._world.delay()

@@ -171,6 +171,10 @@ class Deployment(Receiver):
             other = self.add_route(replicas, cast(Mapping[int, Endpoint], endpoints))
         return other if self._losses.failure_of_queued(other) is RETIRED else None
 
+    def has_credit(self, link: Link) -> bool:
+        """Return whether every edge from the caller that uses this link has credit."""
+        return not [outlet for outlet in self._edges.outlets.values() if outlet.link is link and outlet.full]
+
     def _reset_routes(self) -> None:
         for route in self.routes.values():
             route.known_open = False
