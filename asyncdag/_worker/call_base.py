@@ -340,9 +340,7 @@ class CallBase(Activity):
 
         Even if something raises in here, the caller learns the attempt's fate and the slot is released.
         """
-        if not self.claim():
-            self.give_up_slot()
-            cast(Backlog, self.backlog).when_answered(self, functools.partial(self.finish, outputs, error))
+        if self.backlog is not None and self._put_off_finishing(outputs, error):
             return
         node, resources = self.node, self.resources
         resources.active -= 1
@@ -381,6 +379,18 @@ class CallBase(Activity):
             logger.exception("A call of %s could not be finished.", node.name)
             node.partition.abort(reason)
             self.give_up_slot()
+
+    def _put_off_finishing(self, outputs: list[Payload] | None, error: BaseException | None) -> bool:
+        """If the call's attempt is on offer, arrange to finish at the caller's answer, and return `True`."""
+        try:
+            if self.claim():
+                return False
+            self.give_up_slot()
+            cast(Backlog, self.backlog).when_answered(self, functools.partial(self.finish, outputs, error))
+        except BaseException as reason:
+            self.node.partition.abort(reason)
+            return False
+        return True
 
     def _send(self, outputs: list[Payload] | None, error: BaseException | None) -> None:
         """Send one message along each edge: a value, or else `SKIP`. A failure is reported before its skips."""

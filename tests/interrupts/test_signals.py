@@ -152,7 +152,8 @@ def test_real_signals_harm_only_the_calls_that_they_hit(name):
         await workload.start()
         for meeting in range(REAL_SIGNALS):
             bystander = asyncio.create_task(workload.call(meeting))
-            await workload.call()
+            await workload.call()  # This call goes before the bystander, whose task has yet to start.
+            await workload.call()  # This one follows it, so the bystander is now waiting, and no signal can hit it.
             error = (await ends(asyncio.create_task(call_until_hit()), "the call that was hit")).exception()
             assert error is None or "interrupted" in str(error), repr(error)
             await check_later_calls(workload, bystander, meeting)
