@@ -235,8 +235,8 @@ class Rebalancer:
         offer = NO_OFFER if future.cancelled() or future.exception() else future.result()
         try:
             self._accept(errand, offer)
-        except BaseException as error:  # An attempt may now be on both replicas, or on neither.
-            deployment.close(Failure.raised(error, "asyncdag, while it moved work to another replica"))
+        except BaseException as error:  # The old replica may never learn which attempts have moved.
+            deployment.close(_failure(error))
             raise
         if not self._errands:
             self._look_later(0.0 if offer.inputs else _MIN_SECONDS)
@@ -246,9 +246,15 @@ class Rebalancer:
         moved = []
         for attempt_id, inputs in offer.inputs.items():
             work = errand.work[attempt_id]
-            if work.move_sent(errand.destination, inputs or work.sent_inputs() or []):
+            try:
+                if work.move_sent(errand.destination, inputs or work.sent_inputs() or []):
+                    moved.append(attempt_id)
+                    self._note_move(work)
+            except Exception as error:
+                # The new replica may have only some of the inputs. The old one must drop its own all the same.
                 moved.append(attempt_id)
-                self._note_move(work)
+                self._deployment.give_up(attempt_id, _failure(error))
+                break
         # Answer even if no offer has come, since the replica may have made one that was lost, or may yet make one.
         errand.link.send(Moved(errand.request.port, errand.request.number, moved))
         self._deployment.hub.writer.flush()
@@ -260,6 +266,10 @@ class Rebalancer:
         self._watched.pop(work.choice, None)
         self._watched[work.choice] = work.runner, work.source
         self._pause = self._resume_at = self._guess_at = 0.0
+
+
+def _failure(error: BaseException) -> Failure:
+    return Failure.raised(error, "asyncdag, while it moved work to another replica")
 
 
 def _load(replica: Replica) -> int:

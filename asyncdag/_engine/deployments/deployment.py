@@ -329,9 +329,13 @@ class Deployment(Receiver):
         if not isinstance(message, Put | Item | End | Ack | Failed | Returned | Stopping):
             self.close(failure)
             return
+        self.give_up(message.attempt_id, failure)
+
+    def give_up(self, attempt_id: int | None, failure: Failure) -> None:
+        """Fail an attempt that may never drain, and retire. The other attempts are unharmed, and can finish."""
         self.damaged = True
         self.retire()
-        if message.attempt_id is not None and (attempt := self.attempts.by_id.get(message.attempt_id)):
+        if attempt_id is not None and (attempt := self.attempts.by_id.get(attempt_id)):
             self.abandon(attempt, failure)
 
     def _lose(self, placement: Placement, reporter: Placement) -> None:

@@ -10,6 +10,7 @@ import pytest
 from support import REQUEST, Board, Boom, Counter, cancel, collect, start
 
 import asyncdag
+from asyncdag._engine.moves import Work
 
 from .actors import eventually
 
@@ -129,6 +130,26 @@ async def test_a_backlog_moves_to_a_new_replica_and_each_call_runs_once(jam, key
     await jam.end()
     await jam.a.serve(None)
     assert (await jam.a.log(key), await jam.b.log(key)) == ([], ["served"] * 30)
+
+
+@pytest.mark.interpreted
+async def test_an_error_in_the_middle_of_a_move_fails_only_that_call(jam, key, monkeypatch):
+    def move_and_raise(work, replica, inputs):
+        if move_sent(work, replica, []):
+            monkeypatch.undo()
+            raise Boom("in a signal handler")
+        return False
+
+    move_sent = Work.move_sent
+    monkeypatch.setattr(Work, "move_sent", move_and_raise)
+    await jam.pool.serve(None)
+    await jam.begin()
+    tasks = await jam.relieve(*[jam.pool.serve(key) for _ in range(10)])
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    await jam.end()
+    results = await asyncio.gather(*tasks, return_exceptions=True)
+    assert collections.Counter(map(type, results)) == {Boom: 1, str: 9}
+    assert await jam.a.log(key) + await jam.b.log(key) == ["served"] * 9
 
 
 async def test_calls_move_to_a_replica_that_falls_idle(jam, key):
