@@ -29,7 +29,8 @@ These modules do no I/O, and give the same result for the same history:
 
 These connect them to the engine and the store:
 
-    launcher           runs steps, each as an ordinary execution
+    launcher           runs steps, each in a task
+    node_driver        runs one node, as an execution of a fixed plan
     parent             gives ids to the work that a step starts, and keeps its nested runs
     feeds, fed_stream  give a stream's stored items to the nodes that read it
     kept_replicas      keeps the run to one replica of each pool

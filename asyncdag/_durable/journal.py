@@ -44,7 +44,7 @@ class Journal:
         self.unstored = 0
         """How many events for the function are on their way to the disk."""
         self.committer = committer
-        self._lease = lease
+        self.lease = lease
         self._on_stored: Callable[[Event], None] | None = on_stored
         """It is `None` once the journal has been closed."""
         self._time, self._last_kind = history[-1].time, history[-1].kind
@@ -60,12 +60,11 @@ class Journal:
         """The `REPLICA` events that are to be written with the next event for the function."""
 
     async def confirm_lease(self) -> bool:
-        """Return whether the lease is still held. This asks the store only if the process has been held up."""
-        if not self._lease.is_certain:
-            try:
-                await self.committer.confirm(self._lease)
-            except Error:
-                return False
+        """Ask the store whether the lease is still held. That is needed only if the lease is not certain."""
+        try:
+            await self.committer.confirm(self.lease)
+        except Error:
+            return False
         return True
 
     def append(
@@ -92,13 +91,13 @@ class Journal:
         self._items += len(items)
         self.unstored += 1
         save = Save(self.key, (*notes, event), self._change(State(RUNNING, 0)), items, message and message.number)
-        write = self.committer.write(tables.save, save, self._lease)
+        write = self.committer.write(tables.save, save, self.lease)
         write.add_done_callback(functools.partial(self._stored, event))
         return write
 
     def forget_nested(self, step: Step) -> None:
         """Forget any runs that a step has started while it was in flight in an earlier process."""
-        self.committer.write(tables.forget_nested, (self.key, step.number), self._lease)
+        self.committer.write(tables.forget_nested, (self.key, step.number), self.lease)
 
     def receive(self, messages: Sequence[Message]) -> None:
         """Move messages to the history, leaving out any that have been moved since they were read."""
@@ -162,4 +161,4 @@ class Journal:
     def _write(self, events: list[Event], state: State) -> asyncio.Future[None] | None:
         if (change := self._change(state)) is None and not events:
             return None
-        return self.committer.write(tables.save, Save(self.key, events, change), self._lease)
+        return self.committer.write(tables.save, Save(self.key, events, change), self.lease)

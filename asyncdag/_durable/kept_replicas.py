@@ -16,24 +16,30 @@ class KeptReplicas:
 
     def __init__(self, journal: Journal, stored: dict[tuple[Any, int | None], str]) -> None:
         """`stored` has an actor's id for each pool and routing key. The replay fills it from the history."""
-        self.pins = Pins(with_actors=False)
+        self._pins: Pins | None = None
+        """Made when the run first uses a pool."""
         self._journal, self._stored = journal, stored
 
-    async def restore(self, use: MethodUse, key: int | None) -> None:
-        """Before a node is bound, pin the replica that the history names, if it is still in the pool and alive."""
-        pool = use.target
-        if not self._stored or (actor := self._stored.get((pool, key))) is None or self.pins.of(pool, key) is not None:
-            return
-        await pool.catch_up()
-        for member in pool.members:
-            if member.endpoint.key == actor:
-                await member.endpoint.check_alive()
-                await member.endpoint.started()
-                self.pins.restore(pool, key, member)
+    async def pins_for(self, use: MethodUse, key: int | None) -> Pins:
+        """Return the pins for a node on a pool. The replica that the history names is pinned, if it is still alive."""
+        pool, pins = use.target, self._pins or Pins(with_actors=False)
+        self._pins = pins
+        if (actor := self._stored.get((pool, key))) is not None and pins.of(pool, key) is None:
+            await pool.catch_up()
+            for member in pool.members:
+                if member.endpoint.key == actor:
+                    await member.endpoint.check_alive()
+                    await member.endpoint.started()
+                    pins.restore(pool, key, member)
+        return pins
+
+    def release(self) -> None:
+        if self._pins is not None:
+            self._pins.release()
 
     def note(self, step: Step, use: MethodUse, key: int | None) -> None:
         """Once a node has run, add its replica to the history, unless that names it already."""
-        replica = self.pins.of(use.target, key)
+        replica = self._pins and self._pins.of(use.target, key)
         if replica is not None and self._stored.get((use.target, key)) != (actor := replica.endpoint.ref.id):
             self._stored[use.target, key] = actor
             self._journal.note_replica(step, json.dumps([actor, key]).encode())

@@ -1,21 +1,18 @@
 """`Launcher`, which runs one run's steps on the host loop, and gives their outcomes to the journal.
 
-Each node runs as an ordinary execution of one node, on its graph's executor. So it has the graph's retries, and shows
-in the graph's statistics and traces.
+Each step is a task. A node runs as an execution of its own, which a `NodeDriver` drives.
 """
 
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from typing import Any, cast
 
 from .._engine.admission import Admission
-from .._engine.dynamic.binder import Binder
-from .._engine.dynamic.driver import DynamicDriver
 from .._engine.dynamic.executor import DynamicExecutor
-from .._engine.dynamic.scheduler import Scheduler
 from .._engine.recorder import RECORDER
 from .._engine.stream import Stream
 from .._errors import CompileError, Error, GraphClosedError
@@ -26,11 +23,12 @@ from .._runtime.context import OPEN_SCOPE
 from .._store import values
 from .._transport import service
 from .._wire.contexts import ScopeName
-from .._wire.values import decode_with_gaps
+from .._wire.values import decode, decode_with_gaps
 from .feeds import Feed
 from .history import ERROR, PART, RESULT, RETURN, YIELD
 from .journal import Journal
 from .kept_replicas import KeptReplicas
+from .node_driver import NodeDriver
 from .parent import StepParent
 from .steps import Ref, Step, Steps, Work, cancellation_of, describe
 
@@ -124,7 +122,7 @@ class Launcher:
             if not abandoned:
                 parent.settle()
         self._feeds.clear()
-        self._replicas.pins.release()
+        self._replicas.release()
         self._block = self._on_wait = None  # Break the reference cycles.
 
     def _launch(self, step: Step, work: Work) -> None:
@@ -143,11 +141,10 @@ class Launcher:
     async def _run(self, step: Step, work: Work, parent: StepParent) -> None:
         """Run a step, and store its outcome."""
         try:
-            if not await self._journal.confirm_lease():
+            if not (self._journal.lease.is_certain or await self._journal.confirm_lease()):
                 return
-            feeds = self._feeds.get(step, {})
-            inputs = [feeds[ref[0]].stream() if ref[0] in feeds else _value_of(ref) for ref in work.gaps]
-            args, kwargs = decode_with_gaps(work.arguments, inputs)
+            feeds = self._feeds.get(step)
+            args, kwargs = _arguments_of(work, feeds)
             kind, value = await (self._feed_and_perform if feeds else self._perform)(step, work, args, kwargs)
         except values.Unreadable as error:
             if self._block is not None:
@@ -202,29 +199,37 @@ class Launcher:
 
     async def _perform(self, step: Step, work: Work, args: Any, kwargs: Any) -> tuple[str, bytes | None]:
         """Return the kind and the value of the event that ends a step."""
-        streams, is_node = step.parts is not None, isinstance(work.callee, MethodUse)
-        outcome: Any
-        if is_node:
-            function = self._read_node if streams else self._await_node
-            driver = DynamicDriver(self._executor, function, (step, work, args, kwargs), {})
-            outcome = Stream(driver.stream(None), step.name) if streams else driver.run()
-        else:
-            outcome = cast("Callable[..., Any]", work.callee)(*args, **kwargs)
+        if not isinstance(use := work.callee, MethodUse):
+            outcome = cast("Callable[..., Any]", use)(*args, **kwargs)
+            if step.parts is not None:
+                return await self._store_items(step, outcome, None, None)
+            return RESULT, values.dump(await outcome, f"The result of {describe(step)}")
+        key, pins = _key_of(work), None
+        if use.target is not None and use.target.pooled:
+            pins = await self._replicas.pins_for(use, key)
+        driver = NodeDriver(self._executor, use, args, kwargs, key, pins)
+        note = None if pins is None else functools.partial(self._replicas.note, step, use, key)
+        try:
+            if step.parts is not None:
+                return await self._store_items(step, Stream(driver.stream(None), step.name), driver, note)
+            result = await driver.run()
+        finally:
+            if note is not None:
+                note()
+        return RETURN if driver.has_returned else RESULT, values.dump(result, f"The result of {describe(step)}")
 
-        def event(kind: str, value: Any, what: str) -> tuple[str, bytes]:
-            if is_node:
-                kind, value = (kind, value.value) if type(value) is _FromNode else (RETURN, value)
-            return kind, values.dump(value, f"{what} of {describe(step)}")
-
-        if not streams:
-            return event(RESULT, await outcome, "The result")
-        given = 0
-        async with outcome as items:
+    async def _store_items(
+        self, step: Step, stream: Stream[Any], driver: NodeDriver | None, note_replica: Callable[[], None] | None
+    ) -> tuple[str, bytes | None]:
+        """Store a stream's items, and return what `_perform` does. A node passes its `driver`."""
+        given, what = 0, f"An item of {describe(step)}"
+        async with stream as items:
             async for item in items:
-                kind, stored = event(PART, item, "An item")
-                if kind == RETURN:
-                    return kind, stored
-                self._journal.append(kind, step, stored)
+                if driver is not None and driver.has_returned:
+                    return RETURN, values.dump(item, what)
+                if note_replica is not None:
+                    note_replica()
+                self._journal.append(PART, step, values.dump(item, what))
                 given += 1
                 while given >= self._taken(step) + _READ_AHEAD:
                     self._paused[step] = asyncio.get_running_loop().create_future()
@@ -233,45 +238,6 @@ class Launcher:
                     finally:
                         del self._paused[step]
         return RESULT, None
-
-    # The functions of the executions of one node
-
-    async def _await_node(self, step: Step, work: Work, args: Any, kwargs: Any) -> _FromNode:
-        use, key = cast(MethodUse, work.callee), _key_of(work)
-        await self._replicas.restore(use, key)
-        scheduler = self._lend_pins()
-        try:
-            return _FromNode(await _bind(use, key, args, kwargs))
-        finally:
-            self._replicas.note(step, use, key)
-            scheduler.use_pins(None)
-
-    async def _read_node(self, step: Step, work: Work, args: Any, kwargs: Any) -> AsyncGenerator[_FromNode, None]:
-        use, key = cast(MethodUse, work.callee), _key_of(work)
-        await self._replicas.restore(use, key)
-        scheduler = self._lend_pins()
-        try:
-            async for item in _bind(use, key, args, kwargs):
-                self._replicas.note(step, use, key)
-                yield _FromNode(item)
-        finally:
-            self._replicas.note(step, use, key)
-            scheduler.use_pins(None)
-
-    def _lend_pins(self) -> Scheduler:
-        """Lend the run's pins to the running execution, so that the run's nodes keep to one replica of each pool."""
-        scheduler = cast(Binder, BINDER.get()).scheduler
-        scheduler.use_pins(self._replicas.pins)
-        return scheduler
-
-
-class _FromNode:
-    """Wraps a node's value. An execution that gives anything else has been ended by `Return`."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: object) -> None:
-        self.value = value
 
 
 def _enter(parent: StepParent) -> None:
@@ -282,19 +248,18 @@ def _enter(parent: StepParent) -> None:
     OPEN_SCOPE.set(ScopeName(service.PROCESS, 0))
 
 
+def _arguments_of(work: Work, feeds: dict[Step, Feed] | None) -> Any:
+    """Return a new copy of a step's `(args, kwargs)`, with the values and the streams that it reads."""
+    if not work.gaps:
+        return decode(work.arguments)
+    inputs = [feeds[ref[0]].stream() if feeds and ref[0] in feeds else _value_of(ref) for ref in work.gaps]
+    return decode_with_gaps(work.arguments, inputs)
+
+
 def _key_of(work: Work) -> int | None:
     if isinstance(work.key, keys.OpenKey):
         return keys.digest(work.key.filled([_value_of(ref) for ref in work.key.sources]))
     return work.key
-
-
-def _bind(use: MethodUse, key: int | None, args: Any, kwargs: Any) -> Any:
-    binder = cast(Binder, BINDER.get())
-    binder.number_in_order()
-    node = binder.bind(use, args, kwargs, ())
-    if use.keyed:
-        binder.set_key(node, key)
-    return node
 
 
 def _value_of(ref: Ref) -> Any:

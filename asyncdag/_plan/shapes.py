@@ -13,7 +13,7 @@ indexes them in reverse, so call 0 is the last one.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -126,6 +126,12 @@ def freeze(key: object) -> tuple[bool | None, Any]:
 def thaw(path: FrozenPath) -> Path:
     """Return the `Path` that a frozen path stands for."""
     return tuple([(False, restore(key)[0]) if kind is None else (kind, key) for kind, key in path])
+
+
+def shape_of_call(use: MethodUse, positional: int, keywords: Collection[str]) -> Shape:
+    """Return the shape of one call whose arguments are all constants, and whose result goes only to the caller."""
+    letters = CONSTANT * (positional + len(keywords))
+    return (1, False, 0, (), use.key, (letters, *keywords) if keywords else letters), (), ()
 
 
 class SubgraphPlan(NamedTuple):

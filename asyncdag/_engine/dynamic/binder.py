@@ -188,10 +188,6 @@ class Binder:
             target = f"{target}/{self._work}"
         return int(cast(Parent, self.as_parent()).name_child(f"node {target}")[:15], 16)
 
-    def number_in_order(self) -> None:
-        """Number the nodes by a counter. This is for the execution that only runs one node of a durable run."""
-        self._work = None
-
     def set_key(self, node: Node, key: int | OpenKey | None) -> None:
         """Give the node that has just been bound its routing key. If the key is invalid, undo the bind and raise."""
         step = node._ref[0]

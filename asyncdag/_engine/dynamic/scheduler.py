@@ -141,10 +141,6 @@ class Scheduler:
         self._pins = self._pins or Pins(with_actors=self.executor.is_fixed_graph)
         return self._pins
 
-    def use_pins(self, pins: Pins | None) -> None:
-        """Choose replicas with pins that several executions share. Pass `None` before `close`, which releases them."""
-        self._pins = pins
-
     @property
     def failure_state(self) -> FailureState:
         self._failure_state = self._failure_state or FailureState()
