@@ -48,6 +48,9 @@ class Home(Protocol):
     def note_waiting(self, resident: Resident, is_waiting: bool) -> None:
         """Learn that a resident has given up its place to wait, or has stopped waiting."""
 
+    def note_caught_up(self, resident: Resident) -> None:
+        """Learn that a resident has applied the history and the messages with which it came into memory."""
+
     def note_quiet(self, resident: Resident) -> None:
         """Learn that a resident has nothing in flight, while the graph is draining."""
 
@@ -186,6 +189,7 @@ class Resident:
                 self.journal.append(TICK)
             else:
                 self._resumed = None
+                self._home.note_caught_up(self)
         return self._resumed is not None
 
     def _report_soon(self) -> None:

@@ -21,7 +21,7 @@ from .._transport import service
 from .._wire.failures import Failure
 from . import tables
 from .resident import Resident
-from .tables import PAGE, Claimed, Name, Poll, Start
+from .tables import PAGE, Claim, Claimed, Name, Poll, Start
 from .watches import Watches
 
 T = TypeVar("T")
@@ -30,6 +30,8 @@ _POLL_SECONDS = 0.1
 _IDLE_SECONDS = 30.0
 _MAX_WAITING = 500
 """A run that only waits leaves memory after `_IDLE_SECONDS`, or when this many others have begun to wait since."""
+_MAX_UNREPLAYED_BYTES = 64 << 20
+"""No run is claimed while the histories that have been read, and are yet to be replayed, take this much memory."""
 
 logger = logging.getLogger("asyncdag")
 
@@ -61,6 +63,8 @@ class Scheduler:
         """By id."""
         self._waiting: dict[Resident, float] = {}
         """The residents that only wait, and since when, longest first."""
+        self._unreplayed: dict[Resident, int] = {}
+        """The claimed residents that have yet to catch up with their histories, and the sizes of those."""
         self._busy: set[Resident] = set()
         """While the graph drains: the residents that have steps in flight."""
         self._poller: asyncio.Task[None] | None = None
@@ -149,7 +153,9 @@ class Scheduler:
     def _settle(self, lease: Lease, run: Claimed, has_place: bool) -> None:
         """Bring a run into memory, unless its lease has ended meanwhile."""
         if not self.closed and lease is self._current_lease():
-            self._residents[run.id] = Resident(self, lease, run, has_place)
+            self._residents[run.id] = resident = Resident(self, lease, run, has_place)
+            if run.size:
+                self._unreplayed[resident] = run.size
         elif has_place:
             self.admission.release()
 
@@ -198,7 +204,8 @@ class Scheduler:
     async def _poll_once(self) -> None:
         lease, admission = self._current_lease(), self.admission
         self._evict(time.monotonic() - _IDLE_SECONDS)
-        room = 0 if admission.draining else max(0, min(admission.free, PAGE))
+        max_bytes = _MAX_UNREPLAYED_BYTES - sum(self._unreplayed.values())
+        room = 0 if admission.draining or max_bytes <= 0 else max(0, min(admission.free, PAGE))
         watched = [id for id in self.watches.by_id if id not in self._residents]
         news = await self.committer.read(tables.poll, Poll(self.name, self.version, lease.id, room, watched))
         self.watches.compare(news.progress)
@@ -207,11 +214,13 @@ class Scheduler:
                 resident.journal.receive(messages)
         self._has_backlog = len(news.due) == room
         if news.due:
-            for run in await self.committer.write(tables.claim, (lease.id, news.due), lease):
-                self._settle(lease, run, admission.try_acquire())
+            claimed = await self.committer.write(tables.claim, Claim(lease.id, news.due, max_bytes), lease)
+            self._has_backlog |= len(claimed) < len(news.due)
+            while claimed:  # The list is emptied, as it would keep the histories in memory after their replays.
+                self._settle(lease, claimed.pop(0), admission.try_acquire())
         if news.any_expired:
             await self.committer.write(tables.expire, None)
-        if news.any_expired or PAGE in (len(news.due), len(news.messages)):
+        if news.any_expired or news.more_messages or len(news.due) == PAGE:
             self._poked.set()
 
     def _evict(self, before: float) -> None:
@@ -233,6 +242,10 @@ class Scheduler:
             self._evict(0)
             self._use_free_place()
 
+    def note_caught_up(self, resident: Resident) -> None:
+        if self._unreplayed.pop(resident, 0):
+            self._use_free_place()
+
     def note_quiet(self, resident: Resident) -> None:
         self._busy.discard(resident)
         if self.admission.draining and not self._busy:
@@ -241,6 +254,7 @@ class Scheduler:
     def note_gone(self, resident: Resident) -> None:
         self._residents.pop(resident.id, None)
         self._waiting.pop(resident, None)
+        self._unreplayed.pop(resident, None)
         self.note_quiet(resident)
         self._use_free_place()
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Final, Literal, NamedTuple, TypeAlias
 
 from .._store.database import Database, Row
@@ -30,12 +30,19 @@ STATUSES = RUNNING, WAITING, BLOCKED, *ENDED
 PAGE = 256
 """How many runs, items or messages one operation reads."""
 _PAGE_BYTES = 16 << 20
+_EVENT_BYTES = 400
+"""About how much memory an event takes, apart from its value."""
 _MAX_TEXT_BYTES = 1000
 _IS_LIVE = "status IN ('running', 'waiting')"
 _HAS_ENDED = "status IN ('succeeded', 'failed', 'cancelled')"
 _IS_NAMED = "(graph, id) IN (SELECT column1, column2 FROM ({rows}) AS named)"
 _HAS_MESSAGES = "(SELECT 1 FROM asyncdag_messages WHERE run = key LIMIT 1) = 1"
 """Unlike `EXISTS`, this never lets a planner start at the messages."""
+_VALUE_BYTES = "(SELECT coalesce(sum(length(value)), 0) FROM {} WHERE run = key)"
+"""Neither database reads a value to give its length."""
+_MESSAGE_BYTES = _VALUE_BYTES.format("asyncdag_messages")
+_ROW_BYTES = f"(SELECT coalesce(max(number), 0) * {_EVENT_BYTES} FROM asyncdag_events WHERE run = key)"
+_CLAIMED_BYTES = f"{_ROW_BYTES} + {_VALUE_BYTES.format('asyncdag_events')} + {_MESSAGE_BYTES}"
 _INSERT_EVENTS = "INSERT INTO asyncdag_events {rows}"
 
 
@@ -78,6 +85,8 @@ class Claimed(NamedTuple):
     state: State
     history: Sequence[Event]
     messages: Sequence[Message]
+    size: int = 0
+    """About how many bytes were read from the store for the history and the messages."""
 
 
 # Starting
@@ -188,6 +197,24 @@ def _histories(database: Database, keys: list[tuple[str]]) -> defaultdict[str, l
     return found
 
 
+def _first_within(limit: int, keys: Iterable[str], sizes: dict[str, int]) -> dict[str, int]:
+    """Return the first of some runs, with their sizes, up to and including the one that takes their total to a limit."""
+    taken = {}
+    for key in keys:
+        if limit <= 0:
+            break
+        if key in sizes:
+            taken[key] = sizes[key]
+            limit -= sizes[key]
+    return taken
+
+
+def _measure(database: Database, size: str, keys: Iterable[str]) -> dict[str, int]:
+    """Return the value of the SQL expression `size` for each of some runs."""
+    statement = f"SELECT key, {size} FROM asyncdag_runs WHERE key IN ({{rows}})"
+    return dict(database.execute_rows(statement, [(key,) for key in keys]))
+
+
 # Polling
 
 
@@ -208,6 +235,8 @@ class News(NamedTuple):
     progress: dict[str, tuple[str | None, int]]
     """By id, for the watched runs: the status, or `None` if there is no such run, and the number of items."""
     any_expired: bool
+    more_messages: bool
+    """Whether `messages` may have left some runs out."""
 
 
 def poll(database: Database, asked: Poll) -> News:
@@ -228,7 +257,8 @@ def poll(database: Database, asked: Poll) -> News:
         asked.graph,
     ):
         progress[id] = status, 0 if last is None else last + 1
-    held = _held_with_messages(database, asked.lease)
+    addressed = [key for (key,) in _held_with_messages(database, asked.lease)]
+    held = [(key,) for key in _first_within(_PAGE_BYTES, addressed, _measure(database, _MESSAGE_BYTES, addressed))]
     messages = _messages(database, held)
     ids = database.execute_rows("SELECT id, key FROM asyncdag_runs WHERE key IN ({rows})", held)
     return News(
@@ -236,6 +266,7 @@ def poll(database: Database, asked: Poll) -> News:
         {id: (key, messages[key]) for id, key in ids},
         progress,
         bool(database.execute("SELECT 1 FROM asyncdag_runs WHERE expires <= ? LIMIT 1", now)),
+        len(held) < len(addressed) or len(held) == PAGE,
     )
 
 
@@ -250,10 +281,20 @@ def _held_with_messages(database: Database, lease: str) -> list[Row]:
     return [(key,) for key, holder in holders if holder == lease]
 
 
-def claim(database: Database, claims: list[tuple[str, list[str]]]) -> list[list[Claimed]]:
-    """For each lease and list of keys, take those runs that are still free."""
+class Claim(NamedTuple):
+    lease: str
+    keys: list[str]
+    max_bytes: int
+    """No further run is taken once this many bytes have been. A history is read whole, so the last may go beyond."""
+
+
+def claim(database: Database, claims: list[Claim]) -> list[list[Claimed]]:
+    """For each claim, take those of its first runs that are still free."""
     results = []
-    for lease, wanted in claims:
+    for lease, due, max_bytes in claims:
+        # The index gives each history's length. That bounds how many rows have to be visited for their values' sizes.
+        short = _first_within(max_bytes, due, _measure(database, _ROW_BYTES, due))
+        wanted = _first_within(max_bytes, short, _measure(database, _CLAIMED_BYTES, short))
         rows = database.execute_rows(
             "UPDATE asyncdag_runs SET lease = ? WHERE key IN (SELECT key FROM asyncdag_runs WHERE key IN ({rows}) "
             f"AND lease IS NULL AND {_IS_LIVE} {{skip_locked}}) RETURNING key, id, status, wake",
@@ -263,7 +304,7 @@ def claim(database: Database, claims: list[tuple[str, list[str]]]) -> list[list[
         keys = [(row[0],) for row in rows]
         histories, messages = _histories(database, keys), _messages(database, keys)
         results.append(
-            [Claimed(key, id, State(*state), histories[key], messages[key]) for key, id, *state in sorted(rows)]
+            [Claimed(key, id, State(*state), histories[key], messages[key], wanted[key]) for key, id, *state in sorted(rows)]
         )
     return results
 

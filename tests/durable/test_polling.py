@@ -2,10 +2,11 @@
 
 import asyncio
 
+import pytest
 from stores import sql, until_status
 
 import asyncdag
-from asyncdag._durable import tables
+from asyncdag._durable import scheduler, tables
 from asyncdag._durable.tables import PAGE, WAITING, Name, Poll, Save, Start, State
 from asyncdag._store.leases import Lease
 
@@ -49,3 +50,39 @@ async def test_the_work_of_a_poll_does_not_grow_with_the_messages_of_other_graph
             add_messages_to_another_graph(location, count)
             counts.append(await store._committer.read(count_instructions, Poll("graph", "", "lease", PAGE, [])))
     assert 0 < counts[1] < 2 * counts[0]
+
+
+@pytest.mark.parametrize("large", ["history", "messages"])
+async def test_large_runs_are_read_a_few_at_a_time(store, large, monkeypatch):
+    size, unreplayed, peaks, claim = 100_000, set(), [], tables.claim
+
+    def spy(database, claims):
+        results = claim(database, claims)
+        unreplayed.update(run.id for claimed in results for run in claimed)
+        peaks.append(len(unreplayed))
+        return results
+
+    async def job(id, padding):
+        await asyncdag.receive("note")
+        unreplayed.discard(id)
+
+    async with asyncdag.compile(job, store=store) as graph:
+        runs = [await graph.start(id, id, bytes(size * (large == "history"))) for id in "abcdefgh"]
+    for run in runs:
+        await run.send("note", bytes(size * (large == "messages")))
+    monkeypatch.setattr(scheduler, "_MAX_UNREPLAYED_BYTES", 2 * size)
+    monkeypatch.setattr(tables, "claim", spy)
+    async with asyncdag.compile(job, store=store) as graph:
+        await asyncio.gather(*[graph.run(run.id).result() for run in runs])
+    assert max(peaks) == 2
+
+
+async def test_a_poll_reads_the_large_messages_of_a_few_runs(store, monkeypatch):
+    committer, lease = store._committer, Lease()
+    for id in "abc":
+        name = Name("graph", id)
+        await committer.write(tables.start, Start(id, name, "", "", b"", None, lease.id, False, None), lease)
+        await committer.write(tables.send, (name, "note", bytes(1000)))
+    monkeypatch.setattr(tables, "_PAGE_BYTES", 1500)
+    news = await committer.read(tables.poll, Poll("graph", "", lease.id, 0, []))
+    assert (len(news.messages), news.more_messages) == (2, True)
