@@ -5,13 +5,14 @@ clock. A *step* is anything that the function starts: a node, a direct call, a n
 `yield`. Steps are numbered in the order in which the function makes them. The function has an event loop of its own,
 which runs until nothing is ready after each event. So the same events, in the same order, give the same steps.
 
-    the function binds a step ──> `Launcher` runs it on the engine ──> `Journal` stores its outcome as an event
-              ^                                                                        │ on disk
-              └──────────────── `Replay.apply` gives the event to the function <───────┘
+    the function binds a step ──> `Journal` stores a `BEGUN` ──> `Launcher` runs the step on the engine
+              ^                                                                    │
+              └── `Replay.apply` gives the event to the function <── `Journal` stores the outcome as an event
 
 An event reaches the function only once it is on disk. Resuming a run is therefore no special case: the stored events
 take the same path, and the steps that are still open after the last of them are launched. Each event of a step carries
-the step's name and a digest of its arguments. If those differ from what the function made, the run is *blocked*.
+the step's name and a digest of its arguments. If those differ from what the function made, the run is *blocked*. The
+`BEGUN` is written ahead of the step, so that this check covers every step that may have had an effect.
 
 A run that is in a process's memory is a `Resident` there, and the process's `Scheduler` holds its lease. The scheduler
 polls the store for runs that nobody holds and that have work to do. A resident that only waits leaves memory after a

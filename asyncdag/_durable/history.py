@@ -24,7 +24,7 @@ YIELD: Final = "yield"
 """An item that the function has yielded is stored."""
 
 BEGUN: Final = "begun"
-"""A step is in flight. This is only checked: the function does not see it."""
+"""A step is about to be launched. This is only checked: the function does not see it."""
 REPLICA: Final = "replica"
 """A node has run on a replica of a pool, to which the run returns after a replay. The function does not see this."""
 WAIT: Final = "wait"

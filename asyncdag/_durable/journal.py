@@ -16,18 +16,12 @@ from .replay import Ending
 from .steps import Step
 from .tables import RUNNING, WAITING, Save, State
 
-_BEGUN_SECONDS = 0.002
-"""How long a `BEGUN` event is held back, in case the step's outcome makes it needless.
-
-A quick step's outcome would otherwise wait for that commit, which slows a run of quick steps by a quarter.
-"""
-
 
 class Journal:
     """Writes one run's events, in order, under one lease.
 
-    An event that the function is to see is handed to `on_stored` when it is on disk. Nothing waits for the other
-    kinds, `BEGUN`, `REPLICA` and `WAIT`. A quick step has no `BEGUN`, and so costs one event and one commit.
+    An event is handed to `on_stored` when it has been committed, unless it is a `REPLICA` or a `WAIT`, for which
+    nothing waits.
     """
 
     def __init__(
@@ -40,9 +34,10 @@ class Journal:
         on_stored: Callable[[Event], None],
     ) -> None:
         self.key = key
-        self.length = len(history)
+        self.length = history[-1].number + 1
+        """The number of the next event. A history has a gap if a crash of the server has lost a `BEGUN`."""
         self.unstored = 0
-        """How many events for the function are on their way to the disk."""
+        """How many events have yet to be handed to `on_stored`."""
         self.committer = committer
         self.lease = lease
         self._on_stored: Callable[[Event], None] | None = on_stored
@@ -53,11 +48,8 @@ class Journal:
         """The number of the latest message that has been moved to the history."""
         self._state = state
         """The run's status, as it was last written."""
-        self._begun: dict[Step, float] = {}
-        """The steps in flight that have no event yet, oldest first, with when each is to get its `BEGUN`."""
-        self._timer: asyncio.TimerHandle | None = None
         self._replicas: list[tuple[Step, bytes]] = []
-        """The `REPLICA` events that are to be written with the next event for the function."""
+        """The `REPLICA` events that are to be written with the next appended event."""
 
     async def confirm_lease(self) -> bool:
         """Ask the store whether the lease is still held. That is needed only if the lease is not certain."""
@@ -76,11 +68,9 @@ class Journal:
         item: bytes | None = None,
         message: Message | None = None,
     ) -> asyncio.Future[None] | None:
-        """Write an event for the function, and with it an `item` of the run's stream, or the taking of a `message`."""
+        """Write an event, and with it an `item` of the run's stream, or the taking of a `message`."""
         if self._on_stored is None:
             return None
-        if step is not None:
-            self._begun.pop(step, None)
         notes = [self._event(REPLICA, noted.name, noted, None, replica) for noted, replica in self._replicas]
         self._replicas.clear()
         if message is None:
@@ -91,7 +81,8 @@ class Journal:
         self._items += len(items)
         self.unstored += 1
         save = Save(self.key, (*notes, event), self._change(State(RUNNING, 0)), items, message and message.number)
-        write = self.committer.write(tables.save, save, self.lease)
+        # Nobody is shown a `BEGUN`, so its step need not wait for the disk. Once committed, it outlives this process.
+        write = self.committer.write(tables.save, save, self.lease, sync=kind != BEGUN)
         write.add_done_callback(functools.partial(self._stored, event))
         return write
 
@@ -106,11 +97,6 @@ class Journal:
                 self._received = message.number
                 self.append(CANCEL if message.name is None else MESSAGE, None, message.value, message=message)
 
-    def note_begun(self, step: Step) -> None:
-        if not step.is_stored:
-            self._begun[step] = time.monotonic() + _BEGUN_SECONDS
-            self._timer = self._timer or asyncio.get_running_loop().call_later(_BEGUN_SECONDS, self._on_timer)
-
     def note_replica(self, step: Step, value: bytes) -> None:
         self._replicas.append((step, value))
 
@@ -122,10 +108,7 @@ class Journal:
     def close(self, ending: Ending | None = None, release: bool = False) -> asyncio.Future[None] | None:
         """Write any `ending`, and nothing afterwards. With `release`, let any process take the run."""
         self._on_stored = None
-        if self._timer is not None:
-            self._timer.cancel()
         if ending is None:
-            self._write_begun(list(self._begun))
             return self._write([], self._state._replace(release=release))
         return self._write([], State(ending.status, None, True, ending.reason, ending.outcome))
 
@@ -145,18 +128,6 @@ class Journal:
         """Return a state if it is not the one that the store has."""
         changed, self._state = state != self._state, state
         return state if changed else None
-
-    def _on_timer(self) -> None:
-        now, self._timer = time.monotonic(), None
-        self._write_begun([step for step, due in self._begun.items() if due <= now])
-        if self._begun:
-            delay = max(next(iter(self._begun.values())) - now, _BEGUN_SECONDS / 2)
-            self._timer = asyncio.get_running_loop().call_later(delay, self._on_timer)
-
-    def _write_begun(self, steps: list[Step]) -> None:
-        for step in steps:
-            del self._begun[step]
-        self._write([self._event(BEGUN, step.name, step, None, None) for step in steps], self._state)
 
     def _write(self, events: list[Event], state: State) -> asyncio.Future[None] | None:
         if (change := self._change(state)) is None and not events:

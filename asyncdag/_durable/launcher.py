@@ -25,7 +25,7 @@ from .._transport import service
 from .._wire.contexts import ScopeName
 from .._wire.values import decode, decode_with_gaps
 from .feeds import Feed
-from .history import ERROR, PART, RESULT, RETURN, YIELD
+from .history import BEGUN, ERROR, PART, RESULT, RETURN, YIELD
 from .journal import Journal
 from .kept_replicas import KeptReplicas
 from .node_driver import NodeDriver
@@ -85,8 +85,12 @@ class Launcher:
                 cut = Error(f"The stream of {describe(step)} was cut, as the process that read it ended.")
                 self._journal.append(ERROR, step, values.dump((cut, ""), step.name))
                 self._journal.forget_nested(step)
-            elif not (step.missing or draining):
+            elif step.missing or draining:
+                continue
+            elif step.has_begun:
                 self._launch(step, work)
+            else:  # If the step had an effect first, a crash could leave nothing against which to check changed code.
+                self._journal.append(BEGUN, step)
         for feeds in self._feeds.values():
             for source, feed in feeds.items():
                 feed.update(draining and source not in self._launched)
@@ -136,7 +140,6 @@ class Launcher:
         )
         if not task.done():  # An eager task may have ended already.
             self._launched[step] = task, parent
-            self._journal.note_begun(step)
 
     async def _run(self, step: Step, work: Work, parent: StepParent) -> None:
         """Run a step, and store its outcome."""

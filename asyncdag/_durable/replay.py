@@ -79,8 +79,8 @@ class Replay:
             with self.loop:
                 self._deliver(event)
         self.flaw = self.flaw or self.steps.unreadable or self._difference(event)
-        if event.kind == BEGUN and event.step in self.steps.open:
-            self.steps.open[event.step].is_stored = True
+        if event.kind == BEGUN and event.step is not None:
+            self.steps.note_begun(event.step)
         elif event.kind == REPLICA and event.step in self.steps.pools and event.value is not None:
             actor, key = json.loads(event.value)
             self.replicas[self.steps.pools[event.step], key] = actor

@@ -61,8 +61,8 @@ class Step:
     """How many of a stream's parts the function has taken."""
     iterators: int = 0
     """How many of the function's `async for` loops are reading the stream."""
-    is_stored: bool = False
-    """Whether the history has an event of this step."""
+    has_begun: bool = False
+    """Whether the history has the step's `BEGUN`, without which the step is not launched."""
     is_handled: bool = False
     """Whether a wait that depended on the step has raised or been cancelled, so that its failure is no news."""
 
@@ -124,6 +124,11 @@ class Steps:
             elif source.error is not None and shares_failure:
                 self._close(step, source.error)
 
+    def note_begun(self, number: int) -> None:
+        if (step := self.open.get(number)) is not None:
+            step.has_begun = True
+            self.changed.append(step)
+
     def apply(self, event: Event) -> None:
         """Give a step its outcome, or a stream its next part. A step that has been cancelled takes neither."""
         if event.step is None or (step := self.open.get(event.step)) is None:
@@ -131,7 +136,6 @@ class Steps:
         if event.kind == PART:
             assert step.parts is not None and event.value is not None
             step.parts.append(event.value)
-            step.is_stored = True
             for wait in step.waits:
                 wait.count(failed=False)
         elif event.kind == ERROR:

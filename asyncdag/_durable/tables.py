@@ -198,7 +198,8 @@ def _histories(database: Database, keys: list[tuple[str]]) -> defaultdict[str, l
 
 
 def _first_within(limit: int, keys: Iterable[str], sizes: dict[str, int]) -> dict[str, int]:
-    """Return the first of some runs, with their sizes, up to and including the one that takes their total to a limit."""
+    """Return the first of some runs, with their sizes, up to and including the one that takes their total to a
+    limit."""
     taken = {}
     for key in keys:
         if limit <= 0:
@@ -304,7 +305,10 @@ def claim(database: Database, claims: list[Claim]) -> list[list[Claimed]]:
         keys = [(row[0],) for row in rows]
         histories, messages = _histories(database, keys), _messages(database, keys)
         results.append(
-            [Claimed(key, id, State(*state), histories[key], messages[key], wanted[key]) for key, id, *state in sorted(rows)]
+            [
+                Claimed(key, id, State(*state), histories[key], messages[key], wanted[key])
+                for key, id, *state in sorted(rows)
+            ]
         )
     return results
 

@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import functools
 import logging
+import math
 import threading
 import time
 from collections import defaultdict
@@ -24,6 +25,8 @@ U = TypeVar("U")
 
 _RENEWALS = 4
 """How often an idle committer renews its leases, and looks for expired ones, in the time that a lease lasts."""
+_UNSYNCED_SECONDS = 0.01
+"""How long a commit that has not waited for the disk may go without one that does."""
 _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 1.0
 _REMINDER_SECONDS = 60.0
@@ -37,6 +40,7 @@ class _Operation(NamedTuple):
     writes: bool
     lease: Lease | None
     future: asyncio.Future[Any] | None
+    sync: bool = True
 
 
 class Committer:
@@ -55,16 +59,23 @@ class Committer:
         self._leases: list[Lease] = []
         self._next_renewal = 0.0
         """When to renew the leases, and look for expired ones, by the monotonic clock."""
+        self._sync_by = math.inf
+        """If the latest commit has not waited for the disk: when to renew the leases early, in a commit that does."""
         self._grace_until = 0.0
         """After an outage every lease has expired, so the other processes get until this time to renew theirs."""
         threading.Thread(target=self._main, args=(create,), name="asyncdag store", daemon=True).start()
 
     def read(self, function: Callable[[Database, T], U], argument: T) -> asyncio.Future[U]:
         """Call a function that only reads. It sees every write that was asked for earlier."""
-        return self._submit(function, argument, False, None)
+        return self._submit(function, argument, False, None, True)
 
     def write(
-        self, function: Callable[[Database, list[T]], Sequence[U]], item: T, lease: Lease | None = None
+        self,
+        function: Callable[[Database, list[T]], Sequence[U]],
+        item: T,
+        lease: Lease | None = None,
+        *,
+        sync: bool = True,
     ) -> asyncio.Future[U]:
         """Write an item, and return a future for its result once that is on disk. Cancelling it undoes nothing.
 
@@ -72,8 +83,11 @@ class Committer:
         again if the transaction fails. If `lease` has ended, the item is left out and the future raises `LeaseLost`.
 
         Items for different functions have no order within a transaction. If one must follow another, await the first.
+
+        Without `sync`, a write under a lease may be answered when it is committed, which is a moment before it is on
+        disk. It then survives a crash of this process, but not yet one of the database's server or machine.
         """
-        return self._submit(function, item, True, lease)
+        return self._submit(function, item, True, lease, sync or lease is None)
 
     def confirm(self, lease: Lease) -> asyncio.Future[None]:
         """Renew a lease, or find out that it has been lost."""
@@ -94,14 +108,14 @@ class Committer:
             self._queue.put(None)
 
     def _submit(
-        self, function: Callable[..., Any], argument: object, writes: bool, lease: Lease | None
+        self, function: Callable[..., Any], argument: object, writes: bool, lease: Lease | None, sync: bool
     ) -> asyncio.Future[Any]:
         future = asyncio.get_running_loop().create_future()
         with self._lock:
             if self.closed:
                 _resolve([(future, Error(f"The store {self.label} has been closed. Open it again to use it."))])
             else:
-                self._queue.put(_Operation(function, argument, writes, lease, future))
+                self._queue.put(_Operation(function, argument, writes, lease, future, sync))
         return future
 
     # The thread
@@ -121,8 +135,9 @@ class Committer:
 
     def _serve(self) -> bool:
         """Wait for operations, and run all that have come. Return `False` once the store has been closed."""
+        due = min(self._next_renewal, self._sync_by)
         try:
-            taken = [self._queue.get(timeout=max(0, self._next_renewal - time.monotonic()) if self._leases else None)]
+            taken = [self._queue.get(timeout=max(0, due - time.monotonic()) if self._leases else None)]
         except Empty:
             taken = []
         taken += [self._queue.get() for _ in range(self._queue.qsize())]
@@ -135,7 +150,7 @@ class Committer:
                 self._leases.append(lease)
         if is_last:
             writes += [_Operation(leases.end, lease, True, None, None) for lease in self._leases]
-        if writes or (self._leases and time.monotonic() >= self._next_renewal):
+        if writes or (self._leases and time.monotonic() >= due):
             self._answer(writes, self._write)
         if reads:
             self._answer(reads, self._read)
@@ -162,8 +177,13 @@ class Committer:
 
     def _write(self, operations: list[_Operation]) -> list[Any]:
         held: set[Lease] = set()
+        # A commit that writes nothing does not sync, so a renewal is what makes the earlier commits durable.
+        if (now := time.monotonic()) >= self._sync_by:
+            self._next_renewal = now
+        sync = any(operation.sync for operation in operations) or self._must_renew()
         try:
-            results, held, until = self._transact(functools.partial(self._apply, operations), write=True)
+            results, held, until = self._transact(functools.partial(self._apply, operations), write=True, sync=sync)
+            self._sync_by = math.inf if sync else min(self._sync_by, now + _UNSYNCED_SECONDS)
             for lease in held if until else ():
                 lease.certain_until = until
                 self._next_renewal = time.monotonic() + self.lease_seconds / _RENEWALS
@@ -174,11 +194,13 @@ class Committer:
                 lease.is_over = lease not in held
             self._leases = list(held)
 
+    def _must_renew(self) -> bool:
+        return time.monotonic() >= self._next_renewal or not all(lease.is_certain for lease in self._leases)
+
     def _apply(self, operations: list[_Operation]) -> tuple[list[Any], set[Lease], float]:
         """Make one try at some writes. Return their results, the leases still held, and their new end if renewed."""
         database, until = self._database, 0.0
-        is_due = time.monotonic() >= self._next_renewal
-        if self._leases and (is_due or not all(lease.is_certain for lease in self._leases)):
+        if self._leases and self._must_renew():
             until = time.time() + self.lease_seconds
             held = leases.renew(database, self._leases, self.lease_seconds)
             if time.monotonic() >= self._grace_until:
@@ -200,7 +222,7 @@ class Committer:
         leases.end(database, ended)
         return results, held.difference(ended), until
 
-    def _transact(self, work: Callable[[], T], write: bool) -> T:
+    def _transact(self, work: Callable[[], T], write: bool, sync: bool = True) -> T:
         """Run `work` in a transaction, which takes effect exactly once however often it has to be tried."""
         database = self._database
         in_doubt: list[T] = []
@@ -209,7 +231,7 @@ class Committer:
             if write and in_doubt and database.has_committed():
                 return in_doubt[0]
             in_doubt.clear()
-            database.begin(write)
+            database.begin(write, sync)
             in_doubt.append(work())
             database.execute("COMMIT")
             return in_doubt[0]

@@ -35,8 +35,11 @@ class Database(abc.ABC):
         """Run a statement, and return its rows. If it gives none, its error may come later in the transaction."""
 
     @abc.abstractmethod
-    def begin(self, write: bool) -> None:
-        """Begin a transaction, connecting again if need be. A transaction that only reads sees one snapshot."""
+    def begin(self, write: bool, sync: bool = True) -> None:
+        """Begin a transaction, connecting again if need be. A transaction that only reads sees one snapshot.
+
+        Without `sync`, the commit does not wait for the disk. The next commit that does also makes this one durable.
+        """
 
     @abc.abstractmethod
     def reset(self) -> None:

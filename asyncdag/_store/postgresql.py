@@ -45,7 +45,7 @@ cannot be paused between two of them, where the server's timeout for idle transa
 @functools.lru_cache(1024)
 def _translate(statement: str) -> tuple[bytes, bool]:
     """Return a statement in PostgreSQL's dialect, and whether it is one whose answer nobody needs."""
-    can_wait = statement.startswith(("BEGIN", "INSERT", "UPDATE", "DELETE")) and "RETURNING" not in statement
+    can_wait = statement.startswith(("BEGIN", "SET", "INSERT", "UPDATE", "DELETE")) and "RETURNING" not in statement
     for ours, theirs in _SPELLINGS.items():
         statement = statement.replace(ours, theirs)
     numbers = itertools.count(1)
@@ -140,11 +140,13 @@ class PostgreSQL(Database):
         self._queued, self._is_receipt_queued = 0, False
         return connection.exchange()
 
-    def begin(self, write: bool) -> None:
+    def begin(self, write: bool, sync: bool = True) -> None:
         if not write:
             self.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
             return
         self.execute("BEGIN")
+        if not sync:
+            self.execute("SET LOCAL synchronous_commit = off")
         self._commits += 1
         self.execute(_WRITE_RECEIPT, self._receipt, self._commits)
         self._is_receipt_queued = True

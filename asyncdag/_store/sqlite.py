@@ -32,6 +32,7 @@ class SQLite(Database):
     def __init__(self, path: str) -> None:
         self.label = path
         self._path = pathlib.Path(path).absolute()
+        self._syncs = True
 
     def open(self, create: bool) -> None:
         self.close()
@@ -71,7 +72,10 @@ class SQLite(Database):
     def execute(self, statement: str, *parameters: object) -> list[Row]:
         return self._connection.execute(_translate(statement), parameters).fetchall()
 
-    def begin(self, write: bool) -> None:
+    def begin(self, write: bool, sync: bool = True) -> None:
+        if write and sync != self._syncs:
+            self._connection.execute("PRAGMA synchronous = FULL" if sync else "PRAGMA synchronous = NORMAL")
+            self._syncs = sync
         self._connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
 
     def reset(self) -> None:

@@ -226,7 +226,21 @@ async def test_changed_code_blocks_a_run_until_the_old_code_is_back(store, a, ke
         assert await graph.run("one").result() == (2, "kept")
 
 
-async def test_a_slow_step_enters_the_history_while_it_is_in_flight(store, location, a, key):
+@pytest.mark.parametrize("how", ["node", "call", "record"])
+async def test_a_step_is_in_the_history_before_it_has_any_effect(store, location, a, how):
+    """Otherwise a crash could lose the step, and changed code could make another in its place without being blocked."""
+
+    def begun(*_):
+        return sql(location, "SELECT step FROM asyncdag_events WHERE kind = 'begun' ORDER BY number")
+
+    async def job():
+        return [await {"node": a.apply.bind, "call": a.apply, "record": asyncdag.record}[how](begun) for _ in range(2)]
+
+    async with asyncdag.compile(job, store=store) as graph:
+        assert await graph.execute() == [[(0,)], [(0,), (1,)]]
+
+
+async def test_changed_code_is_checked_against_a_step_that_was_in_flight(store, a, key):
     value = 1
 
     async def job():
@@ -234,11 +248,23 @@ async def test_a_slow_step_enters_the_history_while_it_is_in_flight(store, locat
 
     async with asyncdag.compile(job, store=store) as graph:
         await graph.start("one")
-        await until(lambda: sql(location, "SELECT * FROM asyncdag_events WHERE kind = 'begun'"))
+        await a.until(key, "start")
     value = 2
     async with asyncdag.compile(job, store=store) as graph:
         with pytest.raises(asyncdag.Error, match="now has other arguments"):
             await graph.run("one").result()
+
+
+async def test_a_run_goes_on_from_a_history_that_has_lost_a_begun_event(store, location, a):
+    async def job():
+        return await a.echo.bind(1), await asyncdag.receive("go")
+
+    async with asyncdag.compile(job, store=store) as graph:
+        await until_status(run := await graph.start("one"), "waiting")
+    sql(location, "DELETE FROM asyncdag_events WHERE kind = 'begun'")
+    await run.send("go", 2)
+    async with asyncdag.compile(job, store=store) as graph:
+        assert await graph.run("one").result() == (1, 2)
 
 
 async def test_a_run_is_resumed_only_by_its_own_version(store):

@@ -1,10 +1,11 @@
 """Group commit, and leases."""
 
 import asyncio
+import functools
 import threading
 
 import pytest
-from stores import sql
+from stores import sql, until
 
 import asyncdag
 from asyncdag._store.leases import Lease, LeaseLost
@@ -29,6 +30,32 @@ async def test_the_writes_that_wait_share_one_transaction_off_the_loop(location)
     assert calls[0][0] is not threading.current_thread()
     with pytest.raises(asyncdag.Error, match="has been closed"):
         await store._committer.write(write, 0)
+
+
+async def test_a_commit_waits_for_the_disk_unless_no_write_needs_that(location, monkeypatch):
+    entered, gate, lease = threading.Event(), threading.Event(), Lease()
+
+    def syncs(database, items):
+        [(setting,)] = database.execute("SHOW synchronous_commit" if "://" in location else "PRAGMA synchronous")
+        return [setting in ("on", 2)] * len(items)
+
+    def block(database, _):
+        entered.set()
+        gate.wait()
+
+    monkeypatch.setattr("asyncdag._store.committer._UNSYNCED_SECONDS", 1000)
+    async with asyncdag.open_store(location, lease=1000) as store:
+        write = functools.partial(store._committer.write, syncs, None, lease)
+        assert [await write(sync=sync) for sync in (False, False, True, False)] == [True, False, True, False]
+        store._committer.read(block, None)
+        await asyncio.to_thread(entered.wait)
+        together = write(sync=False), write()
+        gate.set()
+        assert await asyncio.gather(*together) == [True, True]
+        monkeypatch.undo()
+        renewed = lease.certain_until
+        await write(sync=False)
+        await until(lambda: lease.certain_until > renewed)  # A renewal soon follows, and waits for the disk.
 
 
 async def test_only_the_writes_of_a_lease_that_has_ended_are_refused(location):
