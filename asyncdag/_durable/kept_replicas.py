@@ -39,7 +39,7 @@ class KeptReplicas:
 
     def note(self, step: Step, use: MethodUse, key: int | None) -> None:
         """Once a node has run, add its replica to the history, unless that names it already."""
-        replica = self._pins and self._pins.of(use.target, key)
+        replica = None if self._pins is None else self._pins.of(use.target, key)
         if replica is not None and self._stored.get((use.target, key)) != (actor := replica.endpoint.ref.id):
             self._stored[use.target, key] = actor
             self._journal.note_replica(step, json.dumps([actor, key]).encode())

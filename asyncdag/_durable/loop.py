@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import contextvars
 import heapq
-import itertools
 import logging
 import math
 import sys
@@ -36,6 +35,8 @@ logger = logging.getLogger("asyncdag")
 class _Future(asyncio.Future[Any]):
     """A future that is hashed by its number and not by its address, so that a set of them has one order."""
 
+    __slots__ = ("number",)
+
     number: int
 
     def __hash__(self) -> int:
@@ -44,6 +45,8 @@ class _Future(asyncio.Future[Any]):
 
 class _Task(asyncio.Task[Any]):
     """A task that is hashed by its number."""
+
+    __slots__ = ("context", "number")
 
     def __init__(self, coroutine: Any, loop: RunLoop, number: int, context: contextvars.Context, name: str) -> None:
         self.number = number
@@ -65,7 +68,8 @@ class RunLoop(stand_ins.NumberingLoop):
         self._ready: deque[asyncio.Handle] = deque()
         self._timers: list[tuple[float, int, asyncio.TimerHandle]] = []
         self._tasks: dict[_Task, None] = {}
-        self._task_numbers, self._numbers = itertools.count(1), itertools.count(1)
+        self._task_number = self._number = 0
+        """The number of the latest task, and that of the latest future or timer."""
         self._outside: tuple[asyncio.AbstractEventLoop | None, Any] | None = None
         """While the loop is entered: the host, and the host's hooks for async generators."""
 
@@ -107,9 +111,20 @@ class RunLoop(stand_ins.NumberingLoop):
             heapq.heappop(self._timers)
         return self._timers[0][0] if self._timers else None
 
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self._tasks)
+
     def abandon(self) -> None:
         """End every task, here and now. Left to the garbage collector, their clean-up would run outside the run."""
         self._on_intrusion = None
+        if self._tasks:
+            self._end_tasks()
+        self._tasks.clear()
+        self._ready.clear()
+        self._timers.clear()
+
+    def _end_tasks(self) -> None:
         with self:
             for _ in range(_MAX_CANCELLATIONS):
                 for task in list(self._tasks):
@@ -121,9 +136,6 @@ class RunLoop(stand_ins.NumberingLoop):
                 task._log_destroy_pending = False  # type: ignore[attr-defined]
                 with contextlib.suppress(Exception):
                     task.context.run(task.get_coro().close)
-        self._tasks.clear()
-        self._ready.clear()
-        self._timers.clear()
 
     def _finalise_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
         if self._outside is not None and asyncio._get_running_loop() is self:
@@ -156,7 +168,7 @@ class RunLoop(stand_ins.NumberingLoop):
         if when <= self.clock:
             self._ready.append(timer)
         else:
-            heapq.heappush(self._timers, (when, next(self._numbers), timer))
+            heapq.heappush(self._timers, (when, self.next_number(), timer))
         return timer
 
     def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
@@ -168,10 +180,12 @@ class RunLoop(stand_ins.NumberingLoop):
         return future
 
     def next_number(self) -> int:
-        return next(self._numbers)
+        self._number += 1
+        return self._number
 
     def create_task(self, coro: Any, *, name: Any = None, context: Any = None, **options: Any) -> asyncio.Task[Any]:
-        number, context = next(self._task_numbers), contextvars.copy_context() if context is None else context
+        self._task_number += 1
+        number, context = self._task_number, contextvars.copy_context() if context is None else context
         task = _Task(coro, self, number, context, name or f"Task-{number}")
         self._tasks[task] = None
         task.add_done_callback(self._tasks.pop)

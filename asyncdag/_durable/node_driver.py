@@ -33,7 +33,7 @@ class NodeDriver(FixedDriver):
         key: int | None,
         pins: Pins | None,
     ) -> None:
-        """Nothing may change the arguments afterwards, as they are not copied. A node on a pool takes its run's `pins`."""
+        """The arguments are not copied, so nothing may change them. A node on a pool takes its run's `pins`."""
         shape = shape_of_call(use, len(args), kwargs)
         cached = graph.shapes.get(shape) or graph.add_shape(shape, (use,))
         cached.used = True

@@ -69,7 +69,7 @@ class Resident:
         self.id = run.id
         self.journal = Journal(home.committer, lease, run.key, run.history, run.state, self._on_stored)
         self._home = home
-        self._replay = Replay(home.function, lambda: service.post(home.loop, self._on_intrusion))
+        self._replay = Replay(home.function, self._on_intrusion_soon)
         replicas = KeptReplicas(self.journal, self._replay.replicas)
         self._launcher = Launcher(home.executor, home.admission, self.journal, replicas, self._block, self._report_soon)
         self._stored = deque(run.history)
@@ -104,7 +104,10 @@ class Resident:
         if ending is not None and write is not None:
             home.watches.announce_after(write, self.id, ending)
         home.note_gone(self)
-        service.post(home.loop, self._replay.close)  # The run's loop cannot be entered from inside a task.
+        if self._replay.loop.has_tasks:  # Ending them enters the run's loop, which cannot be done inside a task.
+            service.post(home.loop, self._replay.close)
+        else:
+            self._replay.close()
 
     def _on_stored(self, event: Event) -> None:
         self._stored.append(event)
@@ -230,6 +233,9 @@ class Resident:
         self.journal.receive(read.result())
         if not self.journal.unstored:  # Otherwise `_act` sets the timer again, if it is still needed.
             self.journal.append(TICK)
+
+    def _on_intrusion_soon(self) -> None:
+        service.post(self._home.loop, self._on_intrusion)
 
     def _on_intrusion(self) -> None:
         self._fail(not_replayable(FOREIGN_WAIT))

@@ -152,7 +152,8 @@ class Run(Generic[R_co]):
         """Wait until the run has ended or is blocked. This runs on the scheduler's loop."""
         scheduler = self._scheduler
         while True:
-            with scheduler.watches.watch(self.id, None) as changed:
+            changed = scheduler.watches.watch(self.id, None)
+            try:
                 if not scheduler.holds(self.id):
                     found = self._existing(await scheduler.committer.read(tables.find, self._name))
                     if ending := _ending_of(found):
@@ -160,17 +161,22 @@ class Run(Generic[R_co]):
                 scheduler.check_open()
                 if ending := await changed:
                     return ending
+            finally:
+                scheduler.watches.unwatch(self.id, changed)
 
     async def _page(self, first: int) -> tuple[Found, list[bytes]]:
         """Wait until there are items from number `first` on, or never will be. This runs on the scheduler's loop."""
         scheduler = self._scheduler
         while True:
-            with scheduler.watches.watch(self.id, first) as changed:
+            changed = scheduler.watches.watch(self.id, first)
+            try:
                 found, items = await scheduler.committer.read(tables.items_of, (self._name, first))
                 if _ending_of(found := self._existing(found)) or items:
                     return found, items
                 scheduler.check_open()
                 await changed
+            finally:
+                scheduler.watches.unwatch(self.id, changed)
 
     async def _items(self, position: int, endings: list[Ending] | None = None) -> AsyncGenerator[Any, None]:
         """Yield `None`, as `Stream` expects, and then the items. The run's ending is appended to `endings`."""

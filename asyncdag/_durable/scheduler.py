@@ -7,9 +7,9 @@ import contextlib
 import contextvars
 import functools
 import logging
-import os
+import random
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from .._engine.admission import Admission, Limits
@@ -59,6 +59,7 @@ class Scheduler:
         self.watches = Watches()
         self.closed = False
         self._lease = Lease()
+        self._random = random.Random()  # It is seeded by the system, and makes no system call afterwards.
         self._residents: dict[str, Resident] = {}
         """By id."""
         self._waiting: dict[Resident, float] = {}
@@ -78,14 +79,14 @@ class Scheduler:
         await self.committer.write(tables.unblock, (self.name, self.version), self._lease)
         self._poller = self.loop.create_task(self._poll(), name=f"runs of {self.name}", context=contextvars.Context())
 
-    async def at_home(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Await a coroutine on the scheduler's loop, from any loop."""
+    def at_home(self, coroutine: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """Return an awaitable, for any loop, that runs a coroutine on the scheduler's loop. Await it at once."""
         if asyncio.get_running_loop() is self.loop:
-            return await coroutine
+            return coroutine
         if self.loop.is_closed():
             coroutine.close()
             raise Failure.closed(self.name).error()
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, self.loop))
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, self.loop))
 
     def check_open(self) -> None:
         if self.closed or self.executor.closed:
@@ -122,7 +123,7 @@ class Scheduler:
             self.check_open()
             has_place, lease = has_place or self.admission.try_acquire(), self._current_lease()
             # Keys grow with time, so that new rows lie together in each index.
-            row_key = key or f"{time.time_ns() // 1000:014x}{os.urandom(9).hex()}"
+            row_key = key or f"{time.time_ns() // 1000:014x}{self._random.getrandbits(72):018x}"
             start = Start(
                 row_key,
                 Name(self.name, id),

@@ -13,8 +13,9 @@ from typing import Any
 
 from .._errors import Error
 
+_ASYNCIO, _TASKS = vars(asyncio), vars(asyncio.tasks)
 _AsyncioFuture = asyncio.futures.Future
-_AsyncioGathering: Any = vars(asyncio.tasks)["_GatheringFuture"]
+_AsyncioGathering: Any = _TASKS["_GatheringFuture"]
 
 
 class NumberingLoop(asyncio.AbstractEventLoop):
@@ -86,15 +87,13 @@ class _StandIns:
     def install(self) -> None:
         with self._lock:
             self._users += 1
-            vars(asyncio.tasks).update(set=_set, _GatheringFuture=_gathering)
-            vars(asyncio)["Future"] = _Future
+            _TASKS["set"], _TASKS["_GatheringFuture"], _ASYNCIO["Future"] = _set, _gathering, _Future
 
     def remove(self) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                vars(asyncio.tasks).update(set=set, _GatheringFuture=_AsyncioGathering)
-                vars(asyncio)["Future"] = _AsyncioFuture
+                _TASKS["set"], _TASKS["_GatheringFuture"], _ASYNCIO["Future"] = set, _AsyncioGathering, _AsyncioFuture
 
 
 _stand_ins = _StandIns()

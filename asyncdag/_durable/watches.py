@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from .replay import Ending
 from .tables import RUNNING, WAITING
@@ -21,17 +20,19 @@ class Watches:
         self.by_id: dict[str, dict[asyncio.Future[Ending | None], int | None]] = {}
         """For each watched run: its watchers, with how many items each has seen, or `None` if items do not matter."""
 
-    @contextlib.contextmanager
-    def watch(self, id: str, seen: int | None) -> Iterator[asyncio.Future[Ending | None]]:
-        """Yield a future for the run's next change. Its result is the run's ending, if that is at hand."""
-        watchers = self.by_id.setdefault(id, {})
-        watchers[future := asyncio.get_running_loop().create_future()] = seen
-        try:
-            yield future
-        finally:
-            del watchers[future]
-            if not watchers:
-                del self.by_id[id]
+    def watch(self, id: str, seen: int | None) -> asyncio.Future[Ending | None]:
+        """Return a future for the run's next change, whose result is the run's ending if that is at hand.
+
+        Pass the future to `unwatch` afterwards.
+        """
+        future = asyncio.get_running_loop().create_future()
+        self.by_id.setdefault(id, {})[future] = seen
+        return future
+
+    def unwatch(self, id: str, future: asyncio.Future[Ending | None]) -> None:
+        del self.by_id[id][future]
+        if not self.by_id[id]:
+            del self.by_id[id]
 
     def announce_after(self, write: asyncio.Future[None], id: str, ending: Ending) -> None:
         """Announce a run's ending once `write` has stored it."""
