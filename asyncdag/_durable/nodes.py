@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, Generator
 from typing import Any
 
@@ -127,9 +128,12 @@ async def read_parts(steps: Steps, step: Step) -> AsyncGenerator[Any, None]:
             else:
                 position += 1
                 yield await steps.load(values.load, step.parts[position - 1], f"An item of {describe(step)}")
+        if steps.deliver_return(step):
+            await asyncio.sleep(0)  # If this is the function's own task, the cancellation is raised here.
         await steps.check([step])
     finally:
         step.iterators -= 1
+        steps.deliver_return(step)
         _stop_reading(steps, step)
 
 

@@ -21,7 +21,7 @@ from .._runtime.context import CURRENT
 from .._runtime.propagation import Propagation
 from .._store import values
 from .binder import RunBinder
-from .history import BEGUN, CANCEL, MESSAGE, REPLICA, RETURN, START, WAIT, Event
+from .history import BEGUN, CANCEL, MESSAGE, REPLICA, START, WAIT, Event
 from .loop import RunLoop
 from .mailbox import Mailbox
 from .nodes import StreamNode
@@ -67,11 +67,8 @@ class Replay:
         """By pool and routing key: the id of the actor that the history last names."""
         self._function = function
         self._binder = RunBinder(self.steps, self.mailbox, Captures(function))
-        self._main: asyncio.Task[bytes | None] | None = None
         self._streams = False
         self._cancelled = False
-        self._returned: bytes | None = None
-        """The value of a `Return` that a node has raised."""
 
     def apply(self, event: Event) -> None:
         """Give the function one event, and run it until it waits again. Call this from a callback of the host."""
@@ -89,10 +86,10 @@ class Replay:
         loop = self.loop
         if event.kind == START:
             assert event.value is not None
-            self._main = loop.create_task(self._run(event.value), context=contextvars.Context())
-            self._main.add_done_callback(self._end)
+            self.steps.main = loop.create_task(self._run(event.value), context=contextvars.Context())
+            self.steps.main.add_done_callback(self._end)
             return
-        assert self._main is not None
+        assert self.steps.main is not None
         loop.clock = event.time
         loop.fire(event.time if event.sent is None else event.sent)
         if event.kind == MESSAGE:
@@ -100,11 +97,8 @@ class Replay:
             self.mailbox.put(event.name, event.value)
         elif event.kind == CANCEL:
             self._cancelled = True
-            self._main.cancel()
+            self.steps.main.cancel()
         elif event.step is not None and self._difference(event) is None:
-            if event.kind == RETURN and event.step in self.steps.open and self._returned is None:
-                self._returned = event.value
-                self._main.cancel()
             self.steps.apply(event)
         loop.run()
 
@@ -151,17 +145,18 @@ class Replay:
                 result = await result
             self._streams = type(result) is StreamNode or (not is_node(result) and isinstance(result, AsyncIterator))
             result = await (self._yield_all(aiter(result)) if self._streams else self._binder.resolve(result))
-            await self._finish_steps()
+            if self.steps.returned is None:
+                await self._finish_steps()
         except Return as returned:
             result = returned.value
         except asyncio.CancelledError:
-            if self._returned is None:
+            if self.steps.returned is None:
                 raise
         else:
-            if self._returned is None:
+            if self.steps.returned is None:
                 return None if self._streams else values.dump(result, "The result of the run")
-        if self._returned is not None:
-            result = await self.steps.load(values.load, self._returned, "The value of a Return")
+        if self.steps.returned is not None:
+            result = await self.steps.load(values.load, self.steps.returned, "The value of a Return")
         if not self._streams:
             return values.dump(result, "The result of the run")
         await self._yield(result)  # The value of a `Return` is a stream's last item.
@@ -214,7 +209,7 @@ class Replay:
 
     def close(self) -> None:
         """End the function's tasks. Whatever their clean-up starts is never launched. Call this as `apply`."""
-        if self._main is not None:
-            self._main.remove_done_callback(self._end)
+        if self.steps.main is not None:
+            self.steps.main.remove_done_callback(self._end)
         self.loop.abandon()
-        self._main = None
+        self.steps.main = None

@@ -15,10 +15,14 @@ from .._plan.placeholders import Path
 from .._plan.shapes import MethodUse
 from .._store import values
 from .._wire.payloads import Payload
-from .history import ERROR, PART, Event
+from .history import ERROR, PART, RETURN, Event
 
 Ref: TypeAlias = "tuple[Step, Path]"
 """A step's value, or the part of it that a path selects."""
+
+_RETURNED = values.dump((Error("A node has raised Return, which ends the run."), ""), "Return")
+"""The `error` of a node that has raised `Return`, and so of its readers. The function's waits for them are
+cancelled."""
 
 
 class Work(NamedTuple):
@@ -95,6 +99,12 @@ class Steps:
         """The steps that have raised, leaving out streams and the readers to which a failure was passed on."""
         self.unreadable: str | None = None
         """If a stored value has failed to load: the error's text."""
+        self.main: asyncio.Task[bytes | None] | None = None
+        """The function's task."""
+        self.returned: bytes | None = None
+        """The value of the first `Return` that a node has raised."""
+        self._returning: Step | None = None
+        """That node, until its `Return` has cancelled the function."""
 
     def add(self, name: str, digest: str, work: Work, streams: bool) -> Step:
         is_call = not (work.callee is None or isinstance(work.callee, MethodUse))
@@ -142,10 +152,24 @@ class Steps:
             if step.parts is None:
                 self.failed.append(step)
             self._close(step, event.value)
+        elif event.kind == RETURN:
+            if self.returned is None:
+                self.returned, self._returning = event.value, step
+            if not (step.iterators and step.read < len(step.parts or ())):  # The function first gets the unread items.
+                self.deliver_return(step)
+            self._close(step, _RETURNED)
         else:
             step.value = event.value
             self._close(step, None)
             step.sources = []
+
+    def deliver_return(self, step: Step) -> bool:
+        """Cancel the function if a step's `Return` has yet to do so, and return whether that was so."""
+        if step is not self._returning or self.main is None:
+            return False
+        self._returning = None
+        self.main.cancel()
+        return True
 
     def cancel(self, step: Step) -> None:
         if step.work is not None:
@@ -209,6 +233,8 @@ class Steps:
         for step in steps:
             if step.error is not None:
                 _mark_handled(steps)
+                if step.error is _RETURNED:
+                    raise asyncio.CancelledError
                 raise await self.load(values.load_exception, step.error, f"The exception of {describe(step)}")
 
     async def load(self, load: Callable[[bytes, str], Any], data: bytes, what: str) -> Any:

@@ -3,12 +3,14 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import gc
+import json
 import threading
 
 import numpy
 import pytest
 from stores import sql, until
-from support import Boom, Flaky, Worker, collect, crash
+from support import Boom, Flaky, Worker, collect, crash, start
 
 import asyncdag
 from asyncdag._parts import parts
@@ -129,6 +131,91 @@ async def test_each_node_has_the_retries_and_keeps_its_step_id(store, a, key):
     steps = await a.log(key)
     assert steps[:6] == [steps[0]] * 3 + [steps[3]] * 3
     assert len(set(steps)) == 3
+
+
+async def test_a_runs_nodes_show_in_its_graphs_trace_and_pending_work(store, a, key, tmp_path):
+    async def job():
+        await a.hold.bind(key)
+        return await collect(a.count.bind("", 2))
+
+    async with asyncdag.compile(job, store=store) as graph, graph.trace(tmp_path / "trace.json"):
+        run = await graph.start("one")
+        await a.until(key, "start")
+        assert "Worker.hold" in str(await graph.pending())
+        await a.open(key)
+        await run.result()
+    names = {event.get("name") for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+    assert {"Worker.hold", "Worker.count"} <= names
+
+
+async def test_return_in_a_streaming_node_ends_the_run_after_the_items_before_it(compiled, a):
+    async def job():
+        async for number in a.count.bind("", 3, asyncdag.Return("last")):
+            yield number
+        yield "never"
+
+    async with compiled(job) as graph:
+        assert await collect(graph.stream()) == [0, 1, 2, "last"]
+
+
+async def test_the_value_of_a_return_reaches_no_reader_and_no_other_task(compiled, a, b, key):
+    async def job():
+        node = a.throw.bind(asyncdag.Return("early"))
+        b.record.bind(key, node)
+        other = asyncio.ensure_future(node)
+        try:
+            await node
+        finally:
+            await b.record.bind(key, "clean-up")
+            await asyncio.wait([other])
+            cancelled.append(other.cancelled())
+
+    cancelled = []
+    assert await execute(compiled, job) == "early"
+    assert (await b.log(key), cancelled) == (["clean-up"], [True])
+
+
+async def test_a_node_whose_replica_dies_is_retried_on_another_which_the_run_then_keeps(compiled, a, key):
+    async with Worker.remote("one") as one, Worker.remote("other") as other:
+        pool, workers = asyncdag.pool([one, other]), {"one": one, "other": other}
+
+        async def job():
+            names.append(await pool.whoami.bind())
+            await pool.hold.bind(key)
+            return {await pool.whoami.bind() for _ in range(4)}
+
+        names = []
+        execution = start(execute(compiled, job, retries=1))
+        await until(lambda: names)
+        await (first := workers.pop(names[0])).until(key, "start")
+        asyncdag.kill(first)
+        [(name, survivor)] = workers.items()
+        await survivor.open(key)
+        assert await execution == {name}
+
+
+async def test_a_run_leaves_no_reference_cycles(store, a):
+    pool = asyncdag.pool([a])
+
+    async def job():
+        await asyncio.gather(a.echo.bind(1), pool.echo.bind(2), collect(a.count.bind("", 2)), asyncdag.record(int))
+        try:
+            await a.fail.bind()
+        except Boom:
+            await asyncio.sleep(0.001)
+
+    gc.collect()
+    gc.disable()
+    try:
+        async with asyncdag.compile(job, store=store) as graph:
+            await graph.execute()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        assert [kind for kind in map(type, gc.garbage) if kind.__module__.startswith("asyncdag._durable")] == []
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+        gc.enable()
 
 
 async def test_a_node_is_retried_after_its_actor_dies(store, key):
