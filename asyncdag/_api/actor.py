@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, Self, TypeV
 
 from .._engine.deployments.endpoint import Endpoints
 from .._engine.execution import name_after_parent
+from .._engine.identity import Identity
 from .._engine.recorder import refuse_in_a_run
 from .._interfaces import ActorConfig, ActorRef
 from .._parts import parts
 from .._plan.batch_member import wrap_batch_methods
 from .._plan.callables import signature_of
-from .._plan.digests import digest_work
+from .._plan.digests import digest_work_later
 from .._plan.specs import ActorSpec, describe_class
 from .._transport import settings
 from .._wire.failures import unsendable
@@ -33,6 +34,7 @@ A = TypeVar("A")
 P = ParamSpec("P")
 
 _MAX_DIGESTED = 1 << 18
+_MAX_SHORT = 1000
 _DEFAULT_LIMIT = 1000
 _MAX_GROUP_NAME = 64
 
@@ -85,9 +87,7 @@ class Launcher(Generic[P, A]):
         """Start an actor with these options, and return its handle without waiting. `Actor.remote` has the details."""
         config, options = self._prepare(args, kwargs)
         ref = current_inventory().backend.spawn(config, options)
-        # Large arguments are left out, so that digesting them does not slow the start.
-        arguments = digest_work(args, kwargs) if size_of(config.recipe) <= _MAX_DIGESTED else ""
-        return handle_of_new(ref, config.spec, options, arguments)  # type: ignore[return-value]
+        return handle_of_new(ref, config.spec, options, identity_of(config, args, kwargs))  # type: ignore[return-value]
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[ActorConfig, dict[str, Any]]:
         """Check and pickle the arguments of `__init__`. Return the actor's configuration, and the backend's options.
@@ -110,12 +110,26 @@ class Launcher(Generic[P, A]):
         return ActorConfig(spec, recipe, settings.exported(), handle_for, references), options
 
 
-def handle_of_new(ref: ActorRef, asked: ActorSpec, options: Mapping[str, Any], arguments: str = "") -> Handle:
+def identity_of(config: ActorConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Identity:
+    """Return the identity of an actor that has no name: its class, and the arguments of its `__init__`."""
+    name = config.spec.name
+    if size_of(config.recipe) > _MAX_DIGESTED:  # A snapshot of them all would slow the start, and take much memory.
+        args, kwargs = tuple(map(_if_short, args)), {key: _if_short(value) for key, value in kwargs.items()}
+    arguments = digest_work_later(args, kwargs)
+    return Identity(lambda: f"{name} {arguments()}")
+
+
+def _if_short(value: Any) -> object:
+    is_short = type(value) in (bool, int, float) or (type(value) is str and len(value) <= _MAX_SHORT)
+    return value if is_short else None
+
+
+def handle_of_new(ref: ActorRef, asked: ActorSpec, options: Mapping[str, Any], unnamed: Identity) -> Handle:
     """Return the handle for a reference that the backend's `spawn` has returned.
 
     A strong reference is to a new actor, which joins the inventory unless it is detached. A weak reference is to an
-    existing actor that `get_if_exists` found, which must match the spec that was `asked` for. `arguments` is a
-    digest of the arguments of `__init__`.
+    existing actor that `get_if_exists` found, which must match the spec that was `asked` for. `unnamed` is the
+    actor's identity if it has no name.
     """
     if ref.is_weak and (difference := asked.difference(ref.spec())):
         raise ValueError(
@@ -123,7 +137,7 @@ def handle_of_new(ref: ActorRef, asked: ActorSpec, options: Mapping[str, Any], a
             f"{difference}. Choose another name, or stop that actor first."
         )
     endpoint = parts[Endpoints].of(ref)
-    endpoint.identity = f"named {name}" if (name := options.get("name")) else f"{asked.name} {arguments}"
+    endpoint.identity = Identity(f"named {name}") if (name := options.get("name")) else unnamed
     if not ref.is_weak:
         name_after_parent(endpoint)
     if not ref.is_weak and options.get("lifetime") != "detached":

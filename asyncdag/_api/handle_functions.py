@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from .._engine.deployments.endpoint import Endpoints
 from .._engine.execution import name_after_parent
+from .._engine.identity import Identity
 from .._parts import parts
 from .._pool.pool import Pool
 from .._pool.registry import Pools
@@ -112,7 +113,8 @@ def pool(handles: Iterable[A]) -> A:
     made = {endpoint for handle in given for endpoint in actors_owned_by(cast(Handle, handle))}
     current_inventory()
     name_after_parent(new := parts[Pools].make(list(replicas.values()), made))
-    new.identity = f"pool of {min(replica.identity for replica in replicas.values())}"
+    identities = [replica.identity for replica in replicas.values()]
+    new.identity = Identity(lambda: f"pool of {min(map(str, identities))}")
     return cast(A, Handle(new, made=True))
 
 

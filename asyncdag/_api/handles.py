@@ -11,6 +11,7 @@ from typing import Any, Self, cast
 from .._engine.deployments.endpoint import Callee, Endpoint, Endpoints
 from .._engine.executor import Executor
 from .._engine.fixed.driver import FixedDriver
+from .._engine.identity import Identity
 from .._engine.recorder import RECORDER, refuse_in_a_run
 from .._engine.stream import Stream
 from .._errors import BindError, CompileError
@@ -486,8 +487,8 @@ class Handle:
     def __reduce__(self) -> tuple[object, ...]:
         target = self._target
         if isinstance(target, Pool):
-            return _revive_pool, (share(target), target.identity)
-        return _revive, (target.replicas[0].ref, target.identity)
+            return _revive_pool, (share(target), str(target.identity))
+        return _revive, (target.replicas[0].ref, str(target.identity))
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -526,7 +527,7 @@ def _revive_pool(shared: SharedPool, identity: str) -> Handle:
     """Unpickle a pool's handle, starting a session if this process has none."""
     current_inventory()
     pool = parts[Pools].revive(shared)
-    pool.identity = identity
+    pool.identity = Identity(identity)
     return Handle(pool, copied=True)
 
 
@@ -534,7 +535,7 @@ def handle_for(ref: ActorRef, identity: str = "") -> Handle:
     """Return a handle that does not own its actor: leaving its `async with` block stops nothing."""
     endpoint = parts[Endpoints].of(ref)
     if identity and identity != endpoint.spec.name:  # An actor's handle to itself has only its class's name.
-        endpoint.identity = identity
+        endpoint.identity = Identity(identity)
     return Handle(endpoint)
 
 

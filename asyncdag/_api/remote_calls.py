@@ -99,7 +99,7 @@ def submit(
     """
     name = f"{target.spec.name}.{method.name}"
     parent = current_parent()
-    work = f"/{digest_work(target.identity, key, args, kwargs)}" if parent and parent.names_by_work else ""
+    work = f"/{digest_work(str(target.identity), key, args, kwargs)}" if parent and parent.names_by_work else ""
     inherited = Inheritance.here(parts[Scopes], f"{target.alias} {name}{work}")
     activity, relay = CURRENT.get(), parts[Observers].relay
     if inherited is not None and inherited.scope is not None and not inherited.scope.via:

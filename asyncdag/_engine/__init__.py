@@ -45,7 +45,7 @@ Modules:
     rebalancer, moves, stalls           moving attempts that have not started, and waiting for a pool to have a replica
     scopes                              which of this process's scopes and ledgers are open
     stream, callback_waiter             the iterator that users get, and a stand-in for an attempt's future
-    work_ids                            the ids of executions that are nested in a durable run
+    work_ids, identity                  the ids of executions that are nested in a durable run, and of their targets
     recorder                            how a durable run takes over the work that its function starts
     deployments/                        reaching actors, installing plans, and following attempts in flight
     fixed/, dynamic/                    the drivers of fixed plans, and of functions that await

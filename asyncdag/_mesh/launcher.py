@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
-from .._api.actor import Actor, Launcher, check_count, handle_of_new
+from .._api.actor import Actor, Launcher, check_count, handle_of_new, identity_of
 from .._api.inventory import current_inventory
 from .._interfaces import ActorConfig
 from .._plan.specs import ActorSpec, MethodSpec
@@ -118,8 +118,8 @@ class MeshLauncher(Generic[P, A]):
             recipe = capture((Leader, (*fixed, *[None] * len(references)), {}))
             return config._replace(spec=spec, recipe=recipe, references=references)
 
-        handle = handle_of_new(backend.spawn_mesh(configure, options, size, strategy), spec, options)
-        return cast(Mesh[A], handle)
+        ref = backend.spawn_mesh(configure, options, size, strategy)
+        return cast(Mesh[A], handle_of_new(ref, spec, options, identity_of(config, args, kwargs)))
 
 
 def _reserved_group(options: Mapping[str, Any]) -> object:

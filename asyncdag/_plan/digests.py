@@ -12,7 +12,9 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import functools
 import hashlib
+import io
 import pathlib
 import pickle
 import struct
@@ -20,7 +22,7 @@ import sys
 import types
 import uuid
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 from .._wire import arrays, tensors
 from .._wire.references import belongs_to_a_process
@@ -50,6 +52,37 @@ def digest_work(*work: object) -> str:
         return _hash(_Encoder(Captures(digest_work).of, tells_handles_apart=True).encode(work)).hex()
     except Exception:
         return ""
+
+
+def digest_work_later(*work: object) -> Callable[[], str]:
+    """Return a function that gives what `digest_work` would give now. Until it is called, this costs only a pickle."""
+    file = io.BytesIO()
+    try:
+        _Snapshotter(file).dump(work)
+    except Exception:
+        return str
+    return functools.partial(_digest_snapshot, file.getvalue())
+
+
+def _digest_snapshot(snapshot: bytes) -> str:
+    return digest_work(*pickle.loads(snapshot))
+
+
+class _TakenApart:
+    """Stands in a snapshot for an object of any class but the builtin ones, and has the same encoding."""
+
+    parts: list[object]
+
+
+class _Snapshotter(pickle.Pickler):
+    """Pickles a value such that loading it runs none of the user's code, and it holds no handle or reference."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self._encoder = _Encoder(Captures(digest_work).of, tells_handles_apart=True)
+
+    def reducer_override(self, value: Any) -> Any:
+        return NotImplemented if value is _TakenApart else (_TakenApart, (), {"parts": self._encoder.parts_of(value)})
 
 
 def _hash(data: bytes | memoryview) -> bytes:
@@ -89,6 +122,8 @@ class _Encoder:
             return b"n" if value is None else b"T" if value else b"F"
         if kind is bytes or kind is bytearray or kind is pickle.PickleBuffer:
             return b"b" + _hash(pickle.PickleBuffer(value).raw())
+        if (kind is tuple or kind is list or kind is dict) and not value:
+            return b"t." if kind is tuple else b"l." if kind is list else b"d."
         if (address := id(value)) in self._known:
             return self._known[address][0]
         if address in self._enclosing or address in self._cyclic:
@@ -103,15 +138,22 @@ class _Encoder:
         elif kind is set or kind is frozenset:
             encoded = _join(b"e", sorted([self._encode_member(item) for item in value]))
         else:
-            captured = self._captured(value) if self._captured and issubclass(kind, _NAMED) else ()
-            if self._tells_handles_apart and belongs_to_a_process(kind) and not is_node(value):
-                captured = [getattr(getattr(value, "_target", None), "identity", None)]
-            encoded = _join(b"o", [encode(part) for part in (*_parts(value), *captured)])
+            encoded = _join(b"o", [encode(part) for part in self.parts_of(value)])
         del self._enclosing[address]
         if len(encoded) > _LONGEST:
             encoded = b"h" + _hash(encoded)
         (self._known if cycles == self._cycles else self._cyclic)[address] = encoded, value
         return encoded
+
+    def parts_of(self, value: Any) -> list[object]:
+        """Return the values whose encodings make up that of an object."""
+        kind = type(value)
+        if kind is _TakenApart:
+            return cast(_TakenApart, value).parts
+        captured = self._captured(value) if self._captured and issubclass(kind, _NAMED) else ()
+        if self._tells_handles_apart and belongs_to_a_process(kind) and not is_node(value):
+            captured = [None if (target := getattr(value, "_target", None)) is None else str(target.identity)]
+        return [*_parts(value), *captured]
 
     def _encode_member(self, item: object) -> bytes:
         """Encode an item of a set, such that the order in which the set gives its items does not matter."""

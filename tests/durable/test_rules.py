@@ -4,10 +4,11 @@ import asyncio
 from asyncio import Future
 
 import pytest
-from stores import sql, until_status
+from stores import sql, until, until_status
 from support import Boom, Worker, cancel, start
 
 import asyncdag
+from asyncdag._plan import digests
 
 
 async def get_id(worker, label):
@@ -50,6 +51,51 @@ async def test_calls_keep_their_ids_in_any_order(store, a, key, way):
     first, second = await a.log((key, "ids"))
     assert first == second
     assert len({id for _, id in first}) == 5
+
+
+class Shard(asyncdag.Actor):
+    def __init__(self, *data):
+        pass
+
+    async def get_id(self):
+        return asyncdag.current().step
+
+
+SHARDS = {
+    "equal": lambda number: Shard.remote("same"),
+    "large": lambda number: Shard.remote(number, bytes(1 << 20)),
+    "mesh": lambda number: asyncdag.mesh(Shard, 1).remote(number),
+}
+
+
+@pytest.mark.parametrize("kind", SHARDS)
+async def test_equal_calls_exchange_ids_only_between_actors_that_were_started_alike(store, kind):
+    seen = []
+
+    async def calls():
+        ids = {number: str(await shards[number].get_id()) for number in ((1, 0) if seen else (0, 1))}
+        seen.append((ids[0], ids[1]))
+        await asyncio.Event().wait()
+
+    async def job():
+        await asyncdag.record(calls)
+
+    for count in (1, 2):
+        async with SHARDS[kind](0) as one, SHARDS[kind](1) as other:
+            shards = [one, other]
+            async with asyncdag.compile(job, store=store) as graph:
+                await graph.start("one")
+                await until(lambda count=count: len(seen) == count)
+    assert len(set(seen[0])) == 2
+    assert seen[1] == (seen[0][::-1] if kind == "equal" else seen[0])
+
+
+async def test_a_program_without_a_store_digests_no_arguments_of_init(monkeypatch):
+    encoded = []
+    monkeypatch.setattr(digests._Encoder, "encode", encoded.append)
+    async with asyncdag.pool([Shard.remote(list(range(1000)))]) as pool:
+        await pool.get_id()
+    assert encoded == []
 
 
 async def take(worker, items, count):

@@ -13,7 +13,7 @@ import numpy
 import pandas
 import pytest
 
-from asyncdag._plan.digests import digest
+from asyncdag._plan.digests import digest, digest_work, digest_work_later
 
 
 @dataclasses.dataclass
@@ -76,6 +76,20 @@ def test_common_classes_are_known_by_their_contents_in_every_release():
     values = [box, Colour.RED, pathlib.Path("a/b"), decimal.Decimal("1.50"), uuid.UUID(int=1), list(range(100))]
     values += [datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC), collections.defaultdict(list, a=[1])]
     assert digest(values) == "0467cd92fdeb91f78af93dab2e1508db"
+
+
+def test_a_digest_that_is_put_off_is_that_of_the_value_as_it_was():
+    class Loud:
+        def __reduce__(self):
+            return pytest.fail, ("The snapshot has run the user's code.",)
+
+    box = Box([])
+    box.inside.append(box)
+    values = [box, {Colour.RED, "text"}, {Loud(): ()}, numpy.arange(3), pandas.Series([1]), functools.partial(max, 1)]
+    expected, later = digest_work(values), digest_work_later(values)
+    values.clear()
+    assert later() == expected != ""
+    assert digest_work_later(item for item in values)() == ""
 
 
 def test_a_tensor_is_known_by_its_contents():

@@ -22,6 +22,7 @@ from ..._wire.addresses import Address
 from ..._wire.failures import Failure
 from ..._worker.actor_process import locate
 from ..admission import Admission
+from ..identity import Identity
 
 _REMEMBERED_LOSSES = 32
 """For how many earlier incarnations `Endpoint.in_flight_at_loss` is kept."""
@@ -71,9 +72,7 @@ class Callee(abc.ABC):
         self.alias = str(key)
         """The callee's name in the step ids of calls to it. If a node made it, the name is the same at every
         attempt."""
-        self.identity = spec.name
-        """The callee's name in the step ids inside a durable run. An actor that is started in the same way by a later
-        process has the same one."""
+        self.identity = Identity(spec.name)
         self.spec = spec
         self.executors: dict[Hashable, Closable] = {}
         """The cached executors of direct calls. They are closed when this object is collected."""

@@ -151,7 +151,7 @@ class Binder:
                 inputs += map(self._ref_of, gaps, itertools.repeat(use))
                 form += GAP * len(gaps)
         if self._work is not None:
-            self._work = digest_work(use.target and use.target.identity, args, kwargs, _places(inputs))
+            self._work = digest_work(use.target and str(use.target.identity), args, kwargs, _places(inputs))
         if after:
             after_refs = self._after_refs(after, use)
             inputs += after_refs
