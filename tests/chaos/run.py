@@ -8,6 +8,8 @@ import pprint
 import random
 
 import asyncdag
+from asyncdag._state import retriers
+from asyncdag._worker import actor_loop
 
 from . import interrupts, probes
 from .actors import Shard, Stage
@@ -19,6 +21,8 @@ DIRECT = 2
 """How many partitions the direct call of the mesh keeps on a rank, at most."""
 BLOCK_SECONDS = (0.01, 0.03, 0.1, 0.3, 1.5)
 """The longest outlasts a heartbeat, and the patience of a node that has only some of its inputs."""
+LEASE_SECONDS = max(retriers._LEASE_SECONDS, actor_loop._GRACE_SECONDS)
+"""How long other processes keep the ledgers and cached outputs of a graph with retries whose caller was killed."""
 
 
 class Hang(Exception):
@@ -165,11 +169,11 @@ class Chaos:
         async def grown():
             return {what: n - before[what] for what, n in (await self._baseline()).items() if n > before[what]}
 
-        for leftovers in (held, grown):
+        for leftovers, seconds in ((held, LEASE_SECONDS + 10), (grown, 10)):
 
             async def is_empty(leftovers=leftovers):
                 return not await leftovers()
 
             with contextlib.suppress(TimeoutError):
-                await probes.eventually(is_empty, 10)
+                await probes.eventually(is_empty, seconds)
             self.work.expect("left over", await leftovers(), {})

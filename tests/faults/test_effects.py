@@ -3,12 +3,13 @@
 import asyncio
 
 import pytest
-from chaos.probes import all_ports, cut_links, eventually, inside, kill_9, state_actor
+from chaos.probes import all_ports, cut_links, eventually, holdings, inside, kill_9, state_actor
 from support import Counter, Flaky, start
 
 import asyncdag
 from asyncdag._state import retriers
 from asyncdag._state.server import Server
+from asyncdag._worker import actor_loop
 
 
 async def count_answers():
@@ -22,6 +23,10 @@ async def no_answers_are_left():
 
 async def set_lease(seconds):
     retriers._LEASE_SECONDS = seconds
+
+
+async def set_grace(seconds):
+    actor_loop._GRACE_SECONDS = seconds
 
 
 async def run_a_retrying_graph(worker, counter, key):
@@ -51,19 +56,26 @@ async def test_answers_last_as_long_as_their_execution(a, b, key, fault):
         await eventually(no_answers_are_left)
 
 
-async def test_answers_go_after_the_death_of_their_executions_process(phoenix, b, key):
+async def test_answers_and_cached_outputs_go_after_the_death_of_their_executions_process(phoenix, b, key):
+    async def no_outputs_are_left():
+        return "kept outputs" not in await inside(b, holdings)
+
     async with asyncdag.open_state() as state:
         counter = await state.create("counter", Counter)
         call = start(phoenix.apply(run_a_retrying_graph, b, counter, key))
         await b.until(key, "start")
+        assert not await no_outputs_are_left()
         await inside(state_actor(), set_lease, 0.01)
+        await inside(b, set_grace, 0.01)
         try:
             await kill_9(phoenix)
             with pytest.raises(asyncdag.ActorDiedError):
                 await call
             await eventually(no_answers_are_left)
+            await eventually(no_outputs_are_left)
         finally:
             await inside(state_actor(), set_lease, retriers._LEASE_SECONDS)
+            await inside(b, set_grace, actor_loop._GRACE_SECONDS)
 
 
 async def test_a_retry_is_refused_once_its_answers_have_lapsed(a, b, key):
