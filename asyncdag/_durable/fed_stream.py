@@ -25,6 +25,8 @@ LEFT = -1
 """The position that a reader asks for when it has stopped reading."""
 _POLL_SECONDS = 2.0
 """How long `next_request` waits, so that none stays behind in the actor when its caller has gone."""
+_LEFT_SECONDS = 60.0
+"""How long the news that a reader has left is kept for the caller, for the same reason."""
 
 
 @dataclass(slots=True)
@@ -33,7 +35,8 @@ class _Requests:
 
     new: deque[int] = field(default_factory=deque)
     """The positions of which the caller has yet to hear."""
-    answers: dict[int, concurrent.futures.Future[Payload | None]] = field(default_factory=dict)
+    answers: dict[concurrent.futures.Future[Payload | None], int] = field(default_factory=dict)
+    """The future of each reader that waits, and the position that it has asked for."""
     polls: list[concurrent.futures.Future[None]] = field(default_factory=list)
 
 
@@ -48,6 +51,22 @@ class _Feeds(ProcessPart):
     def tidy(self, feed: str) -> None:
         if self.of(feed) == _Requests():
             del self.requests[feed]
+
+    def request(self, feed: str, position: int, future: concurrent.futures.Future[Payload | None]) -> None:
+        with self.lock:
+            requests = self.of(feed)
+            requests.new.append(position)
+            requests.answers[future] = position
+            for poll in requests.polls:
+                service.resolve(poll, None)
+
+    def withdraw(self, feed: str, future: concurrent.futures.Future[Payload | None]) -> None:
+        """Forget a request, if it has not been answered."""
+        with self.lock:
+            requests = self.of(feed)
+            if (position := requests.answers.pop(future, None)) is not None and position in requests.new:
+                requests.new.remove(position)
+            self.tidy(feed)
 
 
 async def next_request(process: object, feed: str) -> int | None:
@@ -71,7 +90,9 @@ async def next_request(process: object, feed: str) -> int | None:
 async def answer(process: object, feed: str, position: int, batch: Payload) -> None:
     """In the actor: give a batch, `(items, has_ended, error)`, to the readers that wait at a position."""
     with (feeds := parts[_Feeds]).lock:
-        if (future := feeds.of(feed).answers.pop(position, None)) is not None:
+        answers = feeds.of(feed).answers
+        for future in [future for future, asked in answers.items() if asked == position]:
+            del answers[future]
             future.set_result(batch)
         feeds.tidy(feed)
 
@@ -82,7 +103,7 @@ async def end(process: object, feed: str) -> None:
         requests = feeds.of(feed)
         requests.new.clear()
         while requests.answers:
-            requests.answers.popitem()[1].set_result(None)
+            requests.answers.popitem()[0].set_result(None)
         for poll in requests.polls:
             service.resolve(poll, None)
         feeds.tidy(feed)
@@ -122,29 +143,24 @@ class FedStream:
     async def aclose(self) -> None:
         """Stop reading. The method that produces the stream is closed once all of its readers have stopped."""
         if not self._has_ended:
-            self._request(LEFT)
+            feeds, future = parts[_Feeds], concurrent.futures.Future[Payload | None]()
+            feeds.request(self._feed, LEFT, future)
+            service.call_later(_LEFT_SECONDS, feeds.withdraw, self._feed, future)
         self._items.clear()
         self._error, self._has_ended, self._has_left = None, True, True
 
     async def _fetch(self) -> None:
         batch, call = None, CURRENT.get()
         if call is None or call.task is not None:
+            feeds, future = parts[_Feeds], concurrent.futures.Future[Payload | None]()
             self._is_waiting = True
             try:
-                waited = service.wait(self._request(self._position))
-                batch = await wait_without_slot(waited, f"an item from {self._source}")
+                feeds.request(self._feed, self._position, future)
+                batch = await wait_without_slot(service.wait(future), f"an item from {self._source}")
             finally:
                 self._is_waiting = False
+                feeds.withdraw(self._feed, future)
         if batch is None:
             raise RuntimeError(f"The stream of {self._source} was cut short, as the call that took it is over.")
         if not self._has_left:
             self.add(*restore(batch))
-
-    def _request(self, position: int) -> concurrent.futures.Future[Payload | None]:
-        future = concurrent.futures.Future[Payload | None]()
-        with (feeds := parts[_Feeds]).lock:
-            requests = feeds.of(self._feed)
-            requests.new.append(position)
-            for poll in requests.polls:
-                service.resolve(poll, None)
-            return future if position == LEFT else requests.answers.setdefault(position, future)

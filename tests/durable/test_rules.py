@@ -8,6 +8,8 @@ from stores import sql, until, until_status
 from support import Boom, Worker, cancel, start
 
 import asyncdag
+from asyncdag._durable import fed_stream
+from asyncdag._parts import parts
 from asyncdag._plan import digests
 
 
@@ -126,6 +128,13 @@ async def test_a_reader_gets_only_stored_items_and_can_leave_before_it_ends(stor
 
     async with asyncdag.compile(job, store=store) as graph:
         assert await graph.execute()
+
+
+async def test_a_reader_whose_caller_has_gone_leaves_no_request_in_its_actor():
+    reading = start(anext(fed_stream.FedStream("lost", "Worker.count")))
+    await until(lambda: "lost" in parts[fed_stream._Feeds].requests)
+    await cancel(reading)
+    assert "lost" not in parts[fed_stream._Feeds].requests
 
 
 async def test_a_retried_reader_reads_from_the_start_and_gets_the_streams_exception(store, a, b, key):
