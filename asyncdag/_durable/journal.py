@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from .._errors import Error
@@ -15,6 +16,8 @@ from .history import BEGUN, CANCEL, MESSAGE, REPLICA, WAIT, YIELD, Event, Messag
 from .replay import Ending
 from .steps import Step
 from .tables import RUNNING, WAITING, Save, State
+
+_RUNNING = State(RUNNING, 0)
 
 
 class Journal:
@@ -27,6 +30,7 @@ class Journal:
     def __init__(
         self,
         committer: Committer,
+        loop: asyncio.AbstractEventLoop,
         lease: Lease,
         key: str,
         history: Sequence[Event],
@@ -36,8 +40,9 @@ class Journal:
         self.key = key
         self.length = history[-1].number + 1
         """The number of the next event. A history has a gap if a crash of the server has lost a `BEGUN`."""
-        self.unstored = 0
-        """How many events have yet to be handed to `on_stored`."""
+        self.unstored: deque[Event] = deque()
+        """The events that have yet to be handed to `on_stored`."""
+        self._loop = loop
         self.committer = committer
         self.lease = lease
         self._on_stored: Callable[[Event], None] | None = on_stored
@@ -67,11 +72,17 @@ class Journal:
         *,
         item: bytes | None = None,
         message: Message | None = None,
-    ) -> asyncio.Future[None] | None:
-        """Write an event, and with it an `item` of the run's stream, or the taking of a `message`."""
+        then: Callable[[], object] | None = None,
+    ) -> None:
+        """Write an event, and with it an `item` of the run's stream, or the taking of a `message`.
+
+        `then` is called once the event is on disk, even if the journal has been closed meanwhile.
+        """
         if self._on_stored is None:
-            return None
-        notes = [self._event(REPLICA, noted.name, noted, None, replica) for noted, replica in self._replicas]
+            return
+        events = []
+        for noted, replica in self._replicas:
+            events.append(self._event(REPLICA, noted.name, noted, None, replica))
         self._replicas.clear()
         if message is None:
             event = self._event(kind, None if step is None else step.name, step, None, value)
@@ -79,12 +90,12 @@ class Journal:
             event = self._event(kind, message.name, None, message.sent, value)
         items = () if item is None else ((self._items, item),)
         self._items += len(items)
-        self.unstored += 1
-        save = Save(self.key, (*notes, event), self._change(State(RUNNING, 0)), items, message and message.number)
+        events.append(event)
+        self.unstored.append(event)
+        save = Save(self.key, events, self._change(_RUNNING), items, message and message.number)
+        stored = self._stored if then is None else functools.partial(self._stored, then)
         # Nobody is shown a `BEGUN`, so its step need not wait for the disk. Once committed, it outlives this process.
-        write = self.committer.write(tables.save, save, self.lease, sync=kind != BEGUN)
-        write.add_done_callback(functools.partial(self._stored, event))
-        return write
+        self.committer.write_then(tables.save, save, self.lease, self._loop, stored, kind != BEGUN)
 
     def forget_nested(self, step: Step) -> None:
         """Forget any runs that a step has started while it was in flight in an earlier process."""
@@ -112,10 +123,12 @@ class Journal:
             return self._write([], self._state._replace(release=release))
         return self._write([], State(ending.status, None, True, ending.reason, ending.outcome))
 
-    def _stored(self, event: Event, write: asyncio.Future[None]) -> None:
-        # A write fails only if the lease is over, and the scheduler then drops all its runs.
-        if write.exception() is None and self._on_stored is not None:
-            self.unstored -= 1
+    def _stored(self, then: Callable[[], object] | None = None) -> None:
+        # After a write has failed, no later one succeeds: the lease is over, and the scheduler drops all its runs.
+        event = self.unstored.popleft()
+        if then is not None:
+            then()
+        if self._on_stored is not None:
             self._on_stored(event)
 
     def _event(self, kind: str, name: str | None, step: Step | None, sent: float | None, value: bytes | None) -> Event:

@@ -168,8 +168,7 @@ class Launcher:
             parent.end()
         if self._executor.closed:  # The outcome may only be that the graph was closed.
             return
-        if (write := self._journal.append(kind, step, value)) is not None and step.is_call:
-            write.add_done_callback(lambda _: None if write.exception() else parent.settle())
+        self._journal.append(kind, step, value, then=parent.settle if step.is_call else None)
 
     async def _wait_for_closing(self, step: Step, parent: StepParent, error: GraphClosedError) -> None:
         """Hold an error back, as the process may be closing its graphs one by one, which must not fail a run."""

@@ -67,7 +67,7 @@ class Resident:
 
     def __init__(self, home: Home, lease: Lease, run: Claimed, has_place: bool) -> None:
         self.id = run.id
-        self.journal = Journal(home.committer, lease, run.key, run.history, run.state, self._on_stored)
+        self.journal = Journal(home.committer, home.loop, lease, run.key, run.history, run.state, self._on_stored)
         self._home = home
         self._replay = Replay(home.function, self._on_intrusion_soon)
         replicas = KeptReplicas(self.journal, self._replay.replicas)

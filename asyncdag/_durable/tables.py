@@ -150,7 +150,17 @@ class Save(NamedTuple):
 def save(database: Database, saves: list[Save]) -> list[None]:
     database.execute_rows(_INSERT_EVENTS, [(each.key, *event) for each in saves for event in each.events])
     database.execute_rows("INSERT INTO asyncdag_items {rows}", [(s.key, *item) for s in saves for item in s.items])
-    states, now = {each.key: each.state for each in saves if each.state}, time.time()
+    database.execute_rows(
+        "DELETE FROM asyncdag_messages WHERE (run, number) IN (SELECT column1, column2 FROM ({rows}) AS taken)",
+        [(each.key, each.received) for each in saves if each.received],
+    )
+    if states := {each.key: each.state for each in saves if each.state}:
+        _save_states(database, states)
+    return [None] * len(saves)
+
+
+def _save_states(database: Database, states: dict[str, State]) -> None:
+    now = time.time()
     database.execute_rows(
         "UPDATE asyncdag_runs SET status = new.column2, wake = CAST(new.column3 AS REAL), "
         "lease = CASE WHEN new.column4 = 0 THEN lease END, ended = CAST(new.column5 AS REAL), "
@@ -161,10 +171,6 @@ def save(database: Database, saves: list[Save]) -> list[None]:
             for key, (status, wake, release, reason, outcome) in states.items()
         ],
     )
-    database.execute_rows(
-        "DELETE FROM asyncdag_messages WHERE (run, number) IN (SELECT column1, column2 FROM ({rows}) AS taken)",
-        [(each.key, each.received) for each in saves if each.received],
-    )
     # This is a statement of its own, so that it sees the message of a sender for whose lock the update has waited.
     database.execute_rows(
         "UPDATE asyncdag_runs SET wake = 0 WHERE key IN ({rows}) AND " + _HAS_MESSAGES,
@@ -174,7 +180,6 @@ def save(database: Database, saves: list[Save]) -> list[None]:
     _delete_histories(database, ended)
     if nested := database.execute_rows("SELECT graph, id FROM asyncdag_runs WHERE parent IN ({rows})", ended):
         forget(database, [Name(*row) for row in nested])
-    return [None] * len(saves)
 
 
 def messages_of(database: Database, key: str) -> list[Message]:

@@ -10,9 +10,9 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from .._errors import Error
 from .._transport import service
@@ -33,13 +33,17 @@ _REMINDER_SECONDS = 60.0
 
 logger = logging.getLogger("asyncdag")
 
+_Answer: TypeAlias = "asyncio.Future[Any] | Callable[[], object]"
+
 
 class _Operation(NamedTuple):
     function: Callable[..., Any]
     argument: Any
     writes: bool
     lease: Lease | None
-    future: asyncio.Future[Any] | None
+    answer: _Answer | None = None
+    loop: asyncio.AbstractEventLoop | None = None
+    """The loop on which to give the `answer`."""
     sync: bool = True
 
 
@@ -67,15 +71,10 @@ class Committer:
 
     def read(self, function: Callable[[Database, T], U], argument: T) -> asyncio.Future[U]:
         """Call a function that only reads. It sees every write that was asked for earlier."""
-        return self._submit(function, argument, False, None, True)
+        return self._submit(function, argument, False, None)
 
     def write(
-        self,
-        function: Callable[[Database, list[T]], Sequence[U]],
-        item: T,
-        lease: Lease | None = None,
-        *,
-        sync: bool = True,
+        self, function: Callable[[Database, list[T]], Sequence[U]], item: T, lease: Lease | None = None
     ) -> asyncio.Future[U]:
         """Write an item, and return a future for its result once that is on disk. Cancelling it undoes nothing.
 
@@ -83,11 +82,27 @@ class Committer:
         again if the transaction fails. If `lease` has ended, the item is left out and the future raises `LeaseLost`.
 
         Items for different functions have no order within a transaction. If one must follow another, await the first.
-
-        Without `sync`, a write under a lease may be answered when it is committed, which is a moment before it is on
-        disk. It then survives a crash of this process, but not yet one of the database's server or machine.
         """
-        return self._submit(function, item, True, lease, sync or lease is None)
+        return self._submit(function, item, True, lease)
+
+    def write_then(
+        self,
+        function: Callable[[Database, list[T]], Sequence[object]],
+        item: T,
+        lease: Lease,
+        loop: asyncio.AbstractEventLoop,
+        callback: Callable[[], object],
+        sync: bool = True,
+    ) -> None:
+        """Do what `write` does, more cheaply: call back on `loop`, in the order of the writes, in place of a future.
+
+        If the write fails, the lease is over or the store is closed, and there is no call. Without `sync`, the call may
+        come when the write is committed, which is a moment before it is on disk. The write then survives a crash of
+        this process, but not yet one of the database's server or machine.
+        """
+        with self._lock:
+            if not self.closed:
+                self._queue.put(_Operation(function, item, True, lease, callback, loop, sync))
 
     def confirm(self, lease: Lease) -> asyncio.Future[None]:
         """Renew a lease, or find out that it has been lost."""
@@ -99,7 +114,7 @@ class Committer:
 
     def end(self, lease: Lease) -> None:
         """End a lease, after the writes that were asked for earlier. Any thread or finaliser may call this."""
-        self._queue.put(_Operation(leases.end, lease, True, None, None))
+        self._queue.put(_Operation(leases.end, lease, True, None))
 
     def close(self) -> None:
         """Finish the operations that are waiting, end the leases, and close the connection."""
@@ -108,14 +123,14 @@ class Committer:
             self._queue.put(None)
 
     def _submit(
-        self, function: Callable[..., Any], argument: object, writes: bool, lease: Lease | None, sync: bool
+        self, function: Callable[..., Any], argument: object, writes: bool, lease: Lease | None
     ) -> asyncio.Future[Any]:
         future = asyncio.get_running_loop().create_future()
         with self._lock:
             if self.closed:
                 _resolve([(future, Error(f"The store {self.label} has been closed. Open it again to use it."))])
             else:
-                self._queue.put(_Operation(function, argument, writes, lease, future, sync))
+                self._queue.put(_Operation(function, argument, writes, lease, future, future.get_loop()))
         return future
 
     # The thread
@@ -149,7 +164,7 @@ class Committer:
             if lease is not None and not lease.is_over and lease not in self._leases:
                 self._leases.append(lease)
         if is_last:
-            writes += [_Operation(leases.end, lease, True, None, None) for lease in self._leases]
+            writes += [_Operation(leases.end, lease, True, None) for lease in self._leases]
         if writes or (self._leases and time.monotonic() >= due):
             self._answer(writes, self._write)
         if reads:
@@ -157,17 +172,17 @@ class Committer:
         return not is_last
 
     def _answer(self, operations: list[_Operation], run: Callable[[list[_Operation]], list[Any]]) -> None:
-        """Run some operations, and resolve their futures with one callback on each loop."""
+        """Run some operations, and give their answers with one callback on each loop."""
         try:
             results = run(operations)
         except Exception as error:
             if not self.closed:
                 logger.error("%s", error, exc_info=not isinstance(error, Error))
             results = [Error(*error.args) for _ in operations]
-        by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], Any]]] = defaultdict(list)
+        by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[_Answer, Any]]] = defaultdict(list)
         for operation, result in zip(operations, results, strict=True):
-            if operation.future is not None:
-                by_loop[operation.future.get_loop()].append((operation.future, result))
+            if operation.answer is not None and operation.loop is not None:
+                by_loop[operation.loop].append((operation.answer, result))
         for loop, answers in by_loop.items():
             service.post(loop, _resolve, answers)
 
@@ -270,12 +285,20 @@ def _nothing(_: Database, items: list[None]) -> list[None]:
     return items
 
 
-def _resolve(answers: list[tuple[asyncio.Future[Any], Any]]) -> None:
-    for future, result in answers:
-        if future.done():
-            continue
-        if isinstance(result, Error):
-            future.set_exception(result)
-            future.exception()  # A write that nobody waits for needs no report of its own.
-        else:
-            future.set_result(result)
+def _resolve(answers: Iterable[tuple[_Answer, Any]]) -> None:
+    remaining = iter(answers)
+    try:
+        for answer, result in remaining:
+            if callable(answer):
+                if not isinstance(result, Error):
+                    answer()
+            elif answer.done():
+                continue
+            elif isinstance(result, Error):
+                answer.set_exception(result)
+                answer.exception()  # A write that nobody waits for needs no report of its own.
+            else:
+                answer.set_result(result)
+    except BaseException:  # A callback or a signal handler has raised, and the other answers must not be lost.
+        _resolve(remaining)
+        raise

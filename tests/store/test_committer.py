@@ -1,7 +1,6 @@
 """Group commit, and leases."""
 
 import asyncio
-import functools
 import threading
 
 import pytest
@@ -33,29 +32,51 @@ async def test_the_writes_that_wait_share_one_transaction_off_the_loop(location)
 
 
 async def test_a_commit_waits_for_the_disk_unless_no_write_needs_that(location, monkeypatch):
-    entered, gate, lease = threading.Event(), threading.Event(), Lease()
+    entered, gate, lease, synced = threading.Event(), threading.Event(), Lease(), []
 
-    def syncs(database, items):
+    def note(database, items):
         [(setting,)] = database.execute("SHOW synchronous_commit" if "://" in location else "PRAGMA synchronous")
-        return [setting in ("on", 2)] * len(items)
+        synced.append(setting in ("on", 2))
+        return items
 
     def block(database, _):
         entered.set()
         gate.wait()
 
-    monkeypatch.setattr("asyncdag._store.committer._UNSYNCED_SECONDS", 1000)
+    def write(sync):
+        store._committer.write_then(note, None, lease, asyncio.get_running_loop(), (done := asyncio.Event()).set, sync)
+        return done.wait()
+
     async with asyncdag.open_store(location, lease=1000) as store:
-        write = functools.partial(store._committer.write, syncs, None, lease)
-        assert [await write(sync=sync) for sync in (False, False, True, False)] == [True, False, True, False]
-        store._committer.read(block, None)
-        await asyncio.to_thread(entered.wait)
-        together = write(sync=False), write()
-        gate.set()
-        assert await asyncio.gather(*together) == [True, True]
-        monkeypatch.undo()
+        with monkeypatch.context() as patch:
+            patch.setattr("asyncdag._store.committer._UNSYNCED_SECONDS", 1000)
+            for sync in (False, False, True, False):
+                await write(sync)
+            store._committer.read(block, None)
+            await asyncio.to_thread(entered.wait)
+            together = write(False), write(True)
+            gate.set()
+            await asyncio.gather(*together)
+        assert synced == [True, False, True, False, True]  # The first also stores the lease.
         renewed = lease.certain_until
-        await write(sync=False)
+        await write(False)
         await until(lambda: lease.certain_until > renewed)  # A renewal soon follows, and waits for the disk.
+
+
+async def test_a_callback_that_raises_loses_no_other_answer(tmp_path):
+    loop, errors, lease = asyncio.get_running_loop(), [], Lease()
+    loop.set_exception_handler(lambda _, context: errors.append(type(context["exception"])))
+    gate = threading.Event()
+    try:
+        async with asyncdag.open_store(tmp_path / "store.db") as store:
+            store._committer.write(lambda _, items: [gate.wait()], None)
+            store._committer.write_then(lambda _, items: items, None, lease, loop, lambda: 1 / 0)
+            following = store._committer.confirm(lease)
+            gate.set()
+            await following
+    finally:
+        loop.set_exception_handler(None)
+    assert errors == [ZeroDivisionError]
 
 
 async def test_only_the_writes_of_a_lease_that_has_ended_are_refused(location):
