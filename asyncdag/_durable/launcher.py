@@ -94,7 +94,8 @@ class Launcher:
         for feeds in self._feeds.values():
             for source, feed in feeds.items():
                 feed.update(draining and source not in self._launched)
-        self._pace_streams()
+        if self._paused or self._feeds:
+            self._pace_streams()
 
     def _pace_streams(self) -> None:
         """Wake the streams whose readers have caught up, and end those whose readers have all stopped reading."""

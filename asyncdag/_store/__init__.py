@@ -3,7 +3,7 @@
 A `Store` has one connection, which belongs to a thread of its own, the `Committer`. Other code hands the committer
 *operations*: functions that take the connection. All the writes that are waiting share one transaction (group commit),
 and the writes of one kind share one call of their function, so that they can share statements too. An operation's
-future is resolved only after the commit. If the database is away, locked or full, the committer repeats the transaction
+answer is given only after the commit. If the database is away, locked or full, the committer repeats the transaction
 until it succeeds, and each write takes effect exactly once. A commit waits for the disk, unless none of its writes
 needs that.
 
