@@ -28,11 +28,12 @@ class SQLite(Database):
     """A file in WAL mode, which the processes of one machine can share."""
 
     _connection: sqlite3.Connection
+    _syncs = True
+    """Whether the connection is set to wait for the disk at each commit."""
 
     def __init__(self, path: str) -> None:
         self.label = path
         self._path = pathlib.Path(path).absolute()
-        self._syncs = True
 
     def open(self, create: bool) -> None:
         self.close()
