@@ -6,6 +6,7 @@ import pathlib
 import sys
 
 import pytest
+from support import Worker
 
 import asyncdag
 
@@ -59,3 +60,16 @@ def backend_fixture(*names, scope="package", autouse=True, **ray_options):
             yield name
 
     return backend
+
+
+def worker_fixture(name):
+    """Make a fixture that gives a `Worker` with this name, which the tests of one folder and one backend share.
+
+    Each folder assigns the result to that name in its own `conftest.py`, for the same reason as `backend`.
+    """
+
+    @pytest.fixture(scope="package", name=name)
+    def worker(backend):
+        return Worker.remote(name)
+
+    return worker

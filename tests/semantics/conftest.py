@@ -3,10 +3,11 @@
 import functools
 
 import pytest
-from sessions import backend_fixture
+from sessions import backend_fixture, worker_fixture
 from support import Worker
 
 backend = backend_fixture("local", "ray", num_cpus=4, log_to_driver=False)
+a, b, c = map(worker_fixture, "abc")
 
 
 @pytest.fixture(autouse=True)
@@ -19,21 +20,6 @@ def on_local(backend):
     """For a variant whose deaths would cost seconds on Ray, and show nothing that its siblings do not show there."""
     if backend != "local":
         pytest.skip("is quick only on the local backend")
-
-
-@pytest.fixture(scope="package")
-def a(backend):
-    return Worker.remote("a")
-
-
-@pytest.fixture(scope="package")
-def b(backend):
-    return Worker.remote("b")
-
-
-@pytest.fixture(scope="package")
-def c(backend):
-    return Worker.remote("c")
 
 
 @pytest.fixture(scope="package")

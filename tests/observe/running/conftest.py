@@ -1,17 +1,6 @@
 """Runs every test here on both backends."""
 
-import pytest
-from sessions import backend_fixture
-from support import Worker
+from sessions import backend_fixture, worker_fixture
 
 backend = backend_fixture("local", "ray", num_cpus=8)
-
-
-@pytest.fixture(scope="package")
-def a(backend):
-    return Worker.remote("a")
-
-
-@pytest.fixture(scope="package")
-def b(backend):
-    return Worker.remote("b")
+a, b = map(worker_fixture, "ab")
