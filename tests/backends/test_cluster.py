@@ -61,3 +61,24 @@ async def test_an_actor_is_found_again_after_a_restart_and_leaves_no_address_whe
     del worker
     while private.get_for_job(f"address {actor.id}", actor.id):
         await asyncio.sleep(0.05)
+
+
+class Maker(asyncdag.Actor):
+    async def make_pool(self, replica):
+        self.pool = asyncdag.pool([replica])
+
+
+async def test_the_pools_of_a_process_that_was_killed_are_no_longer_shown(key):
+    async def until_in_pools(count):
+        while True:
+            actors = (await asyncdag.snapshot(address, timeout=60)).actors
+            if [len(actor.pools) for actor in actors if actor.name == key] == [count]:
+                return
+            await asyncio.sleep(0.05)
+
+    maker, address = Maker.remote(), ray.get_runtime_context().gcs_address  # An address, as the command has.
+    async with Worker.options(name=key).remote() as replica:
+        await maker.make_pool(replica)
+        await until_in_pools(1)
+        asyncdag.kill(maker)
+        await until_in_pools(0)

@@ -55,7 +55,7 @@ def withdraw_address(actor: str) -> None:
 
 
 def withdraw_pools() -> None:
-    """Delete the list of this process's pools. If the process is killed, Ray deletes the list when the job ends."""
+    """Delete the list of this process's pools. A killed process's list stays until the job ends, but is not shown."""
     with contextlib.suppress(RayError):  # The GCS is unreachable.
         private.delete_for_job(_POOLS + service.PROCESS, None, _WITHDRAWAL_SECONDS)
 
@@ -84,17 +84,17 @@ class RayCluster:
         return [_listed(record, stored, lacks) for record, stored in zip(records, addresses, strict=True)]
 
     async def list_pools(self) -> list[ListedPool]:
+        """Return the pools of the processes that are alive."""
         with self._asking():
-            return [
-                ListedPool(*pool)
-                for stored in await self._gcs.values_of_all_jobs(_POOLS)
-                for pool in json.loads(stored)
-            ]
+            lists = [json.loads(stored) for stored in await self._gcs.values_of_all_jobs(_POOLS)]
+            workers = [worker for worker, pools in lists if worker and pools]
+            dead = await service.blocking(self._gcs.dead_workers, workers) if workers else set()
+        return [ListedPool(*pool) for worker, pools in lists if worker not in dead for pool in pools]
 
     async def store_pools(self, pools: Sequence[ListedPool]) -> bool:
         """Replace the list of the pools of this process, which has joined the Ray. Return whether that was done."""
         with contextlib.suppress(Error), self._asking():
-            await self._gcs.put(_POOLS + service.PROCESS, json.dumps(pools).encode())
+            await self._gcs.put(_POOLS + service.PROCESS, json.dumps([private.worker_id(), pools]).encode())
             return True
         return False
 

@@ -239,6 +239,12 @@ class Gcs:
         total, free = self._tables.total_resources_per_node(), self._tables.available_resources_per_node()
         return list(total.values()), list(free.values())
 
+    def dead_workers(self, ids: Iterable[str]) -> set[str]:
+        """Return those of these worker ids whose processes Ray knows to have ended. This method blocks."""
+        accessor = self._tables._connect_and_get_accessor()
+        records = {id: accessor.get_worker_info(ray.WorkerID.from_hex(id)) for id in ids}
+        return {id for id, one in records.items() if one and not gcs_pb2.WorkerTableData.FromString(one).is_alive}
+
     def placement_group(self, id: bytes) -> dict[str, Any]:
         """Return what `ray.util.placement_group_table` would. This method blocks."""
         return dict(self._tables.placement_group_table(ray.PlacementGroupID(id)))
@@ -288,6 +294,11 @@ def group_loop_and_thread(group: str) -> tuple[asyncio.AbstractEventLoop, thread
 def in_worker() -> bool:
     """Return whether this process is a Ray worker, as opposed to a Ray driver."""
     return bool(worker.global_worker.mode == ray.WORKER_MODE)
+
+
+def worker_id() -> str:
+    """Return the id of this process if it is a Ray worker, and otherwise `""`. A driver's death ends its job."""
+    return str(ray.get_runtime_context().get_worker_id()) if in_worker() else ""
 
 
 def is_client() -> bool:
