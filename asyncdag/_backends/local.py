@@ -131,7 +131,7 @@ class _Incarnation:
 
         name = f"{self.process.spec.name} ({group or 'default'})"
         thread = threading.Thread(target=lambda: uvloop.run(self._serve(group)), name=name, daemon=True)
-        thread.start()
+        contextvars.Context().run(thread.start)  # The thread is no part of a call that is starting this actor.
         self.threads.append(thread)
 
     async def _serve(self, group: str | None) -> None:

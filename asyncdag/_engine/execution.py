@@ -11,6 +11,7 @@ from .._plan.shapes import BINDER
 from .._runtime.context import CURRENT, OPEN_SCOPE
 from .._runtime.propagation import Propagated
 from .._runtime.steps import Parent
+from .._runtime.threads import THREAD_PARENT
 from .._transport import service
 from .._wire.addresses import LoopAddress
 from .._wire.contexts import Ancestry, Packed, ScopeName, StepRuns
@@ -24,6 +25,7 @@ from .retry_budget import RetryBudget
 from .scopes import Scopes
 
 _activity, _open_scope = CURRENT.get, OPEN_SCOPE.get  # Bound once, to save making a bound method at each call.
+_thread_parent = THREAD_PARENT.get
 _new_tuple = tuple.__new__  # Faster than a named tuple's own `__new__`, which is written in Python.
 _HERE = LoopAddress()
 """The empty `ScopeName.via`, for a scope that this process owns."""
@@ -32,11 +34,14 @@ _HERE = LoopAddress()
 def current_parent() -> Parent | None:
     """Return the source of step ids for work that the running code starts: its awaiting function, node or batch.
 
-    A task that has outlived its node or batch has no parent, unless a retry may start the task again.
+    A task that has outlived its node or batch has no parent, unless a retry may start the task again. A plain thread
+    has the parent of the node or batch that started it, on the same condition.
     """
     parent: Parent | None = binder.as_parent() if (binder := BINDER.get()) else None
-    if parent is not None or (activity := CURRENT.get()) is None:
+    if parent is not None:
         return parent
+    if (activity := CURRENT.get()) is None:
+        return THREAD_PARENT.get()
     parent = activity.as_parent()
     if parent is None or activity.task is not None:
         return parent
@@ -137,7 +142,8 @@ class Execution:
             self.meter = executor.meter or observers.meter_for(executor, targets)
             self.meter.started += 1
             self.began = perf_counter()
-        self.is_plain = not (_activity() or _open_scope() or executor.propagation.variables or observers.start)
+        is_nested = _activity() or _open_scope() or _thread_parent()
+        self.is_plain = not (is_nested or executor.propagation.variables or observers.start)
         if not self.is_plain:
             self._inherit()
         self.admitted = admitted = admit and executor.admission.try_acquire()
@@ -145,7 +151,7 @@ class Execution:
 
     def _inherit(self) -> None:
         executor, activity = self.executor, _activity()
-        if activity or _open_scope():
+        if activity or _open_scope() or _thread_parent():
             self.inherited = Inheritance.here(executor.scopes, executor.target_name)
         self.propagated = executor.propagation.gather(activity.propagated if activity else ())
         if executor.observers.start is not None:

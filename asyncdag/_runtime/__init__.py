@@ -26,6 +26,7 @@ serve as idempotency keys.
     propagation      the context variables that travel with calls; the public `propagate`
     bound_variables  lists the variables that a node captures at its `.bind`
     steps            step ids, and the identities of nested work
+    threads          passes a call's identity on to the threads that it starts
     ranks            the interface by which a loop knows that its actor is a rank of a mesh
     records          a loop's counters and trace spans for each graph
     histograms       time buckets, counters and percentiles

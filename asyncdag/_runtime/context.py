@@ -97,6 +97,10 @@ class Activity:
         """Return the source of ids for the work that the activity starts, if it has one."""
         return None
 
+    def may_be_repeated(self) -> bool:
+        """Return whether a retry may do the same work again. Unlike `as_parent`, this is cheap."""
+        return False
+
     def is_repeat(self) -> bool:
         """Return whether an earlier attempt may have done the same work."""
         return False

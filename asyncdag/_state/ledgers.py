@@ -71,5 +71,6 @@ def choose_ledger(
 def cannot_tell(what: str, reason: str) -> RecoveryFailed:
     return RecoveryFailed(
         f"There is no telling whether {what} has taken effect already, so the call is refused: {reason}. Await such "
-        "work in its node, or start work that is no part of the node with create_task(..., context=Context())."
+        "work in its node, or start work that is no part of the node with create_task(..., context=Context()), "
+        "or with Context().run(thread.start)."
     )

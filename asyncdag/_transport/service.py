@@ -60,7 +60,7 @@ class LoopThread(ProcessPart):
             if self.loop is None:
                 new = self._new_loop()
                 self.thread = threading.Thread(target=new.run_forever, name=self.name, daemon=True)
-                self.thread.start()
+                contextvars.Context().run(self.thread.start)  # The thread is no part of the call that first needs it.
                 self.loop = new
                 self._started(new)
             return self.loop

@@ -92,6 +92,12 @@ class ActorLoop(Receiver):
             await self._finish_tasks()
         await self._finish_tasks()
 
+    def release_waiters(self) -> None:
+        """Wake whatever is waiting for a stage of the lifespan, which has ended or will never run."""
+        service.resolve(self.entered, None)
+        service.resolve(self.drained, None)
+        self.opened.set()
+
     async def _finish_tasks(self) -> None:
         """Wait for the loop's internal tasks, except those that serve batch items for which someone still waits.
 

@@ -26,6 +26,7 @@ from .._plan.specs import GROUP_MARK, ActorSpec, mark_of
 from .._runtime.context import OUTSIDE_CALLS, is_destruction
 from .._runtime.ranks import Rank
 from .._runtime.resources import ActorIdentity, LoopResources
+from .._runtime.threads import follow_threads
 from .._transport import service
 from .._transport.hub import current_hub
 from .._transport.listener import Listener
@@ -95,6 +96,7 @@ class ActorProcess:
 
     def construct(self) -> None:
         """Run the user's `__init__`. Call this on the default loop's thread, and then call `adopt` on each loop."""
+        follow_threads()
         try:
             # Listen first, so that an `__init__` or a lifespan that hangs can be inspected.
             self._listening_at = self.listener.start(self.incarnation)
@@ -130,6 +132,7 @@ class ActorProcess:
         self._lifespan_tasks[group] = hub.loop.create_task(
             self._live(loop, group), name="lifespan", context=self._context.copy()
         )
+        self._lifespan_tasks[group].add_done_callback(functools.partial(self._end_if_never_lived, loop, group))
         self._adopted[group].set_result(loop)
 
     async def loop_of(self, group: str | None) -> ActorLoop:
@@ -150,14 +153,19 @@ class ActorProcess:
                 raise
             self._fail(error, "lifespan")
         finally:
-            service.resolve(loop.entered, None)
-            service.resolve(loop.drained, None)
-            loop.opened.set()
+            loop.release_waiters()
         try:
             await loop.finish_writing()
             if group is None:
                 await self._finalize()
         finally:
+            self._ended[group].set_result(None)
+
+    def _end_if_never_lived(self, loop: ActorLoop, group: str | None, task: asyncio.Task[None]) -> None:
+        """Fail the actor if a lifespan's task was cancelled before its first step, so that `_live` never ran."""
+        if task.cancelled() and not self._ended[group].done():
+            self._fail(asyncio.CancelledError(), "lifespan")
+            loop.release_waiters()
             self._ended[group].set_result(None)
 
     def _batches_on(self, group: str | None) -> bool:

@@ -146,6 +146,9 @@ class Batch(Activity):
                 self._parent, self._parent_known = self._parent or parent, True
         return self._parent
 
+    def may_be_repeated(self) -> bool:
+        return any(item.call.may_be_repeated() for item in self.items.values())
+
     def has_abandoned(self, step: str | None) -> bool:
         """Return whether the batch has an item with this step id whose call has been cancelled."""
         return any(answer.cancelled() and item.call.info().step == step for answer, item in self.items.items())

@@ -151,6 +151,12 @@ class CallBase(Activity):
                 self._parent = self._parent or parent
         return self._parent
 
+    def may_be_repeated(self) -> bool:
+        if self.node.partition.may_be_retried:
+            return True
+        ancestry = None if self.packed_context is None else self.packed_context[ANCESTRY]
+        return ancestry is not None and Ancestry.has_retriers(ancestry)
+
     def is_repeat(self) -> bool:
         if (packed := self.packed_context) is None:
             return False

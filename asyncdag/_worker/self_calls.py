@@ -29,5 +29,8 @@ class SelfCall(Activity):
     def as_parent(self) -> Parent | None:
         return self._parent
 
+    def may_be_repeated(self) -> bool:
+        return self._parent is not None
+
     def is_repeat(self) -> bool:
         return self._is_repeat
