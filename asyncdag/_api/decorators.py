@@ -69,7 +69,7 @@ def method(function: Any = None, /, *, concurrency_group: str | None = None, rea
         concurrency_group: The group on whose loop the method runs, unless a call names another with `options`. The
             class must declare the group in `concurrency_groups`.
         readonly: Promises that the method does not write to its arguments. As a node, it can then share one copy of a
-            large array with other such readers.
+            large array with other such readers. So can the ranks of a mesh, in any kind of call.
 
     Returns:
         The function itself, or a decorator that returns it.

@@ -71,6 +71,8 @@ class BoundMethod:
         return f"<method {self._name}>"
 
     def __reduce__(self) -> tuple[object, ...]:
+        if self._after:
+            raise TypeError(f"after= orders the nodes of a graph, so {self._name} cannot be copied with it. Bind it.")
         options = self._copy, self._readonly, self._spread, self._key, self._sticky
         return _bound_method, (Handle(self._target), self._spec.name, self._group, *options)
 
@@ -92,7 +94,7 @@ class BoundMethod:
             async iterator as `Graph.stream` returns.
 
         Raises:
-            TypeError: The arguments do not fit the method, or `after` or `key` was given a node.
+            TypeError: The arguments do not fit the method, or an option does not fit this call. See `options`.
             CompileError: `compile` is tracing a plain `def`, where `bind` must be used.
             ActorDiedError: The actor has died, was stopped, or could not start.
             LinkLostError: The link to the actor was lost. The method may or may not have run.
@@ -128,6 +130,8 @@ class BoundMethod:
             raise CompileError(f"{self._name} was called while a graph was being built. Use .bind(...) for a node.")
         if (recorder := _recorder()) is not None:
             return recorder.call(self._name, self, args, kwargs, spec.streams)
+        if not self._copy:
+            self._refuse_no_copy()
         packed = bool(kwargs) or len(args) != 1
         executor = self._executors.get(packed) or self._executor(packed)
         inputs = ((args, kwargs),) if packed else args
@@ -163,7 +167,8 @@ class BoundMethod:
             replica has had the call.
 
         Raises:
-            TypeError: The arguments do not fit the method, or the method is a generator.
+            TypeError: The arguments do not fit the method, the method is a generator, or an option does not fit a
+                broadcast, as `key` on a pool does not. See `options`.
             Error: The broadcast is sticky, and another process made the pool.
 
         Example:
@@ -192,21 +197,47 @@ class BoundMethod:
                 f"{self._name} is a stream, which cannot be broadcast. Call each of asyncdag.replicas(pool)."
             )
         self._spec.check(self._target.spec.name, args, kwargs)
+        if self._key_digest() is not None and self._target.pooled:
+            raise TypeError(
+                f"key= chooses one replica, but a broadcast of {self._name} calls them all. "
+                "Make a direct call, or drop the key with .options(key=None)."
+            )
+        self._refuse_no_copy()
         if self._sticky:
             refuse_in_a_run("A sticky broadcast was made")
         if (recorder := _recorder()) is not None:
             return await recorder.call(f"{self._name}.broadcast", self.broadcast, args, kwargs, False)  # type: ignore[no-any-return]
-        group, name = self._call_group(broadcasts=True), self._spec.name
+        group, name, readonly = self._call_group(broadcasts=True), self._spec.name, self._is_readonly
         if self._sticky and isinstance(pool := self._target, Pool):
             check_is_maker(pool, self._copied, "make a sticky broadcast")
-            return await call_all_and_remember(pool, CapturedBroadcast(self._name, name, group, args, kwargs))
+            return await call_all_and_remember(pool, CapturedBroadcast(self._name, name, group, readonly, args, kwargs))
         return await call_all(
-            self._target, lambda one: BoundMethod(one, one.spec.methods[name], group)(*args, **kwargs)
+            self._target,
+            lambda one: BoundMethod(one, one.spec.methods[name], group, _readonly=readonly)(*args, **kwargs),
         )
 
     def _executor(self, packed: bool) -> Executor:
-        executor = self._executors[packed] = call_executor(self._target, self._spec, self._call_group(), packed)
+        group, readonly = self._call_group(), self._is_readonly
+        executor = self._executors[packed] = call_executor(self._target, self._spec, group, readonly, packed)
         return executor
+
+    @property
+    def _is_readonly(self) -> bool:
+        return self._spec.readonly if self._readonly is None else self._readonly
+
+    def _refuse_no_copy(self) -> None:
+        """Refuse `copy=False` for a call that is not a node, if the caller is on the loop that would run the method.
+
+        Any other caller gets a copy, as the readers of a node on other loops do. This one would expect the object.
+        """
+        if self._copy or (activity := CURRENT.get()) is None or self._target.pooled or self._target.spec.ranks:
+            return
+        resources, group = activity.resources, self._spec.group if self._group is None else self._group
+        if (resources.actor.id, resources.group) == (self._target.replicas[0].ref.id, group):
+            raise TypeError(
+                f"copy=False hands a result from one node to another, but a call of {self._name} always gives its "
+                "caller a copy. To get the object itself, call the method on self."
+            )
 
     def _refuse_sticky(self, error: type[TypeError]) -> None:
         if self._sticky:
@@ -234,7 +265,8 @@ class BoundMethod:
             another `remote`.
 
         Raises:
-            TypeError: The arguments do not fit the method, or the method is a generator.
+            TypeError: The arguments do not fit the method, the method is a generator, or an option does not fit this
+                call. See `options`.
             Error: An argument or a propagated variable cannot be pickled.
 
         Example:
@@ -260,7 +292,8 @@ class BoundMethod:
         if self._spec.streams:
             raise TypeError(f"{self._name} is a stream, which has no ObjectRef. Iterate over a direct call instead.")
         refuse_in_a_run(f"{self._name}.remote() was called")
-        return submit(self._target, self._spec, self._call_group(), self._key_digest(), args, kwargs)
+        self._refuse_no_copy()
+        return submit(self._target, self._spec, self._call_group(), self._is_readonly, self._key_digest(), args, kwargs)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Any:
         """Make a node that calls this method, in a function that is given to `compile`.
@@ -330,7 +363,7 @@ class BoundMethod:
     def _options(self) -> tuple[str | None, bool, bool, bool]:
         """Return a node's options: its concurrency group, `copy`, `readonly` and `spread`."""
         self._refuse_sticky(BindError)
-        return self._group, self._copy, self._spec.readonly if self._readonly is None else self._readonly, self._spread
+        return self._group, self._copy, self._is_readonly, self._spread
 
     def _describe(self) -> MethodUse:
         """Describe this method and its options for the nodes of a function that awaits, and cache the description."""
@@ -343,24 +376,23 @@ class BoundMethod:
     def options(self, **options: Any) -> BoundMethod:
         """Return this method with options set for its calls and nodes. The handle is unchanged.
 
-        These two options apply to direct calls and `remote` as well as to `bind`:
-
-        - `concurrency_group`: the group on whose loop the method runs, overriding `@method` and `compile`. It applies
-          to `broadcast` too.
+        - `concurrency_group`: the group on whose loop the method runs, overriding `@method` and `compile`.
         - `key`: on a pool, use the same replica for the same key, in every process. A key is a `str`, `bytes`, an
           `int`, a `float`, a UUID, an enum member or a tuple of those, and `None` is no key. For `bind`, it may be or
-          contain inputs and nodes.
-
-        `sticky` is for `broadcast` on a pool, which describes it. The others are for `bind` only:
-
-        - `after`: a node, or a list of nodes, that must succeed before this one starts. Their results are not passed.
-        - `copy`: if false, readers on the same loop get the result itself, and not a copy. Use this for a GPU tensor,
-          or for a value that does not pickle. A plain `def` generator then gives the generator object in place of a
-          stream.
-        - `readonly`: promises that the method does not write to its arguments, so that it can share one copy of a large
-          array with other such readers.
+          contain inputs and nodes. A pool's `broadcast` refuses a key.
         - `spread`: on a pool, the node picks its own replica, and does not share the execution's. Use this to balance a
-          fan-out over the whole pool.
+          fan-out over the whole pool. A call that is not a node always picks its own. A key takes precedence.
+        - `readonly`: promises that the method does not write to its arguments. A node can then share one copy of a
+          large array with other such readers, and the ranks of a mesh can share one in any kind of call.
+        - `copy`: if false, the nodes on the same loop that read the result get the result itself, and not a copy. Use
+          this for a GPU tensor, or for a value that does not pickle. Bound in this way, a plain `def` generator gives
+          the generator object in place of a stream. A caller always gets a copy, so an actor's call to itself on its
+          own loop refuses `copy=False`.
+        - `after`: a node, or a list of nodes, that must succeed before this one starts. Their results are not passed.
+          Only `bind` accepts it, and the method cannot then be sent to an actor.
+        - `sticky`: only `broadcast` on a pool accepts it, and describes it.
+
+        A call that refuses an option raises `TypeError`, and does not run the method.
 
         Args:
             **options: Any of the options above.
@@ -423,7 +455,7 @@ class BoundMethod:
 
 
 def _bound_method(handle: Handle, name: str, group: str | None, *options: Any) -> BoundMethod:
-    """Unpickle a `BoundMethod`. Its `after` is left behind, since nodes mean nothing outside their own graph."""
+    """Unpickle a `BoundMethod`. It has no `after`, since nodes mean nothing outside their own graph."""
     method = BoundMethod(handle._target, handle._target.spec.methods[name], group, (), *options)
     method._copied = True
     return method
@@ -563,14 +595,20 @@ async def stop_all(endpoints: Iterable[Endpoint]) -> None:
 
 
 def _stop_own_actor(resources: LoopResources, endpoint: Endpoint) -> None:
-    resources.start_task(_begin_stopping([endpoint]), f"{endpoint.spec.name} (stopping)")
+    """Stop the actor once this loop has sent its earlier calls, even if the task that waits for those is cancelled."""
+    task = resources.start_task(_send_earlier_calls([endpoint]), f"{endpoint.spec.name} (stopping)")
+    task.add_done_callback(lambda _: service.spawn(stop_actor(endpoint.ref)))
+
+
+async def _send_earlier_calls(endpoints: list[Endpoint]) -> None:
+    await asyncio.sleep(0)  # Let the calls start whose tasks have been created but have not run yet.
+    await send_earlier_calls({endpoint.ref.id for endpoint in endpoints})
 
 
 async def _begin_stopping(endpoints: list[Endpoint]) -> list[concurrent.futures.Future[Failure | None]]:
     """Let this loop send its earlier calls, and then begin to stop each actor, even if this is cancelled."""
     try:
-        await asyncio.sleep(0)  # Let the calls start whose tasks have been created but have not run yet.
-        await send_earlier_calls({endpoint.ref.id for endpoint in endpoints})
+        await _send_earlier_calls(endpoints)
     finally:
         stopping = [service.spawn(stop_actor(endpoint.ref)) for endpoint in endpoints]
     return stopping

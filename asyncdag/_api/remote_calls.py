@@ -50,33 +50,34 @@ class _Request(NamedTuple):
 
     method: str
     group: str | None
+    readonly: bool
     arguments: Payload
     parameters: Sequence[Parameter]
     """Where the value of each `ObjectRef` argument goes."""
     context: Payload
 
 
-def call_executor(target: Callee, method: MethodSpec, group: str | None, packed: bool) -> Executor:
+def call_executor(target: Callee, method: MethodSpec, group: str | None, readonly: bool, packed: bool) -> Executor:
     """Return the executor for direct calls of a method, which all handles to the target share.
 
     With `packed`, the plan's one input is `(args, kwargs)`. Otherwise that input is the method's only argument.
     """
-    key = method.name, group, packed
+    key = method.name, group, readonly, packed
     if key not in target.executors:
-        plan = call_plan(target.spec.name, method, group, pooled=target.pooled, packed=packed)
+        plan = call_plan(target.spec.name, method, group, pooled=target.pooled, packed=packed, readonly=readonly)
         target.executors.setdefault(key, Executor(plan, RetryPolicy(), callee=target.alias))
     return cast(Executor, target.executors[key])
 
 
-def _ordered_executor(target: Callee, method: MethodSpec, group: str | None) -> Executor:
+def _ordered_executor(target: Callee, method: MethodSpec, group: str | None, readonly: bool) -> Executor:
     """Return the executor for `.remote()` calls that must keep their order.
 
     Its output edge needs no credit. So each call starts as it arrives at its loop, and backpressure from large earlier
     results cannot hold it up.
     """
-    key = method.name, group, "ordered"
+    key = method.name, group, readonly, "ordered"
     if key not in target.executors:
-        plan = call_plan(target.spec.name, method, group, pooled=target.pooled, packed=True)
+        plan = call_plan(target.spec.name, method, group, pooled=target.pooled, packed=True, readonly=readonly)
         outputs = (plan.outputs[0]._replace(unbounded=True),)
         nodes = (plan.nodes[0]._replace(outlets=outputs),)
         # On a pool, the plan counts as keyed, so that a call which has been sent does not move and lose its order.
@@ -89,6 +90,7 @@ def submit(
     target: Callee,
     method: MethodSpec,
     group: str | None,
+    readonly: bool,
     key: int | None,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -113,7 +115,7 @@ def submit(
         context = capture((inherited, propagated, relay and relay(), remote_caller(activity)))
     except Exception as error:
         raise unsendable(f"An argument of {name}, or a propagated variable,", error) from error
-    request = _Request(method.name, group, payload, [*references], context)
+    request = _Request(method.name, group, readonly, payload, [*references], context)
     is_ordered = target.spec.is_synchronous or target.spec.ranks > 0
     call = RemoteCall(name, _serve, (request, None), [*references.values()], group, is_ordered)
     try:
@@ -223,10 +225,12 @@ async def _run(
     """Make the direct call for a request, in its turn and in its caller's context. Return the result still pickled."""
     method, targets, payload = target.spec.methods[request.method], (target,), request.arguments
     if ticket is None:
-        driver = FixedDriver(executor := call_executor(target, method, request.group, packed=True), targets, ())
+        executor = call_executor(target, method, request.group, request.readonly, packed=True)
+        driver = FixedDriver(executor, targets, ())
     else:
         await ticket.wait(method.name if method.batching else None)
-        driver = _OrderedDriver(executor := _ordered_executor(target, method, request.group), targets, ticket)
+        executor = _ordered_executor(target, method, request.group, request.readonly)
+        driver = _OrderedDriver(executor, targets, ticket)
     if values:
         try:
             payload = with_values(payload, request.parameters, values)

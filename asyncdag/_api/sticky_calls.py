@@ -18,13 +18,14 @@ class CapturedBroadcast:
     """Implements `StickyBroadcast`. The arguments and the propagated variables are copied when it is made."""
 
     def __init__(
-        self, name: str, method: str, group: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, name: str, method: str, group: str | None, readonly: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self.name = name
         self.ran_on: set[str] = set()
         self.died: set[Endpoint] = set()
         self._method = method
         self._group = group
+        self._readonly = readonly
         activity = CURRENT.get()
         propagated = parts[Propagation].gather(activity.propagated if activity else ())
         try:
@@ -34,7 +35,7 @@ class CapturedBroadcast:
             raise unsendable(f"An argument of {name}, or a propagated variable,", error) from error
 
     def _driver(self, replica: Endpoint) -> FixedDriver:
-        executor = call_executor(replica, replica.spec.methods[self._method], self._group, packed=True)
+        executor = call_executor(replica, replica.spec.methods[self._method], self._group, self._readonly, packed=True)
         driver = FixedDriver(executor, (replica,), ())
         driver.feeds = [self._arguments]
         return driver

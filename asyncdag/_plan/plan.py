@@ -339,13 +339,13 @@ class Plan:
         ]
 
 
-def call_plan(actor: str, method: MethodSpec, group: str | None, *, pooled: bool, packed: bool) -> Plan:
+def call_plan(actor: str, method: MethodSpec, group: str | None, *, pooled: bool, packed: bool, readonly: bool) -> Plan:
     """Return the plan of a direct call, which has one node.
 
     The plan has one input. That input is the call's only argument or, if `packed`, the pair `(args, kwargs)`.
     """
     name = f"{actor}.{method.name}"
-    feed = Edge(0, CALLER, 0, CALLER, 0, Carries.VALUE, (((False, 0),),))
+    feed = Edge(0, CALLER, 0, CALLER, 0, Carries.VALUE, (((False, 0),),), readonly=readonly)
     outputs: tuple[Edge, ...] = (
         Edge(1, 0, CALLER, 0, CALLER, Carries.STREAM if method.streams else Carries.VALUE, ((),), name),
     )

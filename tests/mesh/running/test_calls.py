@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 import ray
+from shared_memory import filled, home
 from support import Boom, Counter, Worker, cancel, describe, settle, start
 
 import asyncdag
@@ -273,3 +274,19 @@ async def test_a_pool_of_two_meshes_rolls_to_a_new_version_with_no_failed_reques
         await asyncio.gather(rolled, *[call(once) for once in (pool.whoami, g.execute) * 2])
         assert await pool.attribute.broadcast("name") == [["v2", "v2"]] * 2
     assert seen == {"v1", "v2"}
+
+
+@pytest.mark.parametrize("way", ["node", "direct", "remote", "broadcast", "sticky broadcast"])
+async def test_read_only_ranks_share_one_copy_of_an_argument_in_any_kind_of_call(three, on_ray, way):
+    async def homes(readonly):
+        handle = asyncdag.pool([three]) if "broadcast" in way else three
+        method = handle.apply.options(readonly=readonly, sticky=way == "sticky broadcast")
+        if way == "node":
+            async with asyncdag.compile(lambda array: method.bind(home, array)) as graph:
+                return await graph.execute(filled(1))
+        if "broadcast" in way:
+            return (await method.broadcast(home, filled(1)))[0]
+        return await (method.remote if way == "remote" else method)(home, filled(1))
+
+    shared, own = await homes(True), await homes(False)
+    assert shared[1] == shared[2] is not None and own[1] != own[2]
