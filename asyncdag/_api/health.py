@@ -40,6 +40,11 @@ class _Record:
     task: asyncio.Task[None] | None = None
     ended_at: float = 0.0
 
+    def forget(self, task: asyncio.Task[None]) -> None:
+        """Allow the next check, even if this one's task was cancelled before its first step."""
+        if self.task is task:
+            self.task = None
+
 
 class HealthWatch:
     """Runs the user's check on each serving replica that is up. A slow check holds up no other replica's."""
@@ -73,6 +78,7 @@ class HealthWatch:
             if is_due and not self.has_failed(member):
                 task = tasks.create_task(self._run_check(member, record), name="asyncdag health check")
                 record.task = None if task.done() else task  # An eager task may have ended already.
+                task.add_done_callback(record.forget)
 
     async def _run_check(self, member: Member, record: _Record) -> None:
         assert self._check is not None

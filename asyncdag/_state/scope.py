@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import inspect
 from collections.abc import Callable, Coroutine, Generator, Hashable
 from typing import Any
@@ -165,6 +166,13 @@ class Scope:
         coroutine = _NotifyingCoroutine(self._run_async(request, remote), lambda: self._retest_guards(remote))
         # Bypass the loop's task factory. An eager factory would start the call in the middle of `_retest_guards`.
         request.task = asyncio.Task(coroutine, name=request.what)
+        request.task.add_done_callback(functools.partial(self._fail_if_never_started, request))
+
+    def _fail_if_never_started(self, request: Request, task: asyncio.Task[None]) -> None:
+        """Answer a call whose task the user's code cancelled before its first step, so that `_run_async` never ran."""
+        if request.task is task and not request.over:
+            request.task = None
+            self._finish(request, failed(asyncio.CancelledError(), request.what))
 
     async def _run_async(self, request: Request, remote: RemoteObject) -> None:
         task = request.task

@@ -89,6 +89,7 @@ class Mapper:
             self._scope = scopes.open()
             context.run(OPEN_SCOPE.set, ScopeName(service.PROCESS, self._scope, outer=scopes.outer()))
         feeder = asyncio.create_task(self._feed(inputs), name="asyncdag map", context=context)
+        feeder.add_done_callback(self._end_unstarted_feeder)
         try:
             yield None
             while self._feeding or self._jobs or self._running:
@@ -142,12 +143,24 @@ class Mapper:
         except BaseException as error:
             if self._must_propagate(error):
                 raise
-            if not self._closed:
-                self._input_error = error
-                self._break_barriers()
+            self._fail_feeding(error)
         finally:
-            self._feeding = False
-            self._changed.set()
+            self._end_feeding()
+
+    def _end_unstarted_feeder(self, feeder: asyncio.Task[None]) -> None:
+        """The feeder's done callback. A task that is cancelled before its first step runs none of its own code."""
+        if self._feeding:
+            self._fail_feeding(asyncio.CancelledError())
+            self._end_feeding()
+
+    def _fail_feeding(self, error: BaseException) -> None:
+        if not self._closed:
+            self._input_error = error
+            self._break_barriers()
+
+    def _end_feeding(self) -> None:
+        self._feeding = False
+        self._changed.set()
 
     async def _admit(self, value: Any) -> None:
         """Start an execution, and wait until the next input may be read."""
@@ -188,6 +201,12 @@ class Mapper:
         else:
             if not job.done:  # An eager task may have ended already.
                 self._running[job] = task
+                task.add_done_callback(self._fail_unstarted_jobs)
+
+    def _fail_unstarted_jobs(self, _: asyncio.Task[None]) -> None:
+        """Fail the jobs whose tasks were cancelled before their first step, and so have recorded no outcome."""
+        for job in [job for job, task in self._running.items() if task.cancelled()]:
+            self._fail(job, asyncio.CancelledError())
 
     async def _run(self, job: _Job, execute: Execute) -> None:
         try:
@@ -217,7 +236,8 @@ class Mapper:
 
     def _finish(self, job: _Job) -> None:
         job.done = True
-        self._running.pop(job, None)
+        if (task := self._running.pop(job, None)) is not None:
+            task.remove_done_callback(self._fail_unstarted_jobs)
         if not self._ordered:
             self._jobs.append(job)
         self._changed.set()

@@ -67,12 +67,15 @@ class Callers(ProcessPart):
         sequencer = self.sequencer(caller)
         if previous and caller not in self._watched:
             self._watched.add(caller)
-            self._start(self._watch(process, caller, sequencer))
+            watching = self._start(self._watch(process, caller, sequencer))
+            # A task that is cancelled before its first step does not run its own `finally` block.
+            watching.add_done_callback(lambda task: self._watched.discard(caller) if task.cancelled() else None)
         return sequencer.arrive(number, previous)
 
-    def _start(self, work: Coroutine[None, None, None]) -> None:
+    def _start(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
+        return task
 
     async def _watch(self, process: ActorProcess, caller: Caller, sequencer: Sequencer) -> None:
         """Unblock a stalled sequencer in the two cases where no new progress report will arrive.
