@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import inspect
 from collections import defaultdict
 from collections.abc import Container, Iterable
 from typing import Any, TypeAlias
@@ -15,13 +17,19 @@ AnyFuture: TypeAlias = asyncio.Future[Any]
 class Tasks:
     """A snapshot of a loop's waiting tasks, which is valid until any other task or callback runs."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
-        """Look at `loop`, which may be another thread's, or else at the running loop."""
+    def __init__(self, loop: asyncio.AbstractEventLoop | None = None, *, through_shields: bool = False) -> None:
+        """Look at `loop`, which may be another thread's, or else at the running loop.
+
+        With `through_shields`, `stuck_on` also follows `asyncio.shield`, and an `asyncio.wait` that needs all its work.
+        """
         self.started_by: dict[Activity, list[AnyFuture]] = defaultdict(list)
         """For each call or batch, the tasks that are waiting: its own task, and those that its code has started."""
         self._groups: dict[AnyFuture | None, set[AnyFuture]] = {}
         """The tasks of each `TaskGroup` that is in `__aexit__`, by the future on which the group's parent task
         waits."""
+        self._shielded: dict[AnyFuture, set[AnyFuture]] = defaultdict(set)
+        """The work behind each `shield` and `wait`, by the future on which the waiting task is suspended."""
+        expected: dict[AnyFuture, int] = {}
         tasks = asyncio.all_tasks(loop)
         # Python 3.11 does not expose a task's context, but the callback that will wake the task has it.
         for future in {*tasks, *map(awaited_by, tasks)}:
@@ -31,12 +39,18 @@ class Tasks:
                     self._groups[getattr(owner, "_on_completed_fut", None)] = getattr(owner, "_tasks", set())
                 elif isinstance(owner, asyncio.Task) and (activity := context.get(CURRENT)) is not None:
                     self.started_by[activity].append(owner)
+                elif through_shields and future is not None and (found := _shield_behind(callback)):
+                    waiter, expected[waiter] = found
+                    self._shielded[waiter].add(future)
+        for waiter, count in expected.items():
+            if len(self._shielded[waiter]) != count:  # It also waits for a future that no task is suspended on.
+                del self._shielded[waiter]
 
     def stuck_on(self, tasks: Iterable[AnyFuture | None], starved: Container[AnyFuture]) -> set[AnyFuture]:
         """Return the starved futures that these tasks wait for, or an empty set if any task waits for something else.
 
-        The search follows `await task`, `gather` and `TaskGroup`. It does not follow `asyncio.wait` or `shield`, since
-        a task can leave those while the work goes on.
+        The search follows `await task`, `gather` and `TaskGroup`. By default it does not follow `asyncio.wait` or
+        `shield`, since a task can leave those while the work goes on, and so the work must not be failed.
         """
         found: set[AnyFuture] = set()
         seen, pending = set[AnyFuture](), list(tasks)
@@ -53,8 +67,29 @@ class Tasks:
                 pending.append(awaited_by(future))
             else:
                 children = [*self._groups.get(future, ()), *getattr(future, "_children", ())]
+                children += self._shielded.get(future, ())
                 pending += [child for child in children if not child.done()] or [None]
         return found
+
+
+def _shield_behind(callback: object) -> tuple[AnyFuture, int] | None:
+    """If `shield` or `wait` has added this done callback, return the future that it wakes, and how much work it needs.
+
+    A `wait` counts only if it has no timeout, and cannot return before all of its remaining work has ended.
+    """
+    if not inspect.isfunction(callback) or callback.__module__ != "asyncio.tasks":
+        return None
+    variables = {}
+    for name, cell in zip(callback.__code__.co_freevars, callback.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The loop's thread has yet to set the variable.
+            variables[name] = cell.cell_contents
+    if callback.__name__ == "_inner_done_callback" and "outer" in variables:
+        return variables["outer"], 1
+    if callback.__name__ == "_on_completion" and {"waiter", "counter", "timeout_handle"} <= variables.keys():
+        needs_all = variables["counter"] == 1 or variables.get("return_when") == asyncio.ALL_COMPLETED
+        if needs_all and variables["timeout_handle"] is None:
+            return variables["waiter"], variables["counter"]
+    return None
 
 
 def awaited_by(task: AnyFuture) -> AnyFuture | None:
