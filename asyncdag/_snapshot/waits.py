@@ -48,7 +48,7 @@ class WaitFinder:
         self._attempts: dict[CallKey, AwaitedAttempt] = {}
         self._keys: dict[AnyFuture, list[CallKey]] = {}
         """The attempts behind each future. The futures of one awaiting function share a list of all its attempts."""
-        self._tasks = functools.cache(Tasks)
+        self._tasks = functools.cache(functools.partial(Tasks, through_shields=True))
         self._reference_behind = parts[Backend].awaited_references()
         by_scheduler: dict[Scheduler, list[CallKey]] = defaultdict(list)
         for hub in parts[Hubs].all():
@@ -119,6 +119,10 @@ def _futures_of_attempt(attempt: Attempt, driver: object) -> list[AnyFuture]:
 
 def _futures_of_function(scheduler: Scheduler) -> Iterator[AnyFuture]:
     """Yield the futures on which an awaiting function waits for values, for streams, or for its last nodes to end."""
-    watchers = [watcher for subgraph in list(scheduler.subgraphs) for watcher in getattr(subgraph, "watchers", ())]
+    subgraphs = list(scheduler.subgraphs)
+    watchers = [watcher for subgraph in subgraphs for watcher in getattr(subgraph, "watchers", ())]
     candidates = [getattr(watcher, name, None) for watcher in watchers for name in ("future", "waiter")]
+    # A stream that was sent before its reader came is fetched by a second attempt, which runs none of the user's nodes.
+    inboxes = [getattr(getattr(subgraph, "attempt", None), "inbox", None) for subgraph in subgraphs]
+    candidates += [getattr(inbox, "_waiter", None) for inbox in inboxes]
     return filter(None, [*candidates, getattr(scheduler.run, "_idle", None)])

@@ -133,6 +133,16 @@ async def for_an_item_in_a_function(peer):
     await execute(function)
 
 
+async def for_an_item_of_a_stream_that_was_sent_earlier(peer):
+    async def function():
+        items = peer.trickle.bind()
+        await peer.nothing()
+        async for _ in items:
+            pass
+
+    await execute(function)
+
+
 async def for_a_batch(peer):
     await peer.batched(forever)
 
@@ -155,6 +165,7 @@ async def for_a_batch_on_self(peer):
         after_a_function_has_returned,
         for_an_item,
         for_an_item_in_a_function,
+        for_an_item_of_a_stream_that_was_sent_earlier,
         for_a_batch,
         for_a_batch_on_self,
     ],
@@ -203,6 +214,50 @@ async def test_a_cycle_through_a_full_loop_is_marked_and_those_queued_outside_it
     asyncdag.kill(full)  # A `.remote()` call goes on when its caller is cancelled.
     outside, *cycle = chain(snapshot, "Peer.hang")
     assert [call.deadlocked for call in (outside, *cycle)] == [False, True, True, True]
+
+
+async def shielded(*args):
+    async with hanging(task := start(call(*args))):
+        await asyncio.shield(task)
+
+
+def waited(*others, **options):
+    """Return a function like `call`, which gives its call to `asyncio.wait` along with what `others` make of it."""
+
+    async def wait(*args):
+        tasks = [start(call(*args)), *[start(other(*args)) for other in others]]
+        async with hanging(*tasks):
+            await asyncio.wait(tasks, **options)
+
+    return wait
+
+
+@pytest.mark.parametrize(
+    "through",
+    [shielded, waited(), waited(call), waited(shielded), waited(return_when=asyncio.FIRST_COMPLETED)],
+    ids=["shield", "wait", "wait for two", "wait for a shield", "the first of one"],
+)
+async def test_a_cycle_through_shield_or_wait_is_marked(through):
+    full = Peer.options(max_concurrency=1).remote()
+    async with hanging(full.run(through, Peer.remote(), call, full, forever)):
+        await snapshot_with("DEADLOCK: waiting for a slot")
+
+
+@pytest.mark.parametrize(
+    "through",
+    [
+        waited(timeout=600),
+        waited(lambda peer, *_: peer.hang(), return_when=asyncio.FIRST_COMPLETED),
+        waited(forever),
+        waited(lambda *_: asyncio.Future()),
+    ],
+    ids=["a timeout", "the first of two", "another task", "a plain future"],
+)
+async def test_a_cycle_is_no_deadlock_through_a_wait_that_needs_more_or_less_than_its_calls(through):
+    full = Peer.options(max_concurrency=1).remote()
+    async with hanging(full.run(through, Peer.remote(), call, full, forever)):
+        await snapshot_with("waiting for a slot", "shown above")
+        assert "DEADLOCK" not in str(await snapshot_with("waiting for a slot", "shown above"))
 
 
 async def test_a_cycle_is_no_deadlock_while_another_holder_of_a_slot_may_end(key):
