@@ -24,5 +24,6 @@ restarted.
 Modules:
 
 - `local.py` runs each actor loop as a thread of the calling process. `init(local=True)` selects it, mainly for tests.
+  `local_pickler.py` is its pickler.
 - `ray/` runs each actor as a Ray actor. It is the default, and the only package that imports Ray at run time.
 """

@@ -18,26 +18,23 @@ import shutil
 import sys
 import tempfile
 import threading
-import types
 import weakref
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from .._interfaces import ActorConfig, ActorRef, Backend, Gone, ListedActor, ListedPool, ReferenceId, RemoteCall
-from .._parts import parts
-from .._plan.foreign import ForeignGraphs
 from .._plan.placeholders import Placeholder
 from .._plan.specs import ActorSpec
 from .._runtime.context import CURRENT
 from .._transport import service
 from .._wire.addresses import Address
 from .._wire.failures import Failure
-from .._wire.names import CachedFunction, has_name
 from .._wire.payloads import Payload, own
-from .._wire.values import ValuePickler, restore
+from .._wire.values import restore
 from .._worker.actor_process import ActorProcess
 from .._worker.arguments import with_values
 from .._worker.sequencer import Sequencer, Ticket
+from .local_pickler import LocalPickler
 
 T = TypeVar("T")
 
@@ -54,64 +51,6 @@ _OPTIONS = frozenset(
 
 _SERVED: contextvars.ContextVar[ReferenceId] = contextvars.ContextVar("asyncdag.served")
 """The id of the `.remote()` call that a task is serving."""
-
-
-class _Pickler(ValuePickler):
-    """The pickler for values that stay within this process.
-
-    Classes, modules and functions without a closure arrive as the very same objects. A function with a closure arrives
-    as a new function, which shares the original's code and globals but has copies of the closure variables.
-    """
-
-    def reduce_other(self, value: Any) -> object:
-        if parts[ForeignGraphs].is_foreign(value):
-            return self.leave_gap(value, "a node of a Ray DAG")
-        if isinstance(value, LocalRef | LocalFuture | _Carried | types.ModuleType):
-            return self.carry(value)
-        if not isinstance(value, type | types.FunctionType | CachedFunction) or has_name(value):
-            return NotImplemented
-        if not isinstance(value, types.FunctionType) or not value.__closure__:
-            return self.carry(value)
-        contents = [cell.cell_contents for cell in value.__closure__]
-        # Use one `_BlankCell` for each original cell, so that functions which share a variable still share its copy.
-        blanks = tuple(self.scratch.setdefault(id(cell), _BlankCell()) for cell in value.__closure__)
-        return _make_function, (_Carried(value), blanks), contents, None, None, _fill_closure
-
-
-class _BlankCell:
-    """Unpickles as a new, empty closure cell."""
-
-    def __reduce__(self) -> tuple[Callable[[], types.CellType], tuple[()]]:
-        return _new_cell, ()
-
-
-def _new_cell() -> types.CellType:
-    return types.CellType()
-
-
-class _Carried:
-    """Wraps a function so that it is carried beside the pickle by identity, without its closure being copied again."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-
-def _make_function(carried: _Carried, cells: tuple[types.CellType, ...]) -> Any:
-    """Return a copy of the carried function that has `cells` as its closure.
-
-    The cells are still empty. `_fill_closure` fills them later, because their contents may refer to the function
-    itself.
-    """
-    original: Any = carried.value
-    function = types.FunctionType(original.__code__, original.__globals__, None, original.__defaults__, cells)
-    function.__kwdefaults__, function.__qualname__ = original.__kwdefaults__, original.__qualname__
-    vars(function).update(vars(original))
-    return function
-
-
-def _fill_closure(function: Any, contents: list[Any]) -> None:
-    for cell, content in zip(function.__closure__, contents, strict=True):
-        cell.cell_contents = content
 
 
 class _Incarnation:
@@ -182,7 +121,6 @@ class _Actor:
         self.address: Address | None = None
         self.submitted: dict[concurrent.futures.Future[Payload], ReferenceId] = {}
         """The id of each unfinished `.remote()` call, by its future."""
-        """The `.remote()` calls that have not finished."""
         self._waits: set[concurrent.futures.Future[None]] = set()
         self._sequencers: dict[tuple[str, str | None], Sequencer] = {}
         self._numbers = itertools.count(1)
@@ -368,6 +306,10 @@ class LocalRef(ActorRef):
 
     def advertise(self, address: Address) -> None:
         self._actor.address = address
+
+
+class _Pickler(LocalPickler):
+    reference_types = LocalRef, LocalFuture
 
 
 class LocalBackend(Backend):

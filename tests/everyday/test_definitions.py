@@ -178,3 +178,30 @@ async def test_so_is_any_class_that_cannot_be_pickled_or_made_again(on_ray, work
     for cls in (Header, Guarded, Adam):
         with pytest.raises(asyncdag.Error, match=rf"class \S*{cls.__name__} is not in.*Move it to a module"):
             await worker.echo(cls())
+
+
+async def test_a_closure_variable_that_is_not_set_yet_arrives_unset(worker):
+    def choose(wants_late):
+        return late if wants_late else early
+
+    early = "early"
+    assert await worker.apply(choose, False) == "early"
+    with pytest.raises(NameError, match="late"):
+        await worker.apply(choose, True)
+    late = "late"
+    assert await worker.apply(choose, True) == "late"
+
+
+async def test_a_decorated_function_keeps_the_name_and_docstring_that_wraps_gave_it(worker):
+    def double(number: int) -> int:
+        """Double a number."""
+        return 2 * number
+
+    double.__module__ = "arithmetic"
+
+    @functools.wraps(double)
+    def wrapper(*args):
+        return double(*args)
+
+    found = await worker.apply(lambda one: (one.__name__, one.__doc__, one.__module__, one.__annotations__), wrapper)
+    assert found == ("double", "Double a number.", "arithmetic", {"number": int, "return": int})
