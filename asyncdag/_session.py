@@ -172,6 +172,7 @@ def init(*, local: bool | None = None, **ray_init_options: Any) -> None:
 
     Raises:
         RuntimeError: `init` has already run with other options, or this process was forked after `init`.
+        ValueError: One of the `ASYNCDAG_*` environment variables is malformed.
         Error: The address is Ray Client's (`ray://`), which cannot give direct links to actors.
 
     Example:

@@ -5,7 +5,7 @@ import itertools
 from asyncdag._state.journal import Journal
 from asyncdag._state.request import Request
 from asyncdag._state.scope import Scope
-from asyncdag._state.store import Store
+from asyncdag._state.scope_data import ScopeData
 from asyncdag._wire.contexts import Effect, Retrier
 from asyncdag._wire.failures import Failure
 from asyncdag._wire.payloads import size_of
@@ -20,8 +20,8 @@ class Bench:
     def __init__(self, cls, *args):
         self.journal = Journal()
         self.answers = {}
-        self.scope = Scope(Store(), self)
-        self.number = self.scope.store.create("it", cls, args, {}, False).number
+        self.scope = Scope(ScopeData(), self)
+        self.number = self.scope.data.create("it", cls, args, {}, False).number
         self._ids = itertools.count()
 
     def send(self, method, *args, key=None, ledger=1, attempt=0):
@@ -52,7 +52,7 @@ class Bench:
 
     def commit(self):
         """Give the size of what was written."""
-        batch = encode({1: self.scope.store.take_records()}, True)
+        batch = encode({1: self.scope.data.take_records()}, True)
         self.journal.append(self.journal.last + 1, decode(batch))
         return size_of(batch)
 
@@ -61,7 +61,7 @@ class Bench:
         self.revive()
 
     def revive(self):
-        self.scope = Scope(Store.rebuild(self.journal.scopes[1]), self)
+        self.scope = Scope(ScopeData.rebuild(self.journal.scopes[1]), self)
 
     def journal_bytes(self):
         return size_of(encode(self.journal.scopes, True))

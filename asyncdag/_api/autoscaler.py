@@ -22,7 +22,7 @@ from .._wire.failures import Cause, Failure
 from .._worker.offers import refuse_backlog
 from .health import Check, HealthWatch
 from .inventory import mark_dead
-from .replica_changes import Factory, grow, retire
+from .replica_changes import Factory, grow, remove_and_stop
 
 _SAMPLE_SECONDS = 0.25
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0
@@ -32,10 +32,12 @@ _MAX_FAILED_STARTS = 3
 _GRACE_SECONDS = 5.0
 """How long a replica that has failed its checks gets to finish its calls, before it is killed."""
 _LAST_WORD_SECONDS = 2.0
-"""How long such a replica gets to hand back the calls that it has not started."""
+"""How long a replica that is about to be killed gets to hand back the calls that it has not started."""
 _DRAINING_GRACE_SECONDS = 30.0
-"""The grace of a replica on a draining node, if its replacement has to wait for its place. One of its executions may in
-turn be waiting for the replacement."""
+"""How long a replica on a draining node gets to finish its calls, if the `maximum` keeps its replacement from starting.
+
+The wait needs a limit, because one of the replica's executions may in turn be waiting for the replacement.
+"""
 
 logger = logging.getLogger("asyncdag")
 
@@ -59,12 +61,12 @@ class Autoscaler:
         self._woken = asyncio.Event()
         self._owed = 0
         self._starting: list[asyncio.Task[None]] = []
-        self._doomed: list[Member] = []
+        self._to_replace: list[Member] = []
         """The replicas on draining nodes. Each serves until its replacement does, if the `maximum` allows that."""
         self._leaving: dict[Member, concurrent.futures.Future[None]] = {}
-        """The replicas that have been retired, each with the future of its stop."""
+        """The replicas that have been removed, each with the future of its stop."""
         self._spare: list[Member] = []
-        """Those of the leaving replicas that were merely not needed. Until they are stopped, they can be taken back."""
+        """The leaving replicas that are healthy, and were only not needed. They can be taken back until they stop."""
         self._failed_starts, self._paused_until = 0, 0.0
 
     def wake(self) -> None:
@@ -109,10 +111,10 @@ class Autoscaler:
         return {member: max(load - self._health.was_checked(member, began), 0) for member, load in loads.items()}
 
     def _adjust(self, loads: dict[Member, int], tasks: asyncio.TaskGroup) -> None:
-        """Take one step towards the size that the scaler wants, in healthy replicas.
+        """Move the number of healthy replicas towards the size that the scaler wants.
 
-        The pool grows to that size at once, but shrinks by one replica at a time: first one that is owed or starting,
-        then one that is not ready, then the least busy.
+        The pool grows to that size at once, but shrinks by one replica at a time. The first to go is a replica that is
+        owed or starting, then one that is not ready, and then the least busy.
         """
         pool, now = self._pool, time.monotonic()
         self._starting = [task for task in self._starting if not task.done()]
@@ -120,25 +122,28 @@ class Autoscaler:
         self._spare = [member for member in self._spare if member in self._leaving]
         staying = self._sort_out_unhealthy()
         size = len(staying) + len(self._starting) + self._owed
-        demand = pool.demand() + (pool.follower.copies.demand if pool.follower else 0.0)
+        demand = pool.demand() + (pool.subscriber.copies.demand if pool.subscriber else 0.0)
         wanted = self._scaler.decide(now, sum(loads.values()) + demand, size)
         if wanted >= size or self._owed:
             self._owed = max(self._owed + wanted - size, 0)
         elif self._starting:
             self._starting.pop().cancel()
         else:
-            self._spare.append(min(staying, key=lambda one: (one.state == "ready", loads.get(one, 0), -one.slot)))
-            self._retire(self._spare[-1])
+            self._spare.append(min(staying, key=lambda one: (one.state == "ready", loads.get(one, 0), -one.wire_id)))
+            self._remove(self._spare[-1])
         if now >= self._paused_until:
             self._start_owed(tasks)
-        self._retire_doomed()
-        # The dead stay while the pool has nothing else, so that their deaths explain the failures of later calls.
+        self._remove_replaced()
+        # Keep the dead replicas while the pool has no others, so that their deaths explain why later calls fail.
         for member in pool.router.members if staying or not wanted else ():
             if member.endpoint.death is not None:
-                self._retire(member)
+                self._remove(member)
 
     def _refill(self, tasks: asyncio.TaskGroup) -> None:
-        """Start one replica although a `replace` is running, which may be waiting for an execution that needs it."""
+        """Start one replica for a pool that has none, even though a `replace` is running.
+
+        The `replace` may be waiting for an execution to end, and that execution for a replica.
+        """
         self._starting = [task for task in self._starting if not task.done()]
         is_coming = self._starting or any(member.joining for member in self._pool.members)
         if not is_coming and time.monotonic() >= self._paused_until:
@@ -147,21 +152,21 @@ class Autoscaler:
 
     def _end_backoff(self) -> None:
         if self._pool.start_failure is not None:
-            self._pool.set_autoscaler(self)  # Calls wait again, for the next try.
+            self._pool.set_autoscaler(self)  # Clear the failure, so that calls wait for the next try.
 
     def _sort_out_unhealthy(self) -> list[Member]:
         """Owe a replacement for each replica that has turned unhealthy. Return the live replicas that are to stay."""
         alive = [member for member in self._pool.router.members if member.endpoint.death is None]
-        self._doomed = [member for member in self._doomed if member in alive]
+        self._to_replace = [member for member in self._to_replace if member in alive]
         staying = []
         for member in alive:
-            if member in self._doomed:
+            if member in self._to_replace:
                 continue
             if self._health.has_failed(member):
-                service.start(_kill_unless_stopped(member, self._retire(member), _GRACE_SECONDS, "failed its checks"))
+                service.start(_kill_unless_stopped(member, self._remove(member), _GRACE_SECONDS, "failed its checks"))
                 self._owed += 1
             elif member in self._health.on_draining_nodes:
-                self._doomed.append(member)
+                self._to_replace.append(member)
                 self._owed += 1
             else:
                 staying.append(member)
@@ -187,8 +192,8 @@ class Autoscaler:
     def _take_back(self) -> Member | None:
         """Enlist a spare replica again, if one is still draining, and return its new member.
 
-        That is quicker than a start. It also avoids a deadlock at the `maximum`, when the execution that keeps the
-        replica from being stopped is itself waiting for the pool to have a replica.
+        Taking a replica back is quicker than starting one. It also avoids a deadlock at the `maximum`, when the
+        execution that keeps the replica from being stopped is itself waiting for the pool to have a replica.
         """
         with self._pool.lock:
             while self._spare:
@@ -202,16 +207,19 @@ class Autoscaler:
         if member.joining:  # The task may have been cancelled before its first step.
             self._pool.delist(member)
 
-    def _retire_doomed(self) -> None:
-        """Retire each doomed replica whose replacement serves, or one whose place its replacement needs."""
-        while len(self._doomed) > len(self._starting) + self._owed:
-            self._retire(self._doomed.pop(0))
-        if self._doomed and self._owed and self._room() <= 0 and not (self._starting or self._leaving):
-            member, why = self._doomed.pop(0), "was on a draining node"
-            service.start(_kill_unless_stopped(member, self._retire(member), _DRAINING_GRACE_SECONDS, why))
+    def _remove_replaced(self) -> None:
+        """Remove the replicas on draining nodes whose replacements serve.
 
-    def _retire(self, member: Member) -> concurrent.futures.Future[None]:
-        stopped = self._leaving[member] = retire(self._pool, member)
+        If the `maximum` leaves no room for a replacement to start, remove one such replica in advance.
+        """
+        while len(self._to_replace) > len(self._starting) + self._owed:
+            self._remove(self._to_replace.pop(0))
+        if self._to_replace and self._owed and self._room() <= 0 and not (self._starting or self._leaving):
+            member, why = self._to_replace.pop(0), "was on a draining node"
+            service.start(_kill_unless_stopped(member, self._remove(member), _DRAINING_GRACE_SECONDS, why))
+
+    def _remove(self, member: Member) -> concurrent.futures.Future[None]:
+        stopped = self._leaving[member] = remove_and_stop(self._pool, member)
         return stopped
 
     async def _grow(self, taken_back: Member | None) -> None:

@@ -160,7 +160,7 @@ async def stop(handle: object) -> None:
     if isinstance(target, Pool):
         target.stop()
         # A new copy of a pool holds its calls back until it has the current membership. Let those calls go first.
-        if target.follower is not None:
+        if target.subscriber is not None:
             await target.catch_up()
             await service.checkpoint()
     await stop_all(target.replicas)

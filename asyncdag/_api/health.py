@@ -26,6 +26,7 @@ Check: TypeAlias = Callable[[Any], object]
 _CHECK_SECONDS = 2.0
 """The time between the end of one check of a replica and the next, and between two looks for draining nodes."""
 _MAX_FAILURES = 3
+"""A replica is replaced when this many of its checks in a row have raised."""
 
 logger = logging.getLogger("asyncdag")
 
@@ -36,7 +37,7 @@ class _Record:
 
     incarnation: str
     failures: int = 0
-    """How many checks running have raised."""
+    """How many checks in a row have raised."""
     task: asyncio.Task[None] | None = None
     ended_at: float = 0.0
 
@@ -54,10 +55,9 @@ class HealthWatch:
         return (record := self._records.get(member)) is not None and record.failures >= _MAX_FAILURES
 
     def was_checked(self, member: Member, since: float) -> bool:
-        """Return whether a check of this member has run at any moment since a time, and so may have counted as load."""
-        return (record := self._records.get(member)) is not None and (
-            record.task is not None or record.ended_at > since
-        )
+        """Return whether a check of this member has run after the time `since`, and so may have counted as load."""
+        record = self._records.get(member)
+        return record is not None and (record.task is not None or record.ended_at > since)
 
     def start_checks(self, tasks: asyncio.TaskGroup) -> None:
         """Start the checks that are due, and cancel those of the replicas that have left or restarted."""
@@ -86,7 +86,7 @@ class HealthWatch:
             outcome = "is replaced" if record.failures >= _MAX_FAILURES else "will be checked again"
             logger.warning(
                 "Replica %d of a pool of %s has failed its check (%d of %d), and %s.",
-                *(member.position, self._pool.spec.name, record.failures, _MAX_FAILURES, outcome),
+                *(member.number, self._pool.spec.name, record.failures, _MAX_FAILURES, outcome),
                 exc_info=error,
             )
         else:

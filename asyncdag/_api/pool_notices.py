@@ -10,10 +10,10 @@ from .._transport import service
 
 
 class PoolNotices:
-    """Looks at the pools from the service loop, which calls it at each tick, so it adds nothing to the path of a call.
+    """Publishes the pools if they have changed. The service loop calls it at each tick, away from the path of a call.
 
-    A replica does not know that it is in a pool, and a script cannot be asked. Copies are reported too, because a pool
-    can outlive its maker's handle.
+    A snapshot cannot ask for this instead: a replica does not know that it is in a pool, and a script does not listen.
+    Copies are reported too, because a pool can outlive its maker's handle.
     """
 
     def __init__(self, backend: Backend, pools: Pools) -> None:

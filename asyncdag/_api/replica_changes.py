@@ -22,7 +22,7 @@ logger = logging.getLogger("asyncdag")
 
 
 def replica_of(handle: object, function_name: str) -> tuple[Endpoint, bool]:
-    """Return a handle's actor, and whether the handle owns it. `function_name` is for the error if it is no actor's."""
+    """Return a handle's actor, and whether the handle owns it. `function_name` is for error messages."""
     target = target_of(handle, function_name)
     if not isinstance(target, Endpoint):
         raise TypeError(
@@ -43,8 +43,8 @@ async def grow(pool: Pool, factory: Factory) -> None:
         raise
 
 
-def retire(pool: Pool, member: Member) -> concurrent.futures.Future[None]:
-    """Remove a replica, and stop it when its work has drained. Return a future for the end of that."""
+def remove_and_stop(pool: Pool, member: Member) -> concurrent.futures.Future[None]:
+    """Remove a replica, and stop it when its work has drained. The returned future is done when it has stopped."""
     if member in pool.members:
         changes.remove(pool, member.endpoint, even_the_last=True)
     return service.start(_stop_when_drained(pool, member))

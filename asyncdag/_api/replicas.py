@@ -10,7 +10,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Generic, TypeVar, cast
 
-from .._engine.deadlocks.inside import check_can_remove
+from .._engine.deadlocks.self_waits import check_can_remove
 from .._pool import changes
 from .._pool.loads import measure
 from .._pool.member import State
@@ -21,7 +21,7 @@ from .actor import check_count
 from .autoscaler import Autoscaler
 from .handles import BoundMethod, Handle, target_of
 from .health import Check
-from .replica_changes import Factory, grow, replica_of, retire
+from .replica_changes import Factory, grow, remove_and_stop, replica_of
 
 A = TypeVar("A")
 
@@ -223,7 +223,7 @@ class Replicas(Generic[A]):
                 if not old.draining:
                     await grow(pool, factory)
                 if not old.draining:  # If other code has removed the replica meanwhile, leave it running.
-                    await service.wait(retire(pool, old))
+                    await service.wait(remove_and_stop(pool, old))
         finally:
             pool.reshaping.release()
 
@@ -256,7 +256,7 @@ class Replicas(Generic[A]):
             maximum: The largest number of replicas, including those that are draining. Only `replace` may exceed it.
             target_in_flight: About how many calls each replica should have running or queued, from all callers.
             check: A health check, such as `lambda replica: replica.health()`. It is called with each replica's handle
-                every 2 seconds, and its result is awaited. A replica whose check raises three times running gets no
+                every 2 seconds, and its result is awaited. A replica whose check raises three times in a row gets no
                 more work, and is killed if it has not stopped 5 seconds later. A check that might hang needs its own
                 timeout.
 

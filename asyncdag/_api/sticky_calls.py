@@ -15,7 +15,7 @@ from .remote_calls import RelayedRunner, call_executor
 
 
 class CapturedBroadcast:
-    """Implements `StickyBroadcast`. The arguments and the propagated variables are copied when it is made."""
+    """Implements `StickyBroadcast`. The arguments and the propagated variables are copied once, by `__init__`."""
 
     def __init__(
         self, name: str, method: str, group: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -45,9 +45,8 @@ class CapturedBroadcast:
             result = await driver.run()
         except Exception:
             attempt = driver.runner.attempt
-            if replica.death is not None or (
-                attempt and any(one.ended_incarnation for one in attempt.route.placements)
-            ):
+            has_restarted = attempt and any(one.ended_incarnation for one in attempt.route.placements)
+            if replica.death is not None or has_restarted:
                 self.died.add(replica)
             raise
         assert driver.runner.attempt is not None

@@ -27,7 +27,7 @@ class LocalPickler(ValuePickler):
     def reduce_other(self, value: Any) -> object:
         if parts[ForeignGraphs].is_foreign(value):
             return self.leave_gap(value, "a node of a Ray DAG")
-        if isinstance(value, self.reference_types) or isinstance(value, _Carried | types.ModuleType):
+        if isinstance(value, (*self.reference_types, _Carried, types.ModuleType)):
             return self.carry(value)
         if not isinstance(value, type | types.FunctionType | CachedFunction) or has_name(value):
             return NotImplemented

@@ -1,9 +1,10 @@
 """The `asyncdag` command, which shows a running cluster from another terminal.
 
-Each subcommand is a module with a function `add_parser(subparsers)`, and has a line in `main.SUBCOMMANDS`. That
-function sets the default `run` to a function that takes the parsed arguments. `run` may be a coroutine function. To
-fail with a message of one line, it raises `asyncdag.Error`. No module here imports Ray, which is loaded only once a
-subcommand looks for a cluster.
+Each subcommand is a module that is listed in `main.SUBCOMMANDS`, and that has two functions. `add_parser(subparsers)`
+declares the subcommand's arguments, and stores `run` among their defaults. `run(arguments)` does the work, and may be a
+coroutine function. To fail with a message of one line, `run` raises `asyncdag.Error`.
+
+No module here imports Ray, which is loaded only once a subcommand looks for a cluster.
 
 Modules:
 

@@ -38,7 +38,7 @@ def seconds(text: str) -> float:
 
 @contextlib.contextmanager
 def without_rays_log() -> Iterator[None]:
-    """Discard the standard error stream meanwhile. Ray's C++ client logs there what it then raises, stack and all."""
+    """Discard standard error inside the block. Ray's C++ client logs each error there, with a stack, before raising."""
     saved = os.dup(2)
     try:
         with open(os.devnull, "wb") as nowhere:

@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except OSError as error:  # As when the output cannot be written. Python's own flush at exit must not fail too.
+    except OSError as error:  # Usually the output cannot be written. Keep Python's flush at exit from failing too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):  # The reader, such as `head`, has had enough.
             return 128 + signal.SIGPIPE

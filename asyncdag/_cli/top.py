@@ -1,4 +1,4 @@
-"""`asyncdag top`, which shows each method's rate, errors and running times, again and again."""
+"""`asyncdag top`, which shows each method's rate, errors and running times, refreshed at each interval."""
 
 from __future__ import annotations
 

@@ -143,8 +143,8 @@ class Executor:
     ) -> tuple[Deployment, Route] | Failure:
         """Return the running loop's deployment and its route to the chosen replicas, making either if need be.
 
-        `replicas` are the slots of `members`. The route may not be ready yet. If a new route would need an actor that
-        is known to be dead, return that actor's death instead.
+        `replicas` are the wire ids of `members`. The route may not be ready yet. If a new route would need an actor
+        that is known to be dead, return that actor's death instead.
         """
         reference = self._current.get(id(get_running_loop()))
         deployment = reference() if reference else None

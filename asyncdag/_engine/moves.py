@@ -1,4 +1,4 @@
-"""`Work`, an attempt that is in flight on a pool, and the steps that move it to another replica.
+"""`MoveCandidate`, an attempt that is waiting for a replica of a pool, with the methods that move it to another.
 
 A move is not a new attempt. The attempt keeps its id and whatever its other nodes have done, and only its route
 changes. `Rebalancer` decides what to move.
@@ -32,7 +32,7 @@ class MovableRunner(Protocol):
 
 @runtime_checkable
 class ResultKeeper(Protocol):
-    """An `InputSource` that has the attempt's result held on a replica. `Sender` documents the methods."""
+    """An `InputSource` whose attempt leaves a held value on its replica. `Sender` documents the methods."""
 
     def companions(self, position: int) -> Sequence[ReplicaChoice] | None: ...
 
@@ -41,8 +41,8 @@ class ResultKeeper(Protocol):
     def after_move(self, attempt: Attempt, position: int) -> None: ...
 
 
-class Work(NamedTuple):
-    """One attempt, at one of its positions."""
+class MoveCandidate(NamedTuple):
+    """One attempt, and the position whose replica may be changed. `Executor` explains positions."""
 
     attempt: Attempt
     position: int
@@ -63,10 +63,10 @@ class Work(NamedTuple):
         """Return the attempt's route with another replica, as `Deployment.other_route` does."""
         if self.choice.avoids(replica):
             return None
-        return self.runner.deployment.other_route(self.attempt.route, self.position, replica.slot, replica.endpoint)
+        return self.runner.deployment.other_route(self.attempt.route, self.position, replica.wire_id, replica.endpoint)
 
     def sent_inputs(self) -> list[Put] | None:
-        """Return the messages that the replica was sent, if all came from the caller, which has kept them."""
+        """Return the messages that the replica was sent, or `None` unless the caller sent them all and kept copies."""
         plan, sent = self.runner.plan, self.attempt.sent
         entrance = plan.entrances[self.position]
         if sent is None or any(edge.source != CALLER for edge in entrance):
@@ -77,17 +77,15 @@ class Work(NamedTuple):
 
     def move_unsent(self, replica: Replica) -> bool:
         """Move an attempt that is in the `LaunchQueue`, and return whether that was possible."""
-        queue, route = (
-            self.runner.deployment.caller.queue,
-            self.route_to(replica),
-        )  # Adding a route may send the attempt.
+        queue = self.runner.deployment.caller.queue
+        route = self.route_to(replica)  # Adding a route may send the attempt, so look in the queue only afterwards.
         if route is None or not queue.has(self.attempt) or not self._lease(replica):
             return False
         queue.reroute(self.attempt, route)
         return True
 
     def move_sent(self, replica: Replica, inputs: list[Put]) -> bool:
-        """Send the `inputs` of an attempt that its replica has offered to another one. Return whether it has moved."""
+        """Send `replica` the `inputs` that the old replica has offered, and return whether the attempt has moved."""
         if not self.can_move() or (route := self.route_to(replica)) is None or not route.installed:
             return False
         placement = route.placements[self.runner.plan.entrances[self.position][0].target_partition]
@@ -104,7 +102,7 @@ class Work(NamedTuple):
         return True
 
     def _lease(self, replica: Replica) -> bool:
-        """Give the attempt's position to `replica`, unless that has begun to leave its pool."""
+        """Give the attempt's position to `replica`, unless `replica` has begun to leave its pool."""
         if not replica.try_to_lease():
             return False
         if isinstance(self.source, ResultKeeper):

@@ -2,12 +2,14 @@
 
 An attempt is always sent at once, so the caller holds nothing back that another call might be waiting for. If the
 attempt then has to wait on its replica, the rebalancer takes it back: this is work stealing, done by the caller. The
-rebalancer works from a timer, and attempts that end within a few milliseconds are never looked at.
+rebalancer takes a *look* at the attempts from a timer, so those that end within a few milliseconds are never examined.
 
 An attempt moves to a replica that has *overtaken* it, by finishing an attempt that was sent much later, or to one that
-confirms that it has room. Either is evidence that covers other processes' work too. The old replica must agree, by
-making an offer (see `_worker/backlog.py`). Asking costs control calls, so the replicas that are asked for room are
-those with far less of this process's work, and only now and then the others.
+confirms that it has room. Both kinds of evidence take other processes' work into account. The old replica must agree,
+by making an offer (see `_worker/backlog.py`).
+
+Asking for room costs a control call, so the rebalancer normally asks only the replicas that have far less of this
+process's work. Now and then it also asks a replica that seems just as busy, which the code calls a *guess*.
 """
 
 from __future__ import annotations
@@ -29,33 +31,33 @@ from .._transport import service
 from .._transport.link import Link
 from .._wire.failures import Failure
 from .._wire.messages import Moved
-from .._worker.offers import NO_OFFER, Offer, Request, has_room, make_offer
+from .._worker.offers import NO_OFFER, Offer, OfferRequest, has_room, make_offer
 from .deployments.deployment import Deployment
-from .moves import MovableRunner, Work
+from .moves import MovableRunner, MoveCandidate
 from .replica_choice import ReplicaChoice
 from .replicas import Replica, ReplicaSet
 
 _MIN_SECONDS, _MAX_SECONDS = 0.002, 0.1
 """The bounds of the time between two looks. Within them, that time is an eighth of the oldest attempt's age."""
 _MAX_PAUSE_SECONDS = 0.25
-"""The bound of the exponential backoff after asking replicas has moved nothing."""
+"""The longest pause of the exponential backoff, which grows while the looks move nothing."""
 _GUESS_SECONDS, _GUESS_PAUSES = 0.05, 8
-"""Replicas that seem busy are asked for room only on behalf of an attempt this old, and once in this many backoffs."""
+"""A guess is made only for an attempt that is this old, and only once in this many pauses of the backoff."""
 _START_SECONDS = 1.0
-"""For how long an attempt waits for its own replica to start or answer, while it could run on another."""
+"""For how long an attempt waits for its own replica to start or answer, although it could run on another."""
 _ANSWER_SECONDS = 1.0
 _MAX_ATTEMPTS, _MAX_REPLICAS = 512, 8
 """How many of the oldest attempts one look considers, and how many replicas it asks for an offer."""
 
 
-class _Errand(NamedTuple):
+class _PendingOffer(NamedTuple):
     """A request for an offer that is on its way, with what is needed to act on the answer."""
 
-    request: Request
+    request: OfferRequest
     link: Link
     """The link to the partition that was asked."""
     destination: Replica
-    work: dict[int, Work]
+    work: dict[int, MoveCandidate]
     """By attempt id."""
 
 
@@ -65,12 +67,12 @@ class Rebalancer:
     __slots__ = (
         "_asked_at",
         "_deployment",
-        "_errands",
         "_guess_at",
         "_is_active",
         "_offers",
         "_overtook",
         "_pause",
+        "_pending_offers",
         "_resume_at",
         "_started",
         "_up_since",
@@ -84,14 +86,14 @@ class Rebalancer:
         self._started: dict[ReplicaChoice, set[int]] = {}
         """For some of those attempts: the positions at which they are known to have started."""
         self._overtook: dict[str, float] = {}
-        """By `Endpoint.serial`, like the next two: when the attempt that last succeeded there was sent."""
+        """For each replica, by `Endpoint.serial`: when the attempt that last succeeded there was sent."""
         self._asked_at: dict[str, float] = {}
-        """When the replica was last tried as a destination, so that all are tried in turn."""
+        """For each replica: when it was last tried as a destination, so that all the replicas are tried in turn."""
         self._up_since: dict[str, float] = {}
-        """When the replica was first seen to be up while an attempt could not be sent to another."""
+        """For each replica: when it was first seen to be up, while some attempt was waiting to be sent elsewhere."""
         self._is_active = False
-        """Whether a look is scheduled, or will be when the errands are back."""
-        self._errands = 0
+        """Whether a look is scheduled, or will be when the pending offers have been answered."""
+        self._pending_offers = 0
         self._offers = itertools.count(1)
         self._pause = self._resume_at = self._guess_at = 0.0
 
@@ -126,7 +128,7 @@ class Rebalancer:
                 self._rebalance(oldest, now)
         finally:
             self._is_active = True
-            if not self._errands:
+            if not self._pending_offers:
                 self._look_later(min(max(age / 8, _MIN_SECONDS), _MAX_SECONDS))
 
     # Deciding what to move
@@ -142,25 +144,25 @@ class Rebalancer:
         healthy = {pool: pool.healthy() for pool in shared if guesses or self._is_uneven(pool, oldest.chosen_at, now)}
         if not healthy:
             return
-        groups: dict[tuple[Replica, int, bool], list[Work]] = {}
+        groups: dict[tuple[Replica, int, bool], list[MoveCandidate]] = {}
         for choice, (runner, source) in list(itertools.islice(self._watched.items(), _MAX_ATTEMPTS)):
             if (attempt := runner.attempt) is None or now - choice.chosen_at < _MIN_SECONDS:
                 break
             positions = runner.plan.entrances.keys() - self._started.get(choice, ()) if attempt.in_flight else pools
-            movable = [w for at in positions if (w := Work(attempt, at, pools[at], choice, runner, source)).can_move()]
+            candidates = [MoveCandidate(attempt, at, pools[at], choice, runner, source) for at in positions]
+            movable = [work for work in candidates if work.can_move()]
             if not movable:
                 del self._watched[choice]
             for work in movable:
                 if work.pool in healthy:
-                    groups.setdefault((choice.members[work.position], work.position, attempt.in_flight), []).append(
-                        work
-                    )
+                    key = choice.members[work.position], work.position, attempt.in_flight
+                    groups.setdefault(key, []).append(work)
         self._back_off(now, guesses)
         for (replica, _, is_sent), group in groups.items():
             others = [other for other in healthy[group[0].pool] if other is not replica]
             if others and not is_sent:
                 self._move_unsent(replica, others, group, now)
-            elif others and self._errands < _MAX_REPLICAS:
+            elif others and self._pending_offers < _MAX_REPLICAS:
                 self._move_sent(replica, others, group, now, guesses)
 
     def _back_off(self, now: float, has_guessed: bool) -> None:
@@ -170,7 +172,7 @@ class Rebalancer:
         self._pause = min(max(2 * self._pause, _MIN_SECONDS), _MAX_PAUSE_SECONDS)
 
     def _is_uneven(self, pool: ReplicaSet, oldest: float, now: float) -> bool:
-        """Return whether anything might move. This test spares a balanced pool the look at each attempt."""
+        """Return whether any attempt might move. If the pool is balanced, its attempts need not be examined."""
         members = pool.members
         if any(member.endpoint.busy and member.endpoint.address is None for member in members):
             return True
@@ -181,7 +183,7 @@ class Rebalancer:
         """Return whether a replica has finished an attempt that was sent in the second half of another one's wait."""
         return self._overtook.get(replica.endpoint.serial, 0.0) > (chosen_at + now) / 2
 
-    def _move_unsent(self, replica: Replica, others: Sequence[Replica], group: list[Work], now: float) -> None:
+    def _move_unsent(self, replica: Replica, others: Sequence[Replica], group: list[MoveCandidate], now: float) -> None:
         """Move attempts that are waiting in this process, for their replica to start or to take earlier inputs."""
         settled = [
             other for other in others if now - self._up_since.setdefault(other.endpoint.serial, now) >= _START_SECONDS
@@ -196,7 +198,7 @@ class Rebalancer:
                 self._note_move(work)
 
     def _move_sent(
-        self, replica: Replica, others: Sequence[Replica], group: list[Work], now: float, guesses: bool
+        self, replica: Replica, others: Sequence[Replica], group: list[MoveCandidate], now: float, guesses: bool
     ) -> None:
         """Choose a destination for attempts that have been sent to `replica`, and ask that replica to offer them."""
         if quicker := [other for other in others if self._has_overtaken(other, group[0].choice.chosen_at, now)]:
@@ -218,36 +220,36 @@ class Rebalancer:
         partition = first.runner.plan.entrances[first.position][0].target_partition
         here, there = first.attempt.route.placements[partition], routes[first.attempt.id].placements[partition]
         kept = {attempt_id for attempt_id, work in wanted.items() if work.sent_inputs()}
-        request = Request(here.port, next(self._offers), list(wanted), kept, _share(replica, destination, others))
+        request = OfferRequest(here.port, next(self._offers), list(wanted), kept, _share(replica, destination, others))
         asking = _ask(replica.endpoint.ref, request, destination.endpoint.ref, None if quicker else there.port)
-        errand = _Errand(request, cast(Link, here.link), destination, wanted)
-        back = functools.partial(service.post, self._deployment.loop, self._on_offer, errand)
-        service.start(asking).add_done_callback(back)
-        self._errands += 1
+        pending = _PendingOffer(request, cast(Link, here.link), destination, wanted)
+        deliver = functools.partial(service.post, self._deployment.loop, self._on_offer, pending)
+        service.start(asking).add_done_callback(deliver)
+        self._pending_offers += 1
 
     # Acting on an offer
 
-    def _on_offer(self, errand: _Errand, future: concurrent.futures.Future[Offer]) -> None:
+    def _on_offer(self, pending: _PendingOffer, future: concurrent.futures.Future[Offer]) -> None:
         deployment = self._deployment
-        self._errands -= 1
+        self._pending_offers -= 1
         if deployment.closed:
             return
         offer = NO_OFFER if future.cancelled() or future.exception() else future.result()
         try:
-            self._accept(errand, offer)
+            self._accept(pending, offer)
         except BaseException as error:  # The old replica may never learn which attempts have moved.
             deployment.close(_failure(error))
             raise
-        if not self._errands:
+        if not self._pending_offers:
             self._look_later(0.0 if offer.inputs else _MIN_SECONDS)
 
-    def _accept(self, errand: _Errand, offer: Offer) -> None:
+    def _accept(self, pending: _PendingOffer, offer: Offer) -> None:
         """Move the offered attempts that can still move, and tell the old replica which those were."""
         moved = []
         for attempt_id, inputs in offer.inputs.items():
-            work = errand.work[attempt_id]
+            work = pending.work[attempt_id]
             try:
-                if work.move_sent(errand.destination, inputs or work.sent_inputs() or []):
+                if work.move_sent(pending.destination, inputs or work.sent_inputs() or []):
                     moved.append(attempt_id)
                     self._note_move(work)
             except Exception as error:
@@ -256,13 +258,13 @@ class Rebalancer:
                 self._deployment.give_up(attempt_id, _failure(error))
                 break
         # Answer even if no offer has come, since the replica may have made one that was lost, or may yet make one.
-        errand.link.send(Moved(errand.request.port, errand.request.number, moved))
+        pending.link.send(Moved(pending.request.port, pending.request.number, moved))
         self._deployment.hub.writer.flush()
-        for work in map(errand.work.__getitem__, offer.started):
+        for work in map(pending.work.__getitem__, offer.started):
             if work.choice in self._watched and work.runner.attempt is work.attempt:
                 self._started.setdefault(work.choice, set()).add(work.position)
 
-    def _note_move(self, work: Work) -> None:
+    def _note_move(self, work: MoveCandidate) -> None:
         self._watched.pop(work.choice, None)
         self._watched[work.choice] = work.runner, work.source
         self._pause = self._resume_at = self._guess_at = 0.0
@@ -282,7 +284,7 @@ def _share(source: Replica, destination: Replica, others: Sequence[Replica]) -> 
     return max(min((_load(source) - _load(destination)) // 2, math.ceil(_load(source) - mean)), 1)
 
 
-async def _ask(source: ActorRef, request: Request, destination: ActorRef, port: int | None) -> Offer:
+async def _ask(source: ActorRef, request: OfferRequest, destination: ActorRef, port: int | None) -> Offer:
     """On the service loop: ask for an offer. With a `port`, first make sure that the partition there has room."""
     with contextlib.suppress(Gone, TimeoutError):
         with anyio.fail_after(_ANSWER_SECONDS):

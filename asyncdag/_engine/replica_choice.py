@@ -20,7 +20,7 @@ from .executor import Executor
 from .replicas import NoReplica, Pins, Replica
 
 _NONE: Mapping[int, Any] = MappingProxyType({})
-_slot = operator.attrgetter("slot")
+_wire_id = operator.attrgetter("wire_id")
 
 
 class ChoiceWatcher(Protocol):
@@ -76,7 +76,7 @@ class ReplicaChoice:
             self._executor = executor
 
     def make(self, pools: Sequence[Any]) -> Replicas:
-        """Lease the replicas of a new attempt, and return their slots. `pools` are the plan's targets.
+        """Lease the replicas of a new attempt, and return their wire ids. `pools` are the plan's targets.
 
         Each position takes the first of these that applies: the replica that it is given, the execution's pinned
         replica, the previous attempt's replica, the replica of its twin position, or the pool's own choice. If a pool
@@ -116,10 +116,10 @@ class ReplicaChoice:
         if not previous:
             # Spread positions are interchangeable, so sorting keeps the number of distinct routes small.
             for positions in executor.spreads:
-                ordered = sorted([members[position] for position in positions], key=_slot)
+                ordered = sorted([members[position] for position in positions], key=_wire_id)
                 for position, member in zip(positions, ordered, strict=True):
                     members[position] = member
-        return tuple(map(_slot, members))
+        return tuple(map(_wire_id, members))
 
     def _twin(self, pools: Sequence[Any], position: int) -> Replica | None:
         """Lease the actor that an earlier position chose from an equal pool, or return `None`.
@@ -175,7 +175,7 @@ class ReplicaChoice:
         return [*{members[at]: at for at in self._executor.working_positions if members[at].endpoint in there}.values()]
 
     def release(self, attempt: Attempt | None) -> None:
-        """Unload the latest attempt, and release the leases."""
+        """Stop counting the latest attempt in its replicas' load, and release the leases."""
         self.remove_from_load(attempt)
         members, self.members = self.members, ()
         for member in members:

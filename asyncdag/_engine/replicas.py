@@ -19,7 +19,7 @@ class Replica(Protocol):
     """One actor, as a member of one pool."""
 
     endpoint: Endpoint
-    slot: int
+    wire_id: int
     """The replica's number in messages."""
     leases: int
     """How many leases there are on the replica. Whoever holds one may take another by incrementing this count."""
@@ -63,7 +63,7 @@ class ReplicaSet(Protocol):
         """Return the serving replicas that are up, and neither failing nor slow."""
 
     def review_stalls(self) -> None:
-        """End the `stalls` if the pool can choose, or never will. Otherwise see to it that a replica is started."""
+        """End the `stalls` if the pool can choose, or never will. Otherwise have a replica started."""
 
     def acquire_lease(self, avoid: Collection[Replica], key: int | None) -> Replica:
         """Choose a replica and lease it: the replica of `key` if there is a key, else preferably not one in `avoid`.

@@ -2,7 +2,7 @@
 
 A pool cannot choose while it is a new copy that is catching up, or while it has no live replica but its autoscaler is
 about to start one. The runner then makes a stand-in attempt, which has no route. When the wait is over, that attempt
-fails with `RETIRED`, so the driver starts another at no cost.
+fails with `RETIRED`, so the driver starts another without spending a retry.
 """
 
 from __future__ import annotations
@@ -36,7 +36,10 @@ class Stalls:
         self._loops.pop(attempt, None)
 
     async def wait(self, review: Callable[[], None]) -> None:
-        """Count as one stalled attempt until the next `end_all`. `review` is called once the wait has been counted."""
+        """Wait until the next `end_all`, and count as one stalled attempt meanwhile.
+
+        `review` is called as soon as this wait is counted, so that the pool can end it or wake the autoscaler.
+        """
         loop = asyncio.get_running_loop()
         attempt = Attempt(0, 0, NO_ROUTE, 0, ended := loop.create_future())
         self.add(attempt, loop)

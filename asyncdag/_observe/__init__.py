@@ -1,5 +1,4 @@
-"""Lets users see what a graph is and what it is doing: pictures, statistics, timelines, metrics and OpenTelemetry
-spans.
+"""Lets users see what a graph is and what it is doing: pictures, statistics, timelines, metrics and tracing spans.
 
 The public methods are on `Graph`, and `_api/graphs/` makes the calls to the actors. This package has the code that
 reads the data and formats it. There are four sources of data.

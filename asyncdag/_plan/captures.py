@@ -1,7 +1,7 @@
 """`Captures`, which finds the values that a function carries with it, so that a replay can check those too.
 
-`record(lambda: greet(name))` has no arguments, but is other work for each `name`. Only immutable data counts, and only
-if it may have come from the run. A client, a cache or a setting of the process may well differ at a replay.
+`record(lambda: greet(name))` has no arguments, but does different work for each `name`. Only immutable data counts, and
+only if it may have come from the run. A client, a cache or a setting of the process may well differ at a replay.
 """
 
 from __future__ import annotations

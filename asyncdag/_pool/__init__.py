@@ -13,9 +13,9 @@ any more, and it is gone when its last lease has been released. So no execution 
 
 Copies. Pickling a pool gives another process a *copy*. Only the process that made the pool, its *maker*, may change it,
 and each change raises the version of its `Membership`. The maker starts a *directory* actor when it first pickles a
-pool. In the maker and in each copy, a `Follower` long-polls the directory. Each poll reports the membership that the
-process has, and the removed members on which it still has work, and is answered when there is a newer membership. A
-removal is complete when every process has the new version and none reports work on the removed member.
+pool. In the maker and in each copy, a `Subscriber` long-polls the directory. Each poll reports the membership that the
+process has, and the removed members on which it still has work. The directory answers once it has a newer membership.
+A removal is complete when every process has the new version and none reports work on the removed member.
 
 Vacancy. While a pool has an autoscaler, it may have no live replica. Its executions then *stall*: they wait in
 `Pool.stalls`, and count as *demand*, which wakes the autoscaler. A copy sends its demand with its polls.
@@ -27,17 +27,17 @@ Work that has not started can move to another replica. The engine does that, in 
 
 Modules:
 
-    pool        `Pool`
+    pool        `Pool`: the members, and the state that the other modules share
     registry    `Pools`, the session's table of pools, and pickling a pool
     member      `Member`: one replica's leases, load and state
     router      `Router`: the choice of a replica
     outliers    the statistics that tell a failing or slow replica from its peers
     changes     adding and removing one member
     directory   the directory actor
-    follower    `Follower`: one process's long poll of the directory
+    subscriber  `Subscriber`: one process's long poll of the directory
     broadcasts  calling every replica
-    sticky      `StickyLog` and `Keeper`
-    gate        `StickyGate`
+    sticky      `StickyLog` and `Keeper`: remembering sticky broadcasts, and repeating them
+    gate        `StickyGate`: holding work back until a replica has had those broadcasts
     demand      `Demand`: the load that the replicas cannot see
     loads       asking the replicas how many calls they have
     scaler      `Scaler`: the autoscaler's decisions

@@ -49,9 +49,11 @@ async def call_all(target: Callee, call: Callable[[Endpoint], Awaitable[Any]]) -
 async def call_all_and_remember(pool: Pool, broadcast: StickyBroadcast) -> list[Any]:
     """Make a sticky broadcast, which is like `call_all`, and record it if it succeeds.
 
-    A replica that has no room to start is left out. So is one that dies during its call, provided that the call has
-    succeeded on another. Both get the broadcast from their keepers, if they start. If the autoscaler cannot start
-    any replica, the broadcast is recorded without being tried, since the one that it replaces may be the cause.
+    A replica that has no room to start is left out. So is a replica that dies during its call, provided that the call
+    has succeeded on another. Such replicas get the broadcast from their keepers, if they start later.
+
+    If the autoscaler cannot start any replica, the broadcast is recorded without being tried. The earlier broadcast
+    that it replaces may be the reason why no replica can start.
     """
     log = pool.make_sticky()
     await log.broadcasting.acquire()
@@ -76,7 +78,10 @@ async def call_all_and_remember(pool: Pool, broadcast: StickyBroadcast) -> list[
 
 @contextlib.asynccontextmanager
 async def _live_members(pool: Pool, but: Sequence[Endpoint] = ()) -> AsyncIterator[list[Member]]:
-    """Lease the serving members that are not dead. If there are none, first wait for any that an autoscaler starts."""
+    """Lease the serving members that are not dead, apart from the replicas in `but`.
+
+    If the pool has no live replica, first wait for its autoscaler to start one.
+    """
     while True:
         with pool.lock:
             if not pool.is_vacant or pool.start_failure is not None:
@@ -107,7 +112,7 @@ def _results(outcomes: dict[Member, Any]) -> list[Any]:
     """Return the outcomes if all are results. Otherwise empty `outcomes`, and raise the first exception."""
     if not (failed := [member for member, outcome in outcomes.items() if isinstance(outcome, _Raised)]):
         return list(outcomes.values())
-    error, numbers = outcomes[failed[0]].error, ", ".join(str(member.position) for member in failed)
+    error, numbers = outcomes[failed[0]].error, ", ".join(str(member.number) for member in failed)
     error.add_note(f"The broadcast failed on {len(failed)} of {len(outcomes)} replicas: {numbers}.")
     try:
         raise error

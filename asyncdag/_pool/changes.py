@@ -24,7 +24,10 @@ def check_is_maker(pool: Pool, copied: bool, action: str) -> None:
 
 
 def enlist(pool: Pool, replica: Endpoint, made: bool) -> Member:
-    """Begin to add a replica, and return its member, which must be given to `join`. `made` becomes `Member.made`."""
+    """Begin to add a replica, and return its member, which the caller must then pass to `join`.
+
+    `made` says whether leaving the pool's `async with` block stops the actor.
+    """
     check_alike(pool.spec, replica.spec)
     _check_running(pool)
     with pool.lock:
@@ -92,5 +95,8 @@ def remove(pool: Pool, replica: Endpoint, *, even_the_last: bool = False) -> Mem
 
 
 async def settled(pool: Pool, removed: Member | None) -> None:
-    """Wait until every process has followed a change. Cancelling the wait does not undo the change."""
+    """Wait until every process has the pool's current membership, and no more work on the `removed` member.
+
+    Cancelling the wait does not undo the change.
+    """
     await service.wait(service.spawn(pool.confirm(removed)))

@@ -12,11 +12,11 @@ _WINDOW_SECONDS = 2.0
 """For how long a shed execution, or any use of the pool, goes on counting."""
 _IN_USE = 0.01
 """The least demand of a process that is using the pool. Samples of the replicas can miss every one of many short calls,
-and this keeps the last replica from being stopped for that."""
+and the autoscaler would then stop the last replica of a pool that is in use."""
 
 
 class Demand:
-    """Estimates how many more calls would be in flight on a pool, if this process's graphs held none back."""
+    """Estimates how many more calls would be in flight on a pool, if this process's graphs held no execution back."""
 
     def __init__(self) -> None:
         self.choices = 0

@@ -33,8 +33,8 @@ from .._worker.actor_process import ActorProcess
 SILENCE_SECONDS = 5.0
 """A process that has had no poll open for this long is forgotten, so that `confirm` does not wait for it."""
 _IDLE_SECONDS, _BUSY_SECONDS = 30.0, 1.0
-"""How long a poll stays open. The shorter time is for a process that is draining a member or has demand: the maker acts
-on those, so that process's death must be noticed soon."""
+"""How long a poll stays open. The shorter time is for a process that reports a draining member or some demand. The
+maker acts on such a report, so the directory must soon notice if the process dies."""
 
 
 class Membership(NamedTuple):
@@ -57,42 +57,42 @@ class Copies(NamedTuple):
     demand: float = 0.0
 
 
-class FollowerReport(NamedTuple):
+class SubscriberReport(NamedTuple):
     """What a process tells the directory in each poll."""
 
     number: int
-    """Counts the follower's polls, so that a report which arrives late does not replace a newer one."""
+    """Counts the subscriber's polls, so that a report which arrives late does not replace a newer one."""
     membership: Membership
     draining: frozenset[str]
     """The actor ids of the removed members on which the process still has work."""
     demand: float = 0.0
     """From a copy of an autoscaled pool: its `Demand`."""
     copies: Copies | None = None
-    """From the maker: the latest that it has been told. From a copy, `None`."""
+    """From the maker: the `Copies` that the directory last gave it. From a copy: `None`."""
 
 
 @dataclass
-class _FollowerEntry:
+class _SubscriberEntry:
     """What the directory knows about one process that follows a pool."""
 
-    report: FollowerReport
+    report: SubscriberReport
     open_polls: int = 0
     seen_at: float = field(default_factory=time.monotonic)
 
 
 class _PoolEntry:
-    """What the directory knows about one pool: its newest membership, and its followers by name."""
+    """What the directory knows about one pool: its newest membership, and its subscribers by name."""
 
     def __init__(self, membership: Membership) -> None:
         self.membership = membership
-        self.followers: dict[str, _FollowerEntry] = {}
+        self.subscribers: dict[str, _SubscriberEntry] = {}
         self.born = time.monotonic()
         self.has_maker: bool | None = None
         """Whether the maker still has the pool. It is `None` until the maker has polled or left."""
         self._changed = asyncio.Event()
 
     def copies(self) -> Copies:
-        reports = [follower.report for follower in self.followers.values() if follower.report.copies is None]
+        reports = [subscriber.report for subscriber in self.subscribers.values() if subscriber.report.copies is None]
         return Copies(bool(reports), sum(report.demand for report in reports))
 
     def notify(self) -> None:
@@ -131,63 +131,64 @@ class _PoolTable(ProcessPart):
 
     def leave(self, pool: str, name: str) -> None:
         if entry := self._by_pool.get(pool):
-            if (follower := entry.followers.pop(name, None)) and follower.report.copies is not None:
+            if (subscriber := entry.subscribers.pop(name, None)) and subscriber.report.copies is not None:
                 entry.has_maker = False
             entry.notify()
         self.prune()
 
     def prune(self) -> None:
-        """Forget the followers that are silent, and then the pools that have none, whose entries keep actors alive."""
+        """Forget the silent subscribers, and then each pool that has none, since its entry keeps its actors alive."""
         since = time.monotonic() - SILENCE_SECONDS
         for pool, entry in list(self._by_pool.items()):
-            entry.followers = {name: f for name, f in entry.followers.items() if f.open_polls or f.seen_at > since}
-            if not entry.followers:
+            subscribers = entry.subscribers.items()
+            entry.subscribers = {name: one for name, one in subscribers if one.open_polls or one.seen_at > since}
+            if not entry.subscribers:
                 del self._by_pool[pool]
 
 
 async def exchange(
-    process: object, pool: str, name: str, report: FollowerReport, waits: bool
+    process: object, pool: str, name: str, report: SubscriberReport, waits: bool
 ) -> tuple[Membership, Copies]:
-    """Record the report of the follower `name`, and return the pool's newest membership and the state of its copies.
+    """Record the report of the subscriber `name`, and return the pool's newest membership and the state of its copies.
 
-    With `waits` this is a long poll. It returns when there is news for the follower, when the same follower polls again
-    or leaves, or after a timeout.
+    With `waits` this is a long poll. It returns when there is news for the subscriber, when the same subscriber polls
+    again or leaves, or after a timeout.
     """
     entry = parts[_PoolTable].of(pool, report.membership)
-    follower = entry.followers.setdefault(name, _FollowerEntry(report))
-    if report.number >= follower.report.number:
-        follower.report = report
+    subscriber = entry.subscribers.setdefault(name, _SubscriberEntry(report))
+    if report.number >= subscriber.report.number:
+        subscriber.report = report
         entry.notify()
     if report.copies is not None and entry.has_maker is None:
         entry.has_maker = True
 
     def has_news() -> bool:
-        superseded = follower.report is not report or entry.followers.get(name) is not follower
+        superseded = subscriber.report is not report or entry.subscribers.get(name) is not subscriber
         is_behind = entry.membership.version > report.membership.version
         return superseded or not waits or is_behind or (report.copies is not None and report.copies != entry.copies())
 
-    follower.open_polls += 1
+    subscriber.open_polls += 1
     try:
         is_busy = report.draining or report.demand or (report.copies and report.copies.demand)
         await entry.wait(has_news, _BUSY_SECONDS if is_busy else _IDLE_SECONDS)
     finally:
-        follower.open_polls -= 1
-        follower.seen_at = time.monotonic()
+        subscriber.open_polls -= 1
+        subscriber.seen_at = time.monotonic()
     return entry.membership, entry.copies()
 
 
 async def confirm(process: ActorProcess, pool: str, membership: Membership, removed: str | None) -> None:
-    """Return when every follower that is not silent has this membership, and no more work on the `removed` actor."""
+    """Return when every subscriber that is not silent has this membership, and no more work on the `removed` actor."""
     table = parts[_PoolTable]
 
     def is_confirmed() -> bool:
-        reports = [follower.report for follower in entry.followers.values()]
+        reports = [subscriber.report for subscriber in entry.subscribers.values()]
         return all(
             report.membership.version >= membership.version and removed not in report.draining for report in reports
         )
 
     rejoined_at = table.born + SILENCE_SECONDS
-    # The directory has just restarted, so give its followers time to find it again.
+    # The directory has just restarted, so give its subscribers time to find it again.
     if time.monotonic() < rejoined_at and await process.ref.restarts():
         await anyio.sleep(max(rejoined_at - time.monotonic(), 0))
     entry = table.of(pool, membership)
@@ -197,7 +198,7 @@ async def confirm(process: ActorProcess, pool: str, membership: Membership, remo
 
 
 async def has_maker(process: object, pool: str) -> bool:
-    """Return whether the maker still has the pool. The maker's process is alive, or the directory would have ended."""
+    """Return whether the maker still has the pool. Its process is alive, since the directory ends with it."""
     return parts[_PoolTable].has_maker(pool)
 
 

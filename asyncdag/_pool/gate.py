@@ -1,6 +1,6 @@
 """`StickyGate`, which keeps a pool's work from a replica until the replica has had the pool's sticky broadcasts.
 
-The replica's own process records that it has had them, when the pool's maker calls `open_gate`. A restart loses that
+When a replica has had the broadcasts, the maker calls `open_gate`, and the replica records that. A restart loses that
 record along with the state that the broadcasts had set. Every process that uses the pool waits for the record before it
 accepts a new incarnation's address, and a `.remote()` call waits for it inside the replica.
 """
@@ -40,7 +40,7 @@ class StickyGate:
 
     pool: str
     directory: ActorRef | None
-    """Whom to ask whether the pool's maker is still there. The maker's own gates need not ask."""
+    """The actor that knows whether the maker still has the pool. It is `None` in the maker's own gates."""
 
     async def passes(self, endpoint: Endpoint, incarnation: str) -> bool:
         try:

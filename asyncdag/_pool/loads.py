@@ -21,7 +21,7 @@ _ANSWER_SECONDS = 1.0
 async def measure(pool: Pool) -> dict[Member, int]:
     """Return each member's calls in flight, from all callers. This runs on the service loop.
 
-    As a side effect, the endpoints of any members that have died learn of that.
+    As a side effect, the endpoint of each member that has died learns of the death.
     """
     await pool.catch_up()
     loads = dict.fromkeys(pool.members, 0)

@@ -21,12 +21,12 @@ class Member(Candidate):
 
     router: Router[Member]
 
-    def __init__(self, endpoint: Endpoint, slot: int, position: int, *, made: bool) -> None:
+    def __init__(self, endpoint: Endpoint, wire_id: int, number: int, *, made: bool) -> None:
         super().__init__(digest(endpoint.ref.id) or 0)
         self.endpoint = endpoint
-        self.slot = slot
+        self.wire_id = wire_id
         """The member's number in messages. The pool never gives it to another member."""
-        self.position = position
+        self.number = number
         """The member's number as users see it. After the member has gone, a later one takes the number over."""
         self.made = made
         """Whether leaving the pool's `async with` block stops the actor."""
@@ -35,7 +35,7 @@ class Member(Candidate):
         self.stopping = False
         """Whether the pool has begun to stop the actor, after removing it."""
         self.gate: StickyGate | None = None
-        """If the pool has sticky broadcasts: what holds the replica's work back until it has had them."""
+        """If the pool has sticky broadcasts: the gate that holds work back until the replica has had them."""
         self.leases = 0
         """How many leases this process's attempts, executions and held values have on the member."""
         self.leases_released: concurrent.futures.Future[None] = concurrent.futures.Future()

@@ -30,8 +30,11 @@ from .router import Router
 from .sticky import StickyLog
 
 _ROOM_SECONDS, _ROOM_ANSWERS = 0.5, 5
-"""How often `started` asks whether the cluster has room for a replica, and how many answers running must deny it. While
-Ray is starting an actor's process, the resources that it has set aside for the actor look taken."""
+"""How often `started` asks whether the cluster has room for a replica, and how many refusals in a row it believes.
+
+One is not enough: while Ray is starting an actor's process, the resources that it has set aside for that actor look
+taken.
+"""
 
 
 class PoolOrigin(NamedTuple):
@@ -45,18 +48,18 @@ class PoolOrigin(NamedTuple):
     spec: ActorSpec
 
 
-class Autoscaling(Protocol):
+class AutoscalerLike(Protocol):
     """What a pool needs of its `Autoscaler`. Any thread may call these methods."""
 
     def wake(self) -> None:
-        """Look at the load at once, because calls are waiting for a replica."""
+        """Measure the load at once, because calls are waiting for a replica."""
 
     def cancel_starts(self) -> None:
         """Cancel the replicas that are still starting."""
 
 
-class Following(Protocol):
-    """What a pool needs of its `Follower`, which documents these."""
+class SubscriberLike(Protocol):
+    """What a pool needs of its `Subscriber`, which documents the members."""
 
     directory: ActorRef
     copies: Copies
@@ -89,11 +92,11 @@ class Pool(Callee):
 
     pooled = True
 
-    follower: Following | None = None
+    subscriber: SubscriberLike | None = None
     """Keeps the pool in step with its directory. It is `None` until the pool has been shared with another process."""
     stopped = False
     """Whether the user has stopped the pool, after which it takes no new replica."""
-    autoscaler: Autoscaling | None = None
+    autoscaler: AutoscalerLike | None = None
     """In the maker: the pool's autoscaler, while it has one."""
     relaying: concurrent.futures.Future[None] | None = None
     """Done when the ordered `.remote()` calls that this process has sent by way of the directory have finished."""
@@ -107,7 +110,7 @@ class Pool(Callee):
         """The version of the membership, which is 0 until the first change."""
         self.is_sticky = self.is_autoscaled = False
         self.start_failure: Failure | None = None
-        """These three are the fields of `Membership`."""
+        """`Membership` documents this attribute, `is_sticky` and `is_autoscaled`."""
         self.lock = threading.RLock()
         self.reshaping = Limiter(1)
         """Held throughout a rolling `replace`, and for each step of an autoscaler, so that the two do not overlap."""
@@ -115,7 +118,7 @@ class Pool(Callee):
         """Includes the members that are joining or draining. Each change makes a new list, so reading needs no lock."""
         self.stalls = Stalls()
         self._demand = Demand()
-        self._slots = itertools.count()
+        self._wire_ids = itertools.count()
         self.router: Router[Member] = Router((), time.monotonic)
         self.router.set_members([self.enlist(replica, made=replica in made) for replica in replicas])
 
@@ -128,7 +131,7 @@ class Pool(Callee):
         return [member.endpoint for member in self.router.members]
 
     def numbered(self) -> list[tuple[int | None, Endpoint]]:
-        return [(member.position, member.endpoint) for member in self.members]
+        return [(member.number, member.endpoint) for member in self.members]
 
     def is_like(self, other: Callee) -> bool:
         """Two pools that were made of the same actors are alike, until either of them changes."""
@@ -161,7 +164,10 @@ class Pool(Callee):
         return next((member.endpoint.death for member in self.router.members), Failure(Cause.DIED, empty))
 
     async def started(self) -> Sequence[Endpoint]:
-        """A pool can do without a replica for which the cluster has no room, provided that another one is up."""
+        """Wait until each serving replica is up or dead, and return those that were not waited for.
+
+        The pool does not wait for a replica for which the cluster has no room, provided that another one is up.
+        """
         denials = dict.fromkeys(self.router.members, 0)
         while starting := [one for one, count in denials.items() if one.state == "starting" and count < _ROOM_ANSWERS]:
             for member in starting:
@@ -202,8 +208,8 @@ class Pool(Callee):
             self.stalls.end_all()
         elif (autoscaler := self.autoscaler) is not None:
             autoscaler.wake()
-        elif self.follower is not None:
-            self.follower.report_demand()
+        elif self.subscriber is not None:
+            self.subscriber.report_demand()
 
     def acquire_twin_lease(self, other: Member) -> Member | None:
         """Lease this pool's serving member for the same actor as `other`, a member of another pool, if there is one."""
@@ -220,14 +226,15 @@ class Pool(Callee):
         self._demand.add_graph(admission)
 
     def demand(self) -> float:
-        """Return this process's `Demand`."""
+        """Return how many calls this process has for the pool that the replicas cannot see. See `Demand`."""
         has_leases = any(member.leases for member in self.members)
         return self._demand.sample(time.monotonic(), len(self.stalls.attempts()), has_leases)
 
     # Changes
 
-    def set_autoscaler(self, autoscaler: Autoscaling | None, start_failure: Failure | None = None) -> None:
-        """Tell every process whether calls should wait when the pool has no replica."""
+    def set_autoscaler(self, autoscaler: AutoscalerLike | None, start_failure: Failure | None = None) -> None:
+        """Set or clear the autoscaler, and tell every process whether calls should wait when the pool has no
+        replica."""
         with self.lock:
             self.autoscaler, self.start_failure = autoscaler, start_failure
             self.is_autoscaled = autoscaler is not None and not self.stopped
@@ -253,9 +260,9 @@ class Pool(Callee):
 
     def enlist(self, replica: Endpoint, *, made: bool) -> Member:
         """Add a member to `members`. It gets no work until the next `announce`."""
-        taken = {member.position for member in self.members}
-        position = next(number for number in itertools.count() if number not in taken)
-        member = Member(replica, next(self._slots), position, made=made)
+        taken = {member.number for member in self.members}
+        number = next(free for free in itertools.count() if free not in taken)
+        member = Member(replica, next(self._wire_ids), number, made=made)
         # The reference is weak, since a reference cycle would keep the actors alive until the next collection.
         member.router = weakref.proxy(self.router)
         self.members = [*self.members, member]
@@ -274,8 +281,8 @@ class Pool(Callee):
     async def _release_keeper(self, sticky: StickyLog, member: Member) -> None:
         """End a former member's keeper, once no process has work on it that may have to wait through a restart."""
         actor = member.endpoint.ref.id
-        if member.draining and self.follower is not None:
-            await self.follower.confirm(self.membership(), actor)
+        if member.draining and self.subscriber is not None:
+            await self.subscriber.confirm(self.membership(), actor)
         with self.lock:
             if member.endpoint.key not in [replica.key for replica in self.replicas]:
                 sticky.release(actor)
@@ -291,8 +298,8 @@ class Pool(Callee):
             member.draining = True
             service.start(self._drain(member))
         self.review_stalls()
-        if self.follower is not None:
-            self.follower.report_again()
+        if self.subscriber is not None:
+            self.subscriber.report_again()
 
     async def _drain(self, member: Member) -> None:
         """Drop a member once it has no leases, and this process's `.remote()` calls to it have finished."""
@@ -304,15 +311,15 @@ class Pool(Callee):
             self.delist(member)
             member.endpoint.left_a_pool()
             service.resolve(member.gone, None)
-            if self.follower is not None:
-                self.follower.report_again()
+            if self.subscriber is not None:
+                self.subscriber.report_again()
 
     async def confirm(self, removed: Member | None = None) -> None:
         """Wait until every process has the current membership, and has finished its work on the `removed` member."""
         if removed is not None:
             await service.wait(removed.gone)
-        if self.follower is not None:
-            await self.follower.confirm(self.membership(), removed.endpoint.ref.id if removed else None)
+        if self.subscriber is not None:
+            await self.subscriber.confirm(self.membership(), removed.endpoint.ref.id if removed else None)
 
     def membership(self) -> Membership:
         with self.lock:

@@ -13,13 +13,13 @@ from .._parts import parts
 from .._transport import service
 from .._weak import WeakTable
 from .directory import Directories, Membership
-from .follower import Follower, take_over
 from .pool import Pool, PoolOrigin, check_alike
+from .subscriber import Subscriber, take_over
 
 _LINGER_SECONDS = 1.0
 """How long a new copy is kept alive, so that a pool which is passed with every call need not catch up each time."""
 _IN_TRANSIT_SECONDS = 10.0
-"""How long a maker keeps a pool with sticky broadcasts after pickling it, for the copy to make itself known."""
+"""How long a maker keeps a pool with sticky broadcasts after pickling it, so that the copy has time to subscribe."""
 
 
 class SharedPool(NamedTuple):
@@ -48,7 +48,7 @@ class Pools(WeakTable[str, Pool]):
         return pool
 
     def revive(self, shared: SharedPool) -> Pool:
-        """Return the pool for one that is being unpickled. If this process lacks it, make a copy that follows it."""
+        """Return the pool that a pickle stands for. If this process lacks the pool, make a copy with a `Subscriber`."""
         origin, membership, directory = shared
         with self._lock:
             if (pool := self.get(origin.id)) is None:
@@ -56,7 +56,7 @@ class Pools(WeakTable[str, Pool]):
                 if directory is None:
                     take_over(pool, membership, None)
                 else:
-                    Follower(pool, directory, membership)
+                    Subscriber(pool, directory, membership)
                     _keep_alive(pool, _LINGER_SECONDS)
                 self[origin.id] = pool
             return pool
@@ -64,14 +64,14 @@ class Pools(WeakTable[str, Pool]):
 
 def share(pool: Pool) -> SharedPool:
     """Prepare a pool for another process. This may block while it starts the directory."""
-    if pool.follower is None and not parts[Backend].is_one_process:
+    if pool.subscriber is None and not parts[Backend].is_one_process:
         directory = parts[Directories].own()
         with pool.lock:
-            if pool.follower is None:
-                Follower(pool, directory)
-    if pool.sticky is not None and pool.follower is not None and not pool.follower.copies.exist:
+            if pool.subscriber is None:
+                Subscriber(pool, directory)
+    if pool.sticky is not None and pool.subscriber is not None and not pool.subscriber.copies.exist:
         _keep_alive(pool, _IN_TRANSIT_SECONDS)
-    return SharedPool(pool.origin, pool.membership(), pool.follower.directory if pool.follower else None)
+    return SharedPool(pool.origin, pool.membership(), pool.subscriber.directory if pool.subscriber else None)
 
 
 def _keep_alive(pool: Pool, seconds: float) -> None:

@@ -69,9 +69,11 @@ class Router(Generic[C]):
         self._review_failures()
 
     def choose(self, avoid: Collection[C] = (), key: int | None = None) -> C | None:
-        """Return the replica for an attempt: that of `key` if given, else an outlier to probe, else the cheapest.
+        """Return the replica for an attempt: the key's if there is a `key`, else an outlier to probe, else the
+        cheapest.
 
-        A retry passes the replicas that it would rather `avoid`, and is never used as a probe. An empty pool has none.
+        A retry passes the replicas that it would rather `avoid`, and is never used as a probe. The result is `None` if
+        the pool is empty.
         """
         if key is not None:
             return self._home_of(key)
@@ -92,7 +94,7 @@ class Router(Generic[C]):
         return max(self.members, key=lambda one: (one.load() < DEAD, rendezvous_score(key, one.seed)), default=None)
 
     def _take_probe(self, outlier: C) -> bool:
-        """If an outlier is up, idle and due for a probe, schedule the one after and return `True`."""
+        """If an outlier is up, idle and due for a probe, schedule its next probe and return `True`."""
         if self._choices < outlier.probe_at_choice or outlier.load() or self._clock() < outlier.probe_at_time:
             return False
         self._schedule_probe(outlier)
@@ -159,9 +161,8 @@ class Router(Generic[C]):
         """Recompute the replicas' weights from their timings."""
         members = self.members
         self._until_review = 4 * len(members)
-        for member, weight in zip(
-            members, weights([m.pace for m in members], [m.weight for m in members]), strict=True
-        ):
+        new_weights = weights([member.pace for member in members], [member.weight for member in members])
+        for member, weight in zip(members, new_weights, strict=True):
             if weight > 1 and member.weight == 1:
                 self._schedule_probe(member)
             member.weight = weight

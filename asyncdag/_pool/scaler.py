@@ -30,8 +30,7 @@ class Scaler:
         """Pairs of a time and the calls in flight, for the last `_MEAN_SECONDS`."""
         self._quiet_seconds = _QUIET_SECONDS
         self._needs: deque[tuple[float, float]] = deque()
-        """Pairs of a time and the replicas needed then, with the needs in decreasing order: a sliding-window
-        maximum."""
+        """Pairs of a time and the replicas needed then, in decreasing order of need, for a sliding-window maximum."""
         self._began: float | None = None
         self._shrank_at = -math.inf
 

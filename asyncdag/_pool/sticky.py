@@ -24,7 +24,7 @@ from .._wire.failures import Cause, Failure
 from .gate import open_gate
 
 _MAX_DEATHS = 5
-"""How many times running a replica may die during the repeats, before the broadcast is taken for the cause."""
+"""How many times in a row a replica may die while a broadcast is repeated, before that broadcast gets the blame."""
 _REDIAL_SECONDS = 0.1
 
 logger = logging.getLogger("asyncdag")
@@ -54,7 +54,7 @@ class StickyLog:
         """Held throughout a broadcast, so that all the replicas get the broadcasts in the same order."""
 
     def keep(self, replica: Endpoint, *, on_trial: bool) -> Keeper:
-        """Return a replica's keeper, starting one if need be. `on_trial` becomes `Keeper.on_trial`."""
+        """Return a replica's keeper, starting one if need be. `on_trial` says that the replica is only being added."""
         if (keeper := self.keepers.get(replica.ref.id)) is None or keeper.ended.done():
             keeper = self.keepers[replica.ref.id] = Keeper(self, replica, on_trial)
         return keeper
@@ -68,7 +68,10 @@ class StickyLog:
             self.release(actor)
 
     async def add(self, call: StickyCall, incarnations: Collection[str]) -> None:
-        """Record a broadcast that has succeeded on these incarnations, and wait until every open gate's has had it."""
+        """Record a broadcast that has succeeded on these incarnations.
+
+        Return once every replica whose gate is open has had the broadcast.
+        """
         await service.wait(service.spawn(self._add(call, incarnations), on=service.Background))
 
     async def _add(self, call: StickyCall, incarnations: Collection[str]) -> None:
@@ -79,7 +82,7 @@ class StickyLog:
         await self._wait_for_keepers()
 
     async def settled(self) -> None:
-        """Wait until no replica that takes work lacks a broadcast, as one can if `add` has been cancelled."""
+        """Wait until no replica that takes work lacks a broadcast. That can happen after a cancelled `add`."""
         await service.wait(service.spawn(self._wait_for_keepers(), on=service.Background))
 
     async def _wait_for_keepers(self) -> None:
@@ -88,13 +91,13 @@ class StickyLog:
 
 
 class Keeper:
-    """Sees to it that each incarnation of one replica gets the log's broadcasts before it gets any other work."""
+    """Makes sure that each incarnation of one replica gets the log's broadcasts before it gets any other work."""
 
     def __init__(self, log: StickyLog, replica: Endpoint, on_trial: bool) -> None:
         self.on_trial = on_trial
-        """Whether the replica is being added, and has yet to get the broadcasts. A failure then does not kill it."""
+        """Whether the replica is being added, and has yet to get the broadcasts. If one fails, it is not killed."""
         self.admitted: concurrent.futures.Future[Failure | None] = concurrent.futures.Future()
-        """Done when the replica has had the broadcasts for the first time, or with the reason that it cannot."""
+        """Gives `None` once the replica has had the broadcasts for the first time, or else the reason why it cannot."""
         self.up_to_date = asyncio.Event()
         """Clear only while an incarnation whose gate may be open lacks a broadcast."""
         self.up_to_date.set()
@@ -104,7 +107,8 @@ class Keeper:
         """A private endpoint for the same actor, which no gate holds back."""
         self._incarnation = ""
         self._has_had: dict[str, tuple[StickyCall, Collection[str]]] = {}
-        """By the method's name: the latest broadcast that the replica may have had, and the incarnations that have."""
+        """By the method's name: the latest broadcast that the replica may have had, and the incarnations that had
+        it."""
         self._is_open = False
         self._deaths = 0
         self._woken = asyncio.Event()

@@ -20,7 +20,7 @@ Modules:
     reports    what an actor answers
     reporter   makes the answer, in the actor
     waits      finds the attempts that each call is waiting for, in the actor
-    ports      the interfaces through which a higher layer, such as remote objects, shows calls of its own
+    receivers  the base classes through which a higher layer, such as remote objects, shows calls of its own
     assembly   joins the reports into a `Snapshot`
     deadlocks  finds the cycles of waits that cannot end
     records    the frozen records that users get

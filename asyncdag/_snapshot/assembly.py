@@ -10,7 +10,7 @@ from .._interfaces import ListedActor, ListedPool, ReferenceId
 from .._observe.probes import HOLDING
 from .deadlocks import deadlocked
 from .outline import Snapshot
-from .ports import CallKey
+from .receivers import CallKey
 from .records import ActorRecord, CallRecord, LoopRecord
 from .reports import WITH_RANKS, ActorReport, AwaitedAttempt, CallReport, Slots, Target, Unanswered, call_id
 
@@ -21,7 +21,10 @@ _NOT_SERVING = "unplaced", "starting", "not answering"
 def assemble(
     listed: Sequence[ListedActor], answers: Mapping[str, ActorReport | Unanswered], pools: Iterable[ListedPool] = ()
 ) -> Snapshot:
-    """`answers` has an entry for each actor that has an address, by the actor's id."""
+    """Join the actors' reports into a snapshot.
+
+    `answers` has an entry for each actor that has an address, by the actor's id.
+    """
     reports = {id: answer for id, answer in answers.items() if isinstance(answer, ActorReport)}
     pools_of = _pools_by_actor(pools, reports)
     actors = [_actor_record(actor, answers.get(actor.id), pools_of.get(actor.id, ())) for actor in listed]
@@ -30,7 +33,10 @@ def assemble(
 
 
 def _pools_by_actor(pools: Iterable[ListedPool], reports: Mapping[str, ActorReport]) -> dict[str, tuple[str, ...]]:
-    """Go by the newest membership of each pool. A pool knows a mesh by its rank 0, which knows the other ranks."""
+    """Return the ids of each actor's pools, according to the newest membership of each pool.
+
+    A pool lists only rank 0 of a mesh, so the other ranks come from rank 0's report.
+    """
     found: dict[str, tuple[str, ...]] = defaultdict(tuple)
     for pool in {pool.id: pool for pool in sorted(pools)}.values():
         for replica in pool.replicas:
@@ -134,13 +140,14 @@ class _Calls:
     def _link_remote_calls(self) -> None:
         """Put each `.remote()` call beneath the calls that await it, and beneath the one that made it.
 
-        The maker may be waiting in a way that cannot be seen, such as `ray.get`. But only an `await` proves a need.
+        The call that made it may be waiting in a way that cannot be seen, such as `ray.get`. But only an `await` proves
+        a need.
         """
-        makers: dict[str | None, list[_Call]] = defaultdict(list)  # The calls of a batch share their step.
+        callers: dict[str | None, list[_Call]] = defaultdict(list)  # The calls of a batch share their step.
         waiters: dict[ReferenceId | None, list[_Call]] = defaultdict(list)
         for call in self._calls:
             if call.report.step:
-                makers[call.report.step].append(call)
+                callers[call.report.step].append(call)
             for awaited in call.report.waits.started_references:
                 waiters[awaited].append(call)
         # Actors that share a process each report all of its relays, so merge those first.
@@ -149,7 +156,7 @@ class _Calls:
         }
         served: dict[ReferenceId | None, list[_Call]] = {}
         for key, (((process, step), reference), attempt) in relays.items():
-            above = [*dict.fromkeys([*makers[step], *waiters[reference]])]
+            above = [*dict.fromkeys([*callers[step], *waiters[reference]])]
             caller = self._names[above[0].actor] if above else process
             if key not in self._by_key and attempt.targets:
                 self._by_key[key] = [self._unseen_attempt(caller, key, attempt)]
@@ -186,7 +193,7 @@ class _Calls:
         return self._add_unseen(caller, target.actor, CallReport(key, target.method, target.group, state))
 
     def _add_unseen(self, caller: str, actor: str, report: CallReport) -> _Call:
-        """Add a call that its own actor has not reported. If that actor is not running, that is the call's state."""
+        """Add a call that its own actor has not reported. If the actor is not running, the call's state says so."""
         if (record := self._actors.get(actor)) is None:
             report = report._replace(state="waiting for an actor that has died")
         elif record.state in _NOT_SERVING:

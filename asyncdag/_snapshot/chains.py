@@ -21,7 +21,7 @@ from .reports import ActorReport, Unanswered, call_id
 from .survey import ANSWER_SECONDS, ask_each
 
 _MAX_DEPTH = 100
-"""Where a chain is cut, as printing and comparing the nested records recurses."""
+"""The depth at which a chain is cut, because printing or comparing the nested records is recursive."""
 
 
 def _id_of(node: CallSnapshot) -> str:
@@ -62,7 +62,7 @@ class Chains:
 
     @classmethod
     async def beneath(cls, nodes: Sequence[CallSnapshot], actors: Collection[str]) -> Chains:
-        """`actors` are the ids of the actors on which the nodes are."""
+        """Take the snapshot for these nodes. `actors` has the ids of the actors that run them."""
         with contextlib.suppress(Error):  # Ray's GCS is unreachable. The nodes themselves are still worth showing.
             if nodes and (backend := parts.get(Backend)) and backend.connected():
                 return cls(await _snapshot_from(backend, actors), nodes)

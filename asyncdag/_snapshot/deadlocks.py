@@ -18,7 +18,7 @@ def deadlocked(needs_all: Mapping[T, Collection[T]], needs_one: Mapping[T, Colle
     """
     edges = {waiter: set(needed) for waiter, needed in [*needs_all.items(), *needs_one.items()] if needed}
     stuck = _left_after_peeling(edges, needs_one)
-    # Peel again with the edges reversed. What no stuck waiter waits for is a victim of the cycle, and not part of it.
+    # Peel again with the edges reversed. A waiter that no stuck waiter needs is a victim, and not part of the cycle.
     waiters: dict[T, set[T]] = defaultdict(set)
     for waiter in stuck:
         for needed in edges[waiter] & stuck:
@@ -27,7 +27,7 @@ def deadlocked(needs_all: Mapping[T, Collection[T]], needs_one: Mapping[T, Colle
 
 
 def _left_after_peeling(edges: Mapping[T, set[T]], needs_one: Collection[T]) -> set[T]:
-    """Remove whatever has no edges, and then whatever that lets go on, and so on. Return the waiters that are left."""
+    """Repeatedly remove the waiters that can go on, starting from those that wait for nothing. Return the rest."""
     missing = {waiter: 1 if waiter in needs_one else len(needed) for waiter, needed in edges.items()}
     waiters: dict[T, list[T]] = defaultdict(list)
     for waiter, all_needed in edges.items():

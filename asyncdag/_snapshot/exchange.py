@@ -1,6 +1,7 @@
 """The two ends of an inspection: one question and one answer, on a connection that the handshake has authenticated.
 
-Each is a pickle after its length. A question is a function of the library's, which the actor calls with its process.
+Each is sent as a length followed by a pickle. A question is one of the library's functions, which the actor calls with
+its `ActorProcess`.
 """
 
 from __future__ import annotations

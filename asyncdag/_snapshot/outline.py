@@ -1,4 +1,4 @@
-"""`Snapshot`, and the outline in which people read its calls: a tree of waits, with like calls counted together."""
+"""`Snapshot`, and the outline in which people read its calls: a tree of waits, with similar calls counted together."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ DEADLOCK = "DEADLOCK"
 _MAX_DEPTH = 20
 """The deepest level that is indented further than the one before it."""
 _MAX_NAMED = 3
-"""The most actors or callers that a group of calls names. It counts any more."""
+"""The most actors or callers that are named for one group of calls. If there are more, only their number is shown."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,6 +22,25 @@ class Snapshot:
     """What `snapshot` returns: the actors of a cluster, and their calls in flight. It is a frozen record.
 
     Printing it shows what `asyncdag calls` does. That text is for people, and may change.
+
+    Example:
+        ```python
+        import asyncdag
+
+
+        class Worker(asyncdag.Actor):
+            async def work(self):
+                return "finished"
+
+
+        worker = Worker.remote()
+        await worker.work()
+        print([(actor.class_name, actor.state) for actor in (await asyncdag.snapshot()).actors])
+        ```
+
+        ```text
+        [('Worker', 'running')]
+        ```
     """
 
     actors: tuple[ActorRecord, ...]
@@ -81,8 +100,8 @@ def outline(snapshot: Snapshot, *, stacks: bool = False) -> Iterator[str]:
     count = len(snapshot.calls)
     yield f"{count:,} calls are in flight." if count > 1 else f"{'1' if count else 'No'} call is in flight."
     held_up = {call.actor for call in snapshot.calls if call.state == HOLDING}
-    if deaf := {one.id: str(one) for one in snapshot.actors if one.state != "running" or one.id in held_up}:
-        yield f"A script may have made more, which {_some(deaf, 'actors')} cannot read at the moment."
+    if unable := {one.id: str(one) for one in snapshot.actors if one.state != "running" or one.id in held_up}:
+        yield f"A script may have made more, which {_some(unable, 'actors')} cannot read at the moment."
 
 
 def _grouped(calls: Iterable[CallRecord], stacks: bool) -> list[list[CallRecord]]:

@@ -21,7 +21,7 @@ from .._worker.actor_loop import ActorLoop
 from .._worker.actor_process import ActorProcess
 from .._worker.bound_node import BoundNode
 from .._worker.self_calls import SelfCall
-from .ports import CallKey, ServedCall, ServesCalls
+from .receivers import CallKey, ServedCall, ServesCalls
 from .records import Frame
 from .reports import WITH_RANKS, ActorReport, CallReport, Slots, Waits
 from .waits import WaitFinder
@@ -33,6 +33,7 @@ _Location: TypeAlias = tuple[tuple[Frame, ...], Frame | None]
 
 
 def report(process: ActorProcess) -> ActorReport:
+    """Describe an actor and all of its calls. This is the question that `snapshot` puts to each actor."""
     import psutil  # Most actors are never inspected, so they need not import this.
 
     reporter, loops, rank = _Reporter(process), list(process.loops.values()), process.rank
@@ -56,7 +57,8 @@ def report(process: ActorProcess) -> ActorReport:
 def _blocked(current: Mapping[ActorLoop, asyncio.Task[Any] | None]) -> list[str | None]:
     """Return the groups of those loops that are still running the same task after `_BLOCKED_SECONDS`.
 
-    The loop must also not have got round to a callback meanwhile. That alone would be true of a loop that is only busy.
+    The loop must also have failed to run a callback that is posted here. Neither test is enough alone: a loop that is
+    only busy can be late with a callback, or can have resumed the same task.
     """
     pings = {loop: concurrent.futures.Future[None]() for loop in current}
     for loop, ping in pings.items():
@@ -192,7 +194,7 @@ class _Reporter:
 
 
 def _held_by(activity: Activity) -> Slots | None:
-    # A call of a batch method holds a place in the next batch instead, and nothing waits for ever for that.
+    # A call of a batch method holds a place in the next batch instead, and such a place cannot cause a deadlock.
     return _slots(activity, activity.limiter) if activity.holds_slot and activity.waiting != "its batch" else None
 
 

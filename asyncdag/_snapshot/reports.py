@@ -1,4 +1,4 @@
-"""What an actor answers to an inspection. None of it holds an argument or a result."""
+"""What an actor answers to an inspection. No answer holds a call's arguments or its result."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._interfaces import ReferenceId
 from .._runtime.histograms import NodeCounters
-from .ports import CallKey
+from .receivers import CallKey
 from .records import Frame
 
 WITH_RANKS = "waiting for its ranks"
@@ -35,7 +35,7 @@ class Waits(NamedTuple):
     """Those attempts without which the call cannot end."""
     started_references: Sequence[ReferenceId] = ()
     needed_references: Sequence[ReferenceId] = ()
-    """The same two for `.remote()` calls, by the ids that the backend gives those."""
+    """Like `started` and `needed`, but for `.remote()` calls, by the backend's ids for them."""
 
 
 class Slots(NamedTuple):

@@ -35,8 +35,8 @@ async def snapshot(address: str | None = None, *, timeout: float = ANSWER_SECOND
     Args:
         address: The `HOST:PORT` of a Ray's head. The default is the cluster that this process uses. If it uses none,
             the default is `RAY_ADDRESS`, or else the Ray on this machine. No Ray is ever started.
-        timeout: The seconds that each actor has to answer. One that takes longer has the state `"not answering"`. A Ray
-            that this process has not joined has as long to accept the connection, and at least 3 seconds.
+        timeout: The seconds that each actor has to answer. One that takes longer has the state `"not answering"`. If
+            this process has not joined the Ray, its head gets as long to answer, but at least 3 seconds.
 
     Returns:
         A printable `Snapshot`, whose `actors` and `calls` are tuples of frozen records.
@@ -84,6 +84,7 @@ async def snapshot(address: str | None = None, *, timeout: float = ANSWER_SECOND
 
 
 async def find_cluster(address: str | None, seconds: float) -> Cluster:
+    """Return the cluster that `snapshot` documents for this `address`. Its head has `seconds` to answer."""
     if not address and (backend := parts.get(Backend)) and backend.connected():
         return backend
     from .._backends.ray import discovery  # Import Ray only when it is needed.

@@ -38,6 +38,8 @@ class MethodTraffic:
 
 @dataclass(frozen=True)
 class Interval:
+    """The calls between two looks at a cluster."""
+
     seconds: float
     methods: tuple[MethodTraffic, ...]
     """The busiest first."""
@@ -60,7 +62,7 @@ def _read(process: ActorProcess) -> Reading:
 
 
 class Traffic:
-    """Remembers each actor's latest counters. The actors remember nothing of it."""
+    """Remembers each actor's latest counters, so that the actors need keep no state for `asyncdag top`."""
 
     def __init__(self, cluster: Cluster, timeout: float) -> None:
         self._cluster = cluster

@@ -24,7 +24,7 @@ from .._parts import parts
 from .._plan.plan import Plan
 from .._runtime.context import Activity
 from .._transport.hub import Hubs, describe_process
-from .ports import CallKey, MakesCalls
+from .receivers import CallKey, MakesCalls
 from .reports import AwaitedAttempt, Relay, RemoteCaller, Target, Waits
 
 REMOTE_CALLER: ContextVar[RemoteCaller] = ContextVar("asyncdag.remote_caller")
@@ -38,7 +38,7 @@ def remote_caller(activity: Activity | None) -> RemoteCaller:
 
 
 class WaitFinder:
-    """A look, from another thread, at the attempts that this process's loops have open."""
+    """Reads the unfinished attempts of all this process's loops from another thread, and matches them with tasks."""
 
     def __init__(self) -> None:
         self.awaited: dict[CallKey, AwaitedAttempt] = {}

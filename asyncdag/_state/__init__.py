@@ -21,8 +21,8 @@ The path of a call:
 3. In the state actor, `server` reads the message and makes a `Request` (`request`).
 4. `registry` keeps the request until it knows whether the scope and the retriers are still open. `ledgers` then chooses
    the request's ledger.
-5. `scope` answers a repeat from `answers`, or runs the call on its `store` of objects (`remote_object`). A call whose
-   guard (`guards`) is false waits in `waiters`.
+5. `scope` answers a repeat from `answers`, or runs the call on an object (`remote_object`) in its `scope_data`. A call
+   whose guard (`guards`) is false waits in `waiters`.
 6. `commits` sends the changes to the journal, and holds back the reply until the journal confirms them.
 
 The other modules:

@@ -18,7 +18,7 @@ from .._engine.deployments.endpoint import Endpoint
 from .._errors import RecoveryFailed
 from .._parts import parts
 from .._runtime.context import Activity, wait_without_slot
-from .._snapshot.ports import CallKey, MakesCalls
+from .._snapshot.receivers import CallKey, MakesCalls
 from .._transport import service
 from .._transport.hub import Hub
 from .._transport.link import Link, Receiver

@@ -89,7 +89,7 @@ class Commits:
     def _commit(self) -> None:
         touched, self._touched, self._committing = self._touched, set(), False
         replies, self._replies = self._replies, []
-        batch = {number: self._scopes[number].store.take_records() for number in touched if number in self._scopes}
+        batch = {number: self._scopes[number].data.take_records() for number in touched if number in self._scopes}
         payload = encode(batch, True)
         self._batches += 1
         self.unstored[self._batches] = payload, replies

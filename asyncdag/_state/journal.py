@@ -1,6 +1,6 @@
 """The journal, which holds the records from which each open scope can be rebuilt. This module does no I/O.
 
-The journal lives in the owner's memory (see `owner`). `store` writes the records and replays them.
+The journal lives in the owner's memory (see `owner`). `scope_data` writes the records and replays them.
 
 A record is a tuple whose first item is its kind. A snapshot is just a shorter list of records with the same effect. A
 `CREATED` record holds an object's whole state, so it supersedes all earlier records of that object.

@@ -24,7 +24,7 @@ from .ledgers import cannot_tell, choose_ledger
 from .request import Replies, Request, scope_closed
 from .retriers import RetrierLinks
 from .scope import Scope
-from .store import Store, failed
+from .scope_data import ScopeData, failed
 
 
 class Callers(Replies, Protocol):
@@ -81,7 +81,7 @@ class Registry:
                     self._inquire(name)
             self._inquiries[unknown[0]].append(request)
             return
-        scope = self._scopes.get(request.scope) or self._add_scope(request.scope, Store())
+        scope = self._scopes.get(request.scope) or self._add_scope(request.scope, ScopeData())
         if request.effect is not None and not self._enter_in_ledger(request, request.effect, scope):
             return
         replacement = scope.serve(request)
@@ -93,7 +93,7 @@ class Registry:
 
     def _enter_in_ledger(self, request: Request, effect: Effect, scope: Scope) -> bool:
         """Set the request's ledger and return `True`, or else reply with an error and return `False`."""
-        answers, endings = scope.store.answers, request.endings
+        answers, endings = scope.data.answers, request.endings
         attempts = [(self._ledger_of(retrier), retrier.attempt) for retrier in effect.retriers]
         try:
             ledger = choose_ledger(answers, request.key, attempts, endings, resent=request.resent, what=request.what)
@@ -109,8 +109,8 @@ class Registry:
                 self._ledgers.setdefault(ledger, set()).add(request.scope)
         return True
 
-    def _add_scope(self, number: int, store: Store) -> Scope:
-        scope = self._scopes[number] = Scope(store, self._callers)
+    def _add_scope(self, number: int, data: ScopeData) -> Scope:
+        scope = self._scopes[number] = Scope(data, self._callers)
         scope.broken = self.open[number]
         return scope
 
@@ -120,8 +120,8 @@ class Registry:
         """Rebuild every scope from the journal. Scopes and ledgers count as open until `catch_up` learns otherwise."""
         for number, records in journal.items():
             self.open[number] = False
-            store = self._add_scope(number, Store.rebuild(records)).store
-            for ledger in store.answers.ledgers:
+            data = self._add_scope(number, ScopeData.rebuild(records)).data
+            for ledger in data.answers.ledgers:
                 self.open[ledger] = False
                 self._ledgers.setdefault(ledger, set()).add(number)
 
@@ -165,7 +165,7 @@ class Registry:
         for number in self._ledgers.pop(name, ()):
             if scope := self._scopes.get(number):
                 self._commits.touch(number)
-                for ledger in scope.store.answers.close(name, lapsed=lapsed):
+                for ledger in scope.data.answers.close(name, lapsed=lapsed):
                     for request in scope.ledger_dropped(ledger):
                         self._on_ledger_dropped(request, scope, {name: ending})
 

@@ -15,19 +15,19 @@ from .guards import guard_of
 from .journal import Ledger
 from .remote_object import RemoteObject
 from .request import REGISTER_BATCH, Replies, Request, scope_closed
-from .store import Store, destroyed, failed, read_arguments, succeeded
+from .scope_data import ScopeData, destroyed, failed, read_arguments, succeeded
 from .waiters import Waiters
 
 
 class Scope:
     """Runs calls on one scope's objects, and keeps the calls that have not finished.
 
-    Everything that must survive the state actor is in `store`. Unfinished calls are not rebuilt: their callers send
+    Everything that must survive the state actor is in `data`. Unfinished calls are not rebuilt: their callers send
     them again to the next incarnation.
     """
 
-    def __init__(self, store: Store, replies: Replies) -> None:
-        self.store = store
+    def __init__(self, data: ScopeData, replies: Replies) -> None:
+        self.data = data
         self.broken = False
         """Whether an execution of the scope has failed or been cancelled, so that no call may wait at a barrier."""
         self._replies = replies
@@ -44,7 +44,7 @@ class Scope:
         Return the request whose answer the caller will get. That is `request` itself, unless it repeats an `async def`
         call that is still running. The running call is then redirected to the new caller, and returned.
         """
-        answers, origin = self.store.answers, request.origin
+        answers, origin = self.data.answers, request.origin
         if origin is not None and not answers.admits(origin):
             self._refuse(request, _taken_over(request))
             return request
@@ -66,7 +66,7 @@ class Scope:
             return request
         try:
             if request.object:
-                self._call(request, self.store.numbered(request.object, request.name))
+                self._call(request, self.data.numbered(request.object, request.name))
             else:
                 self._finish(request, Answer(True, self._manage(request)))
         except BaseException as error:
@@ -80,13 +80,13 @@ class Scope:
             return None
         if request.method == "create":
             (cls, exist_ok, *args), kwargs = read_arguments(request.arguments, request.what)
-            remote = self.store.create(request.name, cls, tuple(args), kwargs, exist_ok)
+            remote = self.data.create(request.name, cls, tuple(args), kwargs, exist_ok)
         else:
-            remote = self.store.named(request.name)
+            remote = self.data.named(request.name)
         if request.method != "destroy":
             remote.check()
             return remote.number
-        self.store.destroy(remote)
+        self.data.destroy(remote)
         self._end_all(lambda other: other.object == remote.number, destroyed(remote.name))
         self._waiters.pop(remote.number, None)
         return None
@@ -101,7 +101,7 @@ class Scope:
         else:
             self._note_begun(request)
             request.values = read_arguments(request.arguments, request.what)
-            if guard.prepare and not (prepared := self.store.call(remote, guard.prepare, request.arguments)).succeeded:
+            if guard.prepare and not (prepared := self.data.call(remote, guard.prepare, request.arguments)).succeeded:
                 self._finish(request, prepared)
             elif not self._try(request, remote):
                 self._park(request)
@@ -113,7 +113,7 @@ class Scope:
 
     def _note_begun(self, request: Request) -> None:
         """Remember the arguments of a call that may not finish, so that a repeat with other arguments is refused."""
-        answers, origin = self.store.answers, request.origin
+        answers, origin = self.data.answers, request.origin
         if origin is not None and ((entry := answers.entries.get(request.key)) is None or entry.origin != origin):
             answers.remember(request.key, request.ledger, request.arguments, None, origin)
 
@@ -125,7 +125,7 @@ class Scope:
 
     def _holds(self, request: Request, remote: RemoteObject) -> bool:
         guard = request.guard
-        return guard is None or self.store.test(remote, request.method, guard, request.arguments, request.values)
+        return guard is None or self.data.test(remote, request.method, guard, request.arguments, request.values)
 
     def _try(self, request: Request, remote: RemoteObject) -> bool:
         """Run a call if its guard is true, or fail it if the guard raises. Return `False` if the call must wait."""
@@ -158,7 +158,7 @@ class Scope:
     def _run(self, request: Request, remote: RemoteObject) -> None:
         """Run a `def` method to its end, or start a task for an `async def` method."""
         if not inspect.iscoroutinefunction(getattr(remote.instance, request.method)):
-            self._finish(request, self.store.call(remote, request.method, request.arguments))
+            self._finish(request, self.data.call(remote, request.method, request.arguments))
             return
         self._note_begun(request)
         self._leave_unfinished(request)
@@ -188,7 +188,7 @@ class Scope:
         """Remember a call's answer, and reply with it."""
         # Skip a retryable call whose ledger has been dropped, since nothing would ever remove its entry.
         if request.ledger or request.origin is None:
-            self.store.answers.remember(request.key, request.ledger, request.arguments, answer, request.origin)
+            self.data.answers.remember(request.key, request.ledger, request.arguments, answer, request.origin)
         self._reply(request, answer)
 
     def _refuse(self, request: Request, error: BaseException, what: str = "") -> None:

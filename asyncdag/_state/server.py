@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from time import perf_counter
 
 from .._api.actor import Actor
-from .._snapshot.ports import ServedCall, ServesCalls
+from .._snapshot.receivers import ServedCall, ServesCalls
 from .._transport.hub import Hub, current_hub
 from .._transport.link import Link, Receiver
 from .._wire.addresses import STATE_PORT
@@ -31,7 +31,7 @@ from .commits import Commits
 from .registry import Registry, closed_answer
 from .request import Request
 from .scope import Scope
-from .store import failed
+from .scope_data import failed
 
 
 class TaskState(Actor, num_cpus=0, max_restarts=-1):
@@ -88,7 +88,7 @@ class Server(Receiver, ServesCalls):
 
     def _forget(self, scope: int, key: tuple[int, int]) -> None:
         if scope in self._scopes:
-            self._scopes[scope].store.answers.forget(key)
+            self._scopes[scope].data.answers.forget(key)
             self._commits.defer(scope)
 
     def _on_withdraw(self, link: Link, message: Withdraw) -> None:

@@ -20,6 +20,7 @@ Values:
 - `values`: `encode`, `decode` and the pickler behind them.
 - `plain_writer`, `plain_reader`: compiled fast paths for pickling and unpickling simple values.
 - `arrays`, `tensors`, `exceptions`, `variables`, `names`: how particular kinds of object are pickled.
+- `references`: which objects, such as handles, mean nothing outside their process or cluster.
 - `failures`: why a call or an attempt failed, as data.
 
 Messages:

@@ -15,7 +15,7 @@ MAX_PINNED = 16
 SENT = 0
 """The region is a blob, which is sent before its message."""
 LENT = 1
-"""The region is a shared-memory segment. The two numbers are the segment's name and the receiver's claim on it."""
+"""The region is a shared-memory segment. The two numbers are the segment's name and the receiver's share of it."""
 PUBLISHED = 2
 """The region is a blob that the receiver is to share with other readers on its machine.
 

@@ -11,4 +11,4 @@ cdef class Backlog:
     cpdef add(self, edge, attempt_id, put)
 
     @cython.locals(arrived=list)
-    cpdef bint claim(self, attempt_id) except -1
+    cpdef bint try_to_take(self, attempt_id) except -1

@@ -35,7 +35,7 @@ class Backlog:
         self._edges = {edge.id for edge in entrance}
         self._arity = len(entrance)
         self._arrived: dict[int, list[Any]] = {}
-        """By attempt id: the `Put` messages so far. If the attempt starts before the last has come, they are `None`."""
+        """By attempt id: the `Put` messages so far. If an attempt has started without them all, each is a `None`."""
         self._newest = -1
         """The highest attempt id that has been read."""
         self._offers: dict[int, set[int]] = {}
@@ -62,10 +62,10 @@ class Backlog:
         else:
             del self._arrived[attempt_id]
 
-    def claim(self, attempt_id: int) -> bool:
+    def try_to_take(self, attempt_id: int) -> bool:
         """Take an attempt out of the backlog, as one of its calls is about to start or end.
 
-        Return `False` if the attempt is on offer. The call must then wait for the caller's answer, and claim again.
+        Return `False` if the attempt is on offer. The call must then wait for the caller's answer, and try again.
         """
         arrived = self._arrived.pop(attempt_id, None)
         if arrived is not None and len(arrived) < self._arity:
@@ -86,7 +86,7 @@ class Backlog:
         return future
 
     def answer(self, number: int, moved: Sequence[int]) -> None:
-        """End the offers up to `number`, and let the calls that were waiting for that go on."""
+        """End the offers up to `number`, and resume the calls that were waiting for the answer."""
         self._answered = number
         for earlier in list(self._offers):
             if earlier <= number:

@@ -1,4 +1,4 @@
-"""Measuring the items of a batch method, and `Places`, which lets in about one batch's worth of them at a time."""
+"""Measuring the items of a batch method, and `Places`, which admits about one batch of items at a time."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ class Call(CallBase):
                 if outputs is None:
                     if not self.try_to_take_slot():
                         await self._wait_for_slot()
-                    while not self.claim():
+                    while not self.try_to_leave_backlog():
                         answer = cast(Backlog, self.backlog).next_answer()
                         await self.wait_without_slot(answer, "its caller, which may move it to another replica")
                     result = self.run(persisted)

@@ -21,7 +21,7 @@ cdef class CallBase(Activity):
     @cython.locals(outlet=Outlet)
     cpdef bint try_to_take_slot(self) except -1
 
-    cpdef bint claim(self) except -1
+    cpdef bint try_to_leave_backlog(self) except -1
 
     @cython.locals(now=double)
     cdef _begin(self, persisted)

@@ -78,7 +78,7 @@ class CallBase(Activity):
         self.resources = resources = self.node.resources
         self.limiter = self.node.limiter
         self.backlog = self.node.partition.backlog
-        """The partition's backlog, until the call has claimed its attempt from it."""
+        """The partition's backlog, until the call has taken its attempt out of it."""
         self.envelope = envelope
         self.attempt_id, replicas, self.packed_context, self.variables = envelope
         self.cancelled = cancelled
@@ -191,10 +191,10 @@ class CallBase(Activity):
         """Make a cancelled call end unnoticed. Its attempt has moved away, and may move back before the call ends."""
         self.outlets, self.backlog, self._calls = [], None, {self.attempt_id: None}
 
-    def claim(self) -> bool:
+    def try_to_leave_backlog(self) -> bool:
         """Make sure that the attempt stays on this replica. Return `False` if it is on offer, and so may yet move."""
         if self.backlog is not None:
-            if not self.backlog.claim(self.attempt_id):
+            if not self.backlog.try_to_take(self.attempt_id):
                 return False
             self.backlog = None
         return True
@@ -383,7 +383,7 @@ class CallBase(Activity):
     def _put_off_finishing(self, outputs: list[Payload] | None, error: BaseException | None) -> bool:
         """If the call's attempt is on offer, arrange to finish at the caller's answer, and return `True`."""
         try:
-            if self.claim():
+            if self.try_to_leave_backlog():
                 return False
             self.give_up_slot()
             cast(Backlog, self.backlog).when_answered(self, functools.partial(self.finish, outputs, error))

@@ -1,4 +1,4 @@
-"""Giving a held value that has `copy=False` to its readers.
+"""`Loan`, which gives a held value that has `copy=False` to its readers.
 
 Readers on the value's own loop borrow the object itself, and may change it. Readers on other loops must get the value
 as the node returned it. So before the loop first lends the object to a reader that may change it, the loop makes a copy

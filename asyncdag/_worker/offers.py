@@ -17,7 +17,7 @@ _BLOCKED_SECONDS = 0.003
 """A loop that runs no callback for this long counts as blocked."""
 
 
-class Request(NamedTuple):
+class OfferRequest(NamedTuple):
     """What a caller asks a partition to give up. The fields after `port` are the arguments of `Backlog.offer`."""
 
     port: int
@@ -28,7 +28,7 @@ class Request(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """A partition's answer to a `Request`."""
+    """A partition's answer to a `OfferRequest`."""
 
     inputs: dict[int, list[Put] | None]
     """The result of `Backlog.offer`."""
@@ -73,12 +73,13 @@ async def refuse_backlog(process: ActorProcess, reason: str) -> None:
                 partition.link.send_now(Stopping(partition.caller_port, partition.port, attempt_id, False, reason))
 
 
-async def make_offer(process: ActorProcess, request: Request) -> Offer:
+async def make_offer(process: ActorProcess, request: OfferRequest) -> Offer:
     """Offer some of the attempts that the caller wants, if other calls are keeping them from starting."""
     if (partition := _partition(process, request.port)) is None or (backlog := partition.partition.backlog) is None:
         return NO_OFFER
     inputs = backlog.offer(*request[1:]) if await _is_held_up(partition) else {}
     calls = [runner.calls for runner in partition.runners.values()]
-    # An attempt whose inputs came from the caller has left the backlog by starting. Any other may have yet to arrive.
+    # If the caller sent all of an attempt's inputs, they arrive in order, so a missing attempt has started. Inputs from
+    # other actors may still be on their way, so such an attempt counts as started only if it has a call here.
     gone = [one for one in request.wanted if one not in inputs and backlog.lacks(one)]
     return Offer(inputs, [one for one in gone if one in request.kept or any(one in some for some in calls)])

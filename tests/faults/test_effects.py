@@ -14,7 +14,7 @@ from asyncdag._worker import actor_loop
 
 async def count_answers():
     (server,) = [port for port in all_ports() if isinstance(port, Server)]
-    return sum(len(scope.store.answers.entries) for scope in list(server._scopes.values()))
+    return sum(len(scope.data.answers.entries) for scope in list(server._scopes.values()))
 
 
 async def no_answers_are_left():

@@ -211,7 +211,7 @@ async def test_an_incarnation_that_the_journal_has_left_is_fenced_off(monkeypatc
 async def counters_here():
     """In a state actor: the value of each counter that this incarnation has."""
     (server,) = [port for port in all_ports() if isinstance(port, Server)]
-    objects = [remote for scope in list(server._scopes.values()) for remote in scope.store.objects.values()]
+    objects = [remote for scope in list(server._scopes.values()) for remote in scope.data.objects.values()]
     return [remote.instance.value for remote in objects if remote.name == "fenced"]
 
 

@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import asyncdag
 from asyncdag._state.journal import FORGOTTEN, Journal
-from asyncdag._state.store import Store
+from asyncdag._state.scope_data import ScopeData
 from asyncdag._wire.values import decode, encode
 
 
@@ -54,12 +54,12 @@ class Book:
 
 
 class Incarnations(RuleBasedStateMachine):
-    """A store that is called, journalled and killed in any order. Callers repeat calls, answered or not."""
+    """A scope's data, which is called, journalled and killed in any order. Callers repeat calls, answered or not."""
 
     def __init__(self):
         super().__init__()
-        self.journal, self.store = Journal(), Store()
-        self.store.create("book", Book, (), {}, False)
+        self.journal, self.data = Journal(), ScopeData()
+        self.data.create("book", Book, (), {}, False)
         self.told, self.held, self.calls = {}, {}, {}
         self.keys = itertools.count()
         self.commit()
@@ -77,14 +77,14 @@ class Incarnations(RuleBasedStateMachine):
 
     def serve(self, key):
         ledger, arguments = self.calls[key]
-        if key not in self.store.answers.entries:
-            answer = self.store.call(self.store.named("book"), "write", arguments)
-            self.store.answers.remember(key, ledger, arguments, answer)
-        self.held[key] = decode(self.store.answers.entries[key].answer.payload)
+        if key not in self.data.answers.entries:
+            answer = self.data.call(self.data.named("book"), "write", arguments)
+            self.data.answers.remember(key, ledger, arguments, answer)
+        self.held[key] = decode(self.data.answers.entries[key].answer.payload)
 
     @rule()
     def commit(self):
-        self.journal.append(self.journal.last + 1, decode(encode({1: self.store.take_records()}, True)))
+        self.journal.append(self.journal.last + 1, decode(encode({1: self.data.take_records()}, True)))
         for key, line in self.held.items():
             assert self.told.setdefault(key, line) == line
         self.held = {}
@@ -92,15 +92,15 @@ class Incarnations(RuleBasedStateMachine):
     @rule(ledger=st.integers(1, 3))
     def end_an_execution(self, ledger):
         self.calls = {key: call for key, call in self.calls.items() if call[0] != ledger}
-        self.store.answers.close(ledger)
+        self.data.answers.close(ledger)
 
     @rule()
     def die(self):
-        self.store, self.held = Store.rebuild(self.journal.scopes[1]), {}
+        self.data, self.held = ScopeData.rebuild(self.journal.scopes[1]), {}
 
     @invariant()
     def each_answered_call_took_effect_once_and_as_answered(self):
-        entries = self.store.named("book").instance.entries
+        entries = self.data.named("book").instance.entries
         assert len(set(entries)) == len(entries)
         assert all(entries[line - 1] == key for key, line in self.told.items())
 

@@ -152,13 +152,13 @@ class Chancy(Large):
 
 
 def instance(bench):
-    return bench.scope.store.named("it").instance
+    return bench.scope.data.named("it").instance
 
 
 def assert_survives(bench):
     before = encode(instance(bench), True)
     bench.restart()
-    bench.scope.store.named("it").check()
+    bench.scope.data.named("it").check()
     assert same(before, encode(instance(bench), True))
 
 
@@ -450,7 +450,7 @@ class Forgetful(Large):
 def test_a_field_that_getstate_drops_is_dropped_and_its_effects_are_kept():
     bench = started(Forgetful)
     bench.call("advance")
-    bench.scope.store.create("cause of a snapshot", Large, (bytes(500_000),), {}, False)
+    bench.scope.data.create("cause of a snapshot", Large, (bytes(500_000),), {}, False)
     bench.commit()
     bench.call("advance")
     bench.restart()
@@ -522,13 +522,13 @@ def test_objects_that_share_a_value_are_both_lost_when_one_changes_it():
             self.items.append(1)
 
     bench = Bench(Sharing)
-    bench.scope.store.create("other", Sharing, (), {}, False)
+    bench.scope.data.create("other", Sharing, (), {}, False)
     bench.commit()
     bench.call("put")
     bench.restart()
     for name in ("it", "other"):
         with pytest.raises(asyncdag.RecoveryFailed, match="outside itself"):
-            bench.scope.store.named(name).check()
+            bench.scope.data.named(name).check()
 
 
 def test_an_object_is_lost_if_a_constant_of_its_code_differs_in_the_next_incarnation(monkeypatch):
@@ -613,9 +613,9 @@ def test_an_object_whose_copy_would_lose_an_identity_is_lost(cls, flawed, sound,
 
 def test_a_name_passes_to_a_new_object_though_the_old_one_was_stale():
     bench = started(Chancy)
-    store = bench.scope.store
+    data = bench.scope.data
     bench.call("store_the_time")
-    store.destroy(store.named("it"))
-    store.create("it", Row, (7,), {}, False)
+    data.destroy(data.named("it"))
+    data.create("it", Row, (7,), {}, False)
     bench.restart()
     assert instance(bench) == Row(7)

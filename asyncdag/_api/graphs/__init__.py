@@ -9,9 +9,9 @@ A graph has one of two forms, which `compile` chooses by the kind of function th
 
 With a store, either kind of function gives a `DurableGraph`, whose executions are the runs of `_durable`.
 
-All derive from `Graph`, which has the docstrings and all that the forms share. A graph is a
-thin shell around an `Executor` of the engine, which has the plan, the limits and the deployments. For each execution
-the graph makes a *driver*, which takes the execution through its attempts.
+All three classes derive from `Graph`, which has the docstrings and the shared methods. A graph is a thin shell around
+an `Executor` of the engine, which has the plan, the limits and the deployments. For each execution the graph makes a
+*driver*, which takes the execution through its attempts.
 
 The session's inventory holds the executor, and not the graph. So a graph that the user drops is freed, and its
 finaliser closes the executor. Pickling a graph sends its plan or its function, and the copy gets an executor of its

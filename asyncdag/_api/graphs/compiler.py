@@ -188,8 +188,9 @@ def compile(
     Raises:
         CompileError: The graph cannot be built as described: for example, a placeholder was used as a value, or a
             concurrency group is unknown.
-        TypeError: A count is not a whole number, or `retry_on` has something that is not an exception class.
-        ValueError: A count or `backoff` is out of range.
+        TypeError: A count is not a whole number, `retry_on` has something that is not an exception class, or `name`,
+            `version` or `keep` is given without a `store`.
+        ValueError: A count, `backoff` or `keep` is out of range.
         ActorDiedError: While the graph was awaited, one of its actors was found dead or could not start.
 
     Example:

@@ -1,4 +1,4 @@
-"""`Graph`, the public base class of `FixedGraph` and `AwaitingGraph`, with all that those two share."""
+"""`Graph`, the public base class of `FixedGraph`, `AwaitingGraph` and `DurableGraph`, with all that they share."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, I
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, Protocol, Self, TypeVar, overload
 
-from ..._engine.deadlocks.inside import check_can_drain
+from ..._engine.deadlocks.self_waits import check_can_drain
 from ..._engine.deployments.endpoint import Targets
 from ..._engine.executor import Executor
 from ..._engine.recorder import RECORDER, refuse_in_a_run
@@ -252,7 +252,7 @@ class Graph(Generic[P, R_co]):
         Args:
             inputs: A sync or async iterable, which may be endless. Each item becomes the graph's one argument. A sync
                 iterable is read on the running loop, and blocks that loop while it makes each item.
-            concurrency: The largest number of inputs that have been taken and whose results you have not yet taken. If
+            concurrency: The largest number of inputs that have been read and whose results you have not yet taken. If
                 the graph has `max_waiting`, this is capped at `max_in_flight + max_waiting`.
             ordered: If true, results come in the order of the inputs. Otherwise they come as they finish.
             return_exceptions: If true, an execution's exception is given in place of its result. Otherwise it is raised
@@ -267,7 +267,8 @@ class Graph(Generic[P, R_co]):
             An async iterator that is also an async context manager, and has `aclose()`.
 
         Raises:
-            TypeError: The graph's result is a stream, or `concurrency` is not a whole number.
+            TypeError: The graph's result is a stream, `concurrency` is not a whole number, or there is a `run_id` but
+                the graph has no store.
             ValueError: `concurrency` is below 1.
             ImportError: `progress` is true, and tqdm is not installed. It is in the extra `progress`.
 
@@ -327,7 +328,7 @@ class Graph(Generic[P, R_co]):
         return functools.partial(self.execute, value if tracker is None else restore(capture(value)))
 
     def _prepare_runs_for_map(self, run_id: Callable[[Any], str]) -> Callable[[Any], Callable[[], Awaitable[Any]]]:
-        """Return what takes the place of `_prepare_for_map` in a `map` that has `run_id`."""
+        """Return the function that takes the place of `_prepare_for_map` in a `map` that has `run_id`."""
         raise TypeError("run_id= names durable runs, so it needs a graph that was compiled with a store.")
 
     async def statistics(self) -> Statistics:

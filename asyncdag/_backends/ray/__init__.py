@@ -33,8 +33,8 @@ is for such a class to behave as it would if it were importable:
 - `received_classes.py` decodes a definition. With `class_registry.py`, a sender makes each definition only once, and a
   receiver decodes it only once.
 - `importable.py` decides which modules workers can import. `sources.py` gives them the modules beside the script.
-- `slots.py` lists the places that hold a class's state. `class_watch.py` detects changes to that state in the sender,
-  with the help of `fingerprints.py`, and `revisions.py` applies the changes in a receiver.
+- `locations.py` lists the places that hold a class's state. `class_watch.py` detects changes to that state in the
+  sender, with the help of `fingerprints.py`, and `revisions.py` applies the changes in a receiver.
 - `statements.py` and `origins.py` find the variables that an import statement bound. A receiver imports those itself.
 - `enums.py` and `reducers.py` handle objects that cloudpickle copies wrongly, or not at all.
 - `main_module.py` lets plain `pickle` find a script's classes in a worker, and `child_processes.py` passes those

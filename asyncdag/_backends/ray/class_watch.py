@@ -10,17 +10,17 @@ from typing import Any
 
 from ..._wire.names import exporter_of
 from .importable import importable
-from .slots import FUNCTION_FIELDS, Absent, GoesByValue, Slot, functions_in, is_frozen, slots_of
+from .locations import FUNCTION_FIELDS, Absent, GoesByValue, Location, functions_in, is_frozen, locations_of
 
 _MAX_OBJECTS = 10_000
-"""How many mutable objects and containers a watch looks into. Slots beyond that are compared by their pickles."""
+"""How many mutable objects and containers a watch looks into. Locations beyond that are compared by their pickles."""
 _PICKLE_HOOKS = ("__new__", "__reduce__", "__reduce_ex__", "__getstate__")
 _NUMBERS = frozenset([bool, int, float])
 _contents = attrgetter("cell_contents")
 
 
 class ClassWatch:
-    """A snapshot of the objects that are reachable from a class's slots, which can be compared with the live class.
+    """A snapshot of the objects that are reachable from a class's locations, which can be compared with the live class.
 
     The snapshot looks inside tuples, lists, sets, dicts and plain instances, and compares what it finds by identity.
     Any other mutable object is *opaque*, and is compared by the fingerprint of its pickle.
@@ -43,32 +43,32 @@ class ClassWatch:
         self._cells: list[types.CellType] = []
         self._collections: list[Collection[object]] = [vars(cls).values()]
         self._opaque: list[object] = []
-        self._empty_cells: list[Slot] = []
-        for slot in slots_of(cls, by_value):
-            self._add(slot)
+        self._empty_cells: list[Location] = []
+        for location in locations_of(cls, by_value):
+            self._add(location)
         self._objects, self._sizes = self._read(), [*map(len, self._collections)]
         self._opaque_fingerprint = fingerprint(self._opaque) if self._opaque else None
 
-    def _add(self, slot: Slot) -> None:
-        value = slot.read()
-        if slot.cell is not None and value is Absent:
-            self._empty_cells.append(slot)
-        elif slot.cell is not None:
-            self._cells.append(slot.cell)
-        elif type(slot.holder) is dict:
-            self._namespaces.append(slot.holder)
-            self._globals.append(slot.name)
-        elif slot.name in FUNCTION_FIELDS and type(slot.holder) is types.FunctionType:
-            self._functions.append(slot.holder)
-            self._fields.append(slot.name)
-            # Watch the function's attributes. Each function has exactly one `__code__` slot.
-            if slot.name == "__code__":
-                self._collections.append(vars(slot.holder).values())
+    def _add(self, location: Location) -> None:
+        value = location.read()
+        if location.cell is not None and value is Absent:
+            self._empty_cells.append(location)
+        elif location.cell is not None:
+            self._cells.append(location.cell)
+        elif type(location.holder) is dict:
+            self._namespaces.append(location.holder)
+            self._globals.append(location.name)
+        elif location.name in FUNCTION_FIELDS and type(location.holder) is types.FunctionType:
+            self._functions.append(location.holder)
+            self._fields.append(location.name)
+            # Watch the function's attributes. Each function has exactly one `__code__` location.
+            if location.name == "__code__":
+                self._collections.append(vars(location.holder).values())
         if not functions_in(value):
             self._look_into(value)
 
     def _look_into(self, outermost: object) -> None:
-        """Add the mutable containers and opaque objects that are reachable from a slot's value to the snapshot."""
+        """Add the mutable containers and opaque objects that are reachable from a location's value to the snapshot."""
         pending: list[Any] = [outermost]
         while pending:
             value = pending.pop()
@@ -125,7 +125,7 @@ class ClassWatch:
             same = self._sizes == [*map(len, self._collections)] and all(map(is_, self._read(), self._objects))
         except (ValueError, RuntimeError):  # A cell is empty, or another thread is changing a dict.
             return False
-        if not same or (self._empty_cells and any(slot.content() is not Absent for slot in self._empty_cells)):
+        if not same or (self._empty_cells and any(location.content() is not Absent for location in self._empty_cells)):
             return False
         return not self._opaque or self._fingerprint(self._opaque) == self._opaque_fingerprint
 

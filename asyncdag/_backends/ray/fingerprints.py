@@ -13,7 +13,7 @@ from .base_pickler import BasePickler
 class _FingerprintPickler(BasePickler):
     """Pickles a value only to detect whether the value has changed later. The pickle is never loaded.
 
-    A by-value class is represented by its `id`, because changes within a class are tracked through its own slots.
+    A by-value class is represented by its `id`, because changes within a class are tracked through its own locations.
     """
 
     def reduce_other(self, value: Any) -> object:

@@ -30,6 +30,7 @@ from .class_registry import ClassRegistry, Definition
 from .class_watch import ClassWatch
 from .fingerprints import chunks_of, digest, fingerprint
 from .importable import goes_by_value
+from .locations import locations_of
 from .received_classes import (
     decode_definitions,
     define,
@@ -39,7 +40,6 @@ from .received_classes import (
     fill_members,
     make_class,
 )
-from .slots import slots_of
 
 
 class _DefinitionPickler(BasePickler):
@@ -73,9 +73,9 @@ class _DefinitionPickler(BasePickler):
 
     def _import_attributes(self, cls: type, attributes: dict[str, object]) -> None:
         """Find the objects that a class's functions import, and send any attribute that holds one as an import too."""
-        for slot in slots_of(cls, goes_by_value):
-            if type(origin := slot.read()) is origins.ImportOrigin:
-                self.imported = {**self.imported, **origins.aliases_of(slot.content(), origin)}
+        for location in locations_of(cls, goes_by_value):
+            if type(origin := location.read()) is origins.ImportOrigin:
+                self.imported = {**self.imported, **origins.aliases_of(location.content(), origin)}
         attributes.update({name: self.imported.get(id(value), value) for name, value in attributes.items()})
 
 

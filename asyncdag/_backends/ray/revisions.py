@@ -1,10 +1,10 @@
 """Applies a change to a by-value class in the processes that already have the class.
 
-The process that defined a class records the time at which it noticed each slot change (see `slots.py`), and sends those
-timestamps with the class. A receiver applies a slot only if its timestamp is newer than the last one applied. So a
-value that was pickled early and arrives late cannot undo a newer change.
+The process that defined a class records the time at which it noticed a change in each location (see `locations.py`),
+and sends those timestamps with the class. A receiver applies a location only if its timestamp is newer than the last
+one applied. So a value that was pickled early and arrives late cannot undo a newer change.
 
-A slot that the receiver has written itself is never overwritten. An importable class would behave in the same way.
+A location that the receiver has written itself is never overwritten. An importable class would behave in the same way.
 """
 
 from __future__ import annotations
@@ -15,24 +15,24 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
+from .locations import Absent, GoesByValue, Key, Location, functions_in, locations_of
 from .origins import ImportOrigin
-from .slots import Absent, GoesByValue, Key, Slot, functions_in, slots_of
 
 Changes: TypeAlias = Mapping[Key, int]
-"""The timestamp of the last change to each slot. Slots that have never changed are left out."""
+"""The timestamp of the last change to each location. Locations that have never changed are left out."""
 Amendments: TypeAlias = Mapping[str, tuple[int, object]]
 """The class attributes that have changed since a class was pickled, each with its timestamp and its new value."""
 
 _RECEIPTS, _CELLS = "__asyncdag_receipts__", "__asyncdag_cells__"
 """The keys under which a received function's globals store the receipts for globals and for closure variables."""
 _WRITTEN_HERE = object()
-"""Replaces the fingerprint of a slot that the receiver has written. No value's fingerprint equals it."""
+"""Replaces the fingerprint of a location that the receiver has written. No value's fingerprint equals it."""
 
 
 class _Receipt(NamedTuple):
-    """A receiver's record of the last value that it applied to a slot.
+    """A receiver's record of the last value that it applied to a location.
 
-    If the slot's content does not match `fingerprint`, the receiver has written the slot itself since then.
+    If the location's content does not match `fingerprint`, the receiver has written the location itself since then.
     """
 
     changed_at: int
@@ -52,7 +52,7 @@ class Revisions:
         self._changes: weakref.WeakKeyDictionary[type, Changes] = weakref.WeakKeyDictionary()
         """The timestamps for every class that this process has sent or received."""
         self._sent: weakref.WeakKeyDictionary[type, dict[Key, object]] = weakref.WeakKeyDictionary()
-        """For each class that this process defined, the fingerprints of its slots when it was last pickled."""
+        """For each class that this process defined, the fingerprints of its locations when it was last pickled."""
         self._receipts: weakref.WeakKeyDictionary[object, dict[str, _Receipt]] = weakref.WeakKeyDictionary()
         """For each received class or function, the receipts of its attributes, by name."""
 
@@ -67,13 +67,13 @@ class Revisions:
     def to_send(self, cls: type) -> Changes:
         """Return the timestamps to send with a class that is being pickled.
 
-        If this process defined the class, first give a new timestamp to each slot that has changed since the last
+        If this process defined the class, first give a new timestamp to each location that has changed since the last
         pickle.
         """
         changes = self._changes.setdefault(cls, {})
         if not self.is_own(cls):
             return changes
-        now = {slot.key: self._fingerprint(slot.read()) for slot in slots_of(cls, self._by_value)}
+        now = {location.key: self._fingerprint(location.read()) for location in locations_of(cls, self._by_value)}
         before = self._sent.get(cls, now)
         if changed := [key for key in now.keys() | before.keys() if now.get(key) != before.get(key)]:
             changes = self._changes[cls] = {**changes, **dict.fromkeys(changed, self._next_timestamp())}
@@ -94,44 +94,46 @@ class Revisions:
     def record(self, cls: type, changes: Changes) -> None:
         """Create the receipts for a class that is new here. Call this only after its whole pickle has been loaded."""
         self._changes[cls], self._receipts[cls] = changes, {}
-        for slot in slots_of(cls, self._by_value, changes):
-            receipt = _Receipt(changes.get(slot.key, 0), self._fingerprint(slot.read()))
-            self._receipts_of(slot).setdefault(slot.name, receipt)
+        for location in locations_of(cls, self._by_value, changes):
+            receipt = _Receipt(changes.get(location.key, 0), self._fingerprint(location.read()))
+            self._receipts_of(location).setdefault(location.name, receipt)
 
     def update(self, cls: type, attributes: Mapping[str, object], changes: Changes) -> None:
-        """Apply the newer slots from another copy of a class that is already here. `attributes` are the copy's."""
+        """Apply the newer locations from another copy of a class that is already here. `attributes` are the copy's."""
         known = self._changes[cls]
         newer = {key: changed_at for key, changed_at in changes.items() if changed_at > known.get(key, 0)}
         if not newer or self.is_own(cls):
             return
-        copies = slots_of(types.SimpleNamespace(**attributes), self._by_value, newer)
-        values = {slot.key: slot.read() for slot in copies}
-        for slot in slots_of(cls, self._by_value, newer):
-            receipts, changed_at = self._receipts_of(slot), changes.get(slot.key, 0)
-            # The slot is a new attribute, or belongs to a function that was just applied.
-            if slot.name not in receipts:
-                held = slot.read()
-                is_new = slot.holder is cls or held is Absent
-                receipts[slot.name] = _Receipt(
+        copies = locations_of(types.SimpleNamespace(**attributes), self._by_value, newer)
+        values = {location.key: location.read() for location in copies}
+        for location in locations_of(cls, self._by_value, newer):
+            receipts, changed_at = self._receipts_of(location), changes.get(location.key, 0)
+            # The location is a new attribute, or belongs to a function that was just applied.
+            if location.name not in receipts:
+                held = location.read()
+                is_new = location.holder is cls or held is Absent
+                receipts[location.name] = _Receipt(
                     0 if is_new else changed_at, self._fingerprint(Absent if is_new else held)
                 )
-            if slot.key in newer and slot.key in values and changed_at > receipts[slot.name].changed_at:
-                self._apply(slot, values[slot.key], changed_at)
+            if location.key in newer and location.key in values and changed_at > receipts[location.name].changed_at:
+                self._apply(location, values[location.key], changed_at)
         self._changes[cls] = {**known, **newer}
 
     def update_untimed(self, cls: type, attributes: Mapping[str, object]) -> None:
         """Apply the data that differs in a copy of a class that Ray pickled. Such a copy has no timestamps or origins.
 
-        The class keeps its functions, its imported names, and the slots that this process has written.
+        The class keeps its functions, its imported names, and the locations that this process has written.
         """
         if self.is_own(cls):
             return
-        values = {slot.key: slot.read() for slot in slots_of(types.SimpleNamespace(**attributes), self._by_value)}
-        for slot in slots_of(cls, self._by_value):
-            last, held = self._receipts_of(slot).get(slot.name), slot.read()
+        copies = locations_of(types.SimpleNamespace(**attributes), self._by_value)
+        values = {location.key: location.read() for location in copies}
+        for location in locations_of(cls, self._by_value):
+            last, held = self._receipts_of(location).get(location.name), location.read()
             is_data = not (functions_in(held) or type(held) in (ImportOrigin, types.CodeType))
-            if last and is_data and slot.key in values and self._fingerprint(values[slot.key]) != last.fingerprint:
-                self._apply(slot, values[slot.key], last.changed_at)
+            can_apply = is_data and location.key in values
+            if last and can_apply and self._fingerprint(values[location.key]) != last.fingerprint:
+                self._apply(location, values[location.key], last.changed_at)
 
     def amend(self, cls: type, amendments: Amendments) -> None:
         """Apply the attribute changes that were sent beside a class's pickle, if they are newer than those applied."""
@@ -139,35 +141,34 @@ class Revisions:
             return
         for name, (changed_at, value) in amendments.items():
             if changed_at > self._changes[cls].get((name,), 0):
-                self._apply(Slot((name,), cls, name), value, changed_at)
+                self._apply(Location((name,), cls, name), value, changed_at)
                 self._changes[cls] = {**self._changes[cls], (name,): changed_at}
 
-    def _apply(self, slot: Slot, value: object, changed_at: int) -> None:
-        """Write the sender's value to a slot, unless this process has written the slot itself."""
-        receipts = self._receipts_of(slot)
-        last = receipts.get(slot.name)
-        if last is not None and self._fingerprint(slot.read()) == last.fingerprint:
-            slot.write(value)
-            receipts[slot.name] = _Receipt(changed_at, self._fingerprint(value))
+    def _apply(self, location: Location, value: object, changed_at: int) -> None:
+        """Write the sender's value to a location, unless this process has written the location itself."""
+        receipts = self._receipts_of(location)
+        last = receipts.get(location.name)
+        if last is not None and self._fingerprint(location.read()) == last.fingerprint:
+            location.write(value)
+            receipts[location.name] = _Receipt(changed_at, self._fingerprint(value))
         else:
-            receipts[slot.name] = _Receipt(changed_at, _WRITTEN_HERE)
+            receipts[location.name] = _Receipt(changed_at, _WRITTEN_HERE)
 
-    def _receipts_of(self, slot: Slot) -> dict[str, _Receipt]:
-        """Return the table that holds a slot's receipt under `slot.name`, creating the table if necessary."""
-        if slot.cell is not None:
+    def _receipts_of(self, location: Location) -> dict[str, _Receipt]:
+        """Return the table that holds a location's receipt under `location.name`, creating the table if necessary."""
+        if location.cell is not None:
             # Functions that share a cell also share their globals, so the table is stored there. The entry holds the
             # cell, so that the cell's id cannot be reused.
-            cells: dict[int, tuple[types.CellType, dict[str, _Receipt]]] = slot.holder.__globals__.setdefault(
-                _CELLS, {}
-            )
-            return cells.setdefault(id(slot.cell), (slot.cell, {}))[1]
+            namespace = location.holder.__globals__
+            cells: dict[int, tuple[types.CellType, dict[str, _Receipt]]] = namespace.setdefault(_CELLS, {})
+            return cells.setdefault(id(location.cell), (location.cell, {}))[1]
         # Receipts are stored by holder and not by class, because classes can share functions and globals. A dict of
         # globals cannot be weakly referenced, so it stores its own receipts.
-        table = slot.holder if type(slot.holder) is dict else self._receipts
-        receipts: dict[str, _Receipt] = table.setdefault(_RECEIPTS if table is slot.holder else slot.holder, {})
+        table = location.holder if type(location.holder) is dict else self._receipts
+        receipts: dict[str, _Receipt] = table.setdefault(_RECEIPTS if table is location.holder else location.holder, {})
         return receipts
 
     def _fingerprint(self, value: object) -> object:
-        if functions := functions_in(value):  # A function's variables are slots of their own, so ignore them here.
+        if functions := functions_in(value):  # A function's variables are locations of their own, so ignore them here.
             return type(value), [(id(function), function.__code__) for function in functions]
         return value if type(value) is types.CodeType else self._pickle_fingerprint(value)

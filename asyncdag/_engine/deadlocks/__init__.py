@@ -19,8 +19,8 @@ wait for. That can be known in advance, so the call raises before it starts to w
 
 Modules:
 
-    watch    `DeadlockWatch`, and one check for each way in which an actor can wait for itself
-    starved  `Blockage`, and the futures that some blockages starve
-    tasks    `Tasks`, a snapshot of what a loop's tasks are waiting for
-    inside   the checks for the second kind
+    watch       `DeadlockWatch`, and one check for each way in which an actor can wait for itself
+    blockages   `Blockage`, and the futures that some blockages starve
+    tasks       `Tasks`, a snapshot of what a loop's tasks are waiting for
+    self_waits  the checks for the second kind
 """

@@ -17,7 +17,7 @@ from ..._worker.call import Call
 from ..deployments.attempt import Attempt
 from ..deployments.deployment import Deployment
 from ..deployments.installer import Placement
-from .starved import Blockage, starved_futures
+from .blockages import Blockage, starved_futures
 from .tasks import AnyFuture, Tasks, awaited_by, waiters_of
 
 EndlessWaits: TypeAlias = dict[AnyFuture, str]

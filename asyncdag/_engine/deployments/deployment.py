@@ -152,13 +152,13 @@ class Deployment(Receiver):
             self.retire()
             raise
 
-    def other_route(self, route: Route, position: int, slot: int, endpoint: Endpoint) -> Route | None:
+    def other_route(self, route: Route, position: int, wire_id: int, endpoint: Endpoint) -> Route | None:
         """Return the route that differs from `route` in one replica, and begin to install it if it is new.
 
         Return `None` if that route cannot be used. Even a retired deployment installs such a route, because the
         attempts that it has in flight may have a long wait ahead.
         """
-        replicas = (*route.replicas[:position], slot, *route.replicas[position + 1 :])
+        replicas = (*route.replicas[:position], wire_id, *route.replicas[position + 1 :])
         if self.closed or self._program.closed:
             return None
         if (other := self.routes.get(replicas)) is None:

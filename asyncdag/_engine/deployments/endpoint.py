@@ -104,7 +104,7 @@ class Callee(abc.ABC):
 
     @abc.abstractmethod
     async def started(self) -> Sequence[Endpoint]:
-        """Wait until each serving replica is up or dead, except for those that a pool can do without. Return those."""
+        """Wait until each serving replica is up or dead. Return any that a pool has given up waiting for."""
 
     async def catch_up(self) -> None:
         """Wait until a new copy of a pool has its current members."""
@@ -194,7 +194,7 @@ class Endpoint(Callee):
         self.link_in_doubt = False
         """Whether a link to the actor has been lost for a reason that is not known yet. Pools avoid such a replica."""
         self.busy = 0
-        """How many of this process's attempts pools have given the actor and are still counting. This is its load."""
+        """The actor's load: how many unfinished attempts this process's pools have given it."""
         self.dependants: WeakTable[int, Dependant] = WeakTable()
         """The deployments that use the actor, by port."""
         self._gates: WeakTable[int, Gate] = WeakTable()

@@ -315,8 +315,8 @@ def _value_of(template: Template) -> Any:
     """Rebuild the argument that a template was made from, with its nodes back in their places."""
     nodes: list[Any] = []
 
-    def slot(hole: Hole) -> InletPart:
+    def part_for(hole: Hole) -> InletPart:
         nodes.append(hole.node)
         return InletPart(0, len(nodes) - 1)
 
-    return fill(substitute(template, slot), [nodes])
+    return fill(substitute(template, part_for), [nodes])

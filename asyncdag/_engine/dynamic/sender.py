@@ -160,7 +160,7 @@ class Sender:
                 # The value may be off the execution's usual replica. Give each such recall its own affinity, while
                 # there are enough, so that the shape does not depend on which replicas were picked.
                 apart += 1
-                affinity = apart if apart <= MAX_AFFINITIES else MAX_AFFINITIES + 1 + replica.slot
+                affinity = apart if apart <= MAX_AFFINITIES else MAX_AFFINITIES + 1 + replica.wire_id
             shapes.append((use.key, affinity, use.streams and held.is_shared(), holder.moved))
         return tuple(shapes)
 

@@ -288,7 +288,7 @@ async def test_the_maximum_counts_a_replica_that_is_draining(local_only, key):
     await asyncio.gather(*held)
 
 
-async def test_a_replica_that_was_retired_for_idleness_is_taken_back_if_an_execution_still_holds_it(local_only):
+async def test_a_replica_that_was_removed_for_idleness_is_taken_back_if_an_execution_still_holds_it(local_only):
     pool = asyncdag.pool([Model.remote("first")])
     replicas = asyncdag.replicas(pool)
 
@@ -296,7 +296,7 @@ async def test_a_replica_that_was_retired_for_idleness_is_taken_back_if_an_execu
         await pool.whoami.bind()
         scaling = pool._target.autoscaler  # Act as if it had decided this just before the execution began.
         scaling._spare.append(member := pool._target.members[0])
-        scaling._retire(member)
+        scaling._remove(member)
         return await pool.whoami()
 
     async with replicas.autoscale(named("new"), minimum=0, maximum=1, target_in_flight=4):

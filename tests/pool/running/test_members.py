@@ -293,7 +293,7 @@ async def test_copies_follow_through_a_restart_of_the_directory(on_ray, models, 
     client, replicas = Client.remote(pool, witness), asyncdag.replicas(pool)
     await client.names()
     await replicas.add(models[1])
-    pool._target.follower.directory.kill(restart=True)
+    pool._target.subscriber.directory.kill(restart=True)
     await replicas.remove(models[0])
     assert await client.names() == {"b"}
 
@@ -324,7 +324,7 @@ async def test_a_copy_keeps_the_last_members_when_the_maker_goes(on_ray, models)
     await maker.run(lambda self: asyncdag.replicas(self.kept["pool"]).add(models[1]))
     assert await names(copy) == {"a", "b"}
     await crash(maker, restart=False)
-    await eventually(copy._target.follower.directory.has_ended)
+    await eventually(copy._target.subscriber.directory.has_ended)
     assert await names(copy) == {"a", "b"}
 
 

@@ -10,7 +10,7 @@ import pytest
 from support import REQUEST, Board, Boom, Counter, cancel, collect, start
 
 import asyncdag
-from asyncdag._engine.moves import Work
+from asyncdag._engine.moves import MoveCandidate
 
 from .actors import eventually
 
@@ -140,8 +140,8 @@ async def test_an_error_in_the_middle_of_a_move_fails_only_that_call(jam, key, m
             raise Boom("in a signal handler")
         return False
 
-    move_sent = Work.move_sent
-    monkeypatch.setattr(Work, "move_sent", move_and_raise)
+    move_sent = MoveCandidate.move_sent
+    monkeypatch.setattr(MoveCandidate, "move_sent", move_and_raise)
     await jam.pool.serve(None)
     await jam.begin()
     tasks = await jam.relieve(*[jam.pool.serve(key) for _ in range(10)])

@@ -1,4 +1,4 @@
-"""`Store`: one scope's objects and remembered answers, with a journal record of each change. This module does no I/O.
+"""`ScopeData`: one scope's objects and remembered answers, with a journal record of each change. No I/O.
 
 A call that is sure to do the same again (see `determinism`) is recorded as a call, to be replayed. Any other call makes
 its object *stale*, and the next commit records the object's whole state.
@@ -53,7 +53,7 @@ def read_arguments(arguments: Payload, what: str) -> Arguments:
     return args, kwargs
 
 
-class Store:
+class ScopeData:
     """The part of a scope that survives the state actor. `take_records` saves it, and `rebuild` restores it."""
 
     def __init__(self) -> None:
@@ -175,9 +175,9 @@ class Store:
         return True, records
 
     @classmethod
-    def rebuild(cls, records: list[JournalRecord]) -> Store:
-        """Make a store from a scope's records. An object that cannot be rebuilt is marked as lost."""
-        store = cls()
+    def rebuild(cls, records: list[JournalRecord]) -> ScopeData:
+        """Restore a scope from its records. An object that cannot be rebuilt is marked as lost."""
+        data = cls()
         last_states: dict[int, int] = {}
         last_fingerprints: dict[int, Fingerprints] = {}
         record: tuple[Any, ...]
@@ -186,12 +186,12 @@ class Store:
                 case (journal.CREATED, number, _, _, _, fingerprints):
                     last_states[number], last_fingerprints[number] = at, fingerprints
         for at, record in enumerate(records):
-            store._apply(record, at, last_states)
+            data._apply(record, at, last_states)
         # Compare the variables again: the classes of the replayed calls' arguments may have added some to watch.
-        for number, remote in store.objects.items():
+        for number, remote in data.objects.items():
             remote.compare_variables(last_fingerprints[number])
-        store._records.clear()
-        return store
+        data._records.clear()
+        return data
 
     def _apply(self, record: tuple[Any, ...], at: int, last_states: dict[int, int]) -> None:
         """Apply the record at index `at`. `last_states` has the index of each object's last `CREATED` record."""

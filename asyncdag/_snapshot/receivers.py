@@ -1,4 +1,7 @@
-"""Base classes for the receivers in a hub's ports that make or serve calls of a kind that the engine does not know."""
+"""Base classes by which a hub's `Receiver` shows its calls in a snapshot, if the engine does not make those calls.
+
+The client and the server of remote objects use them.
+"""
 
 from __future__ import annotations
 
@@ -25,12 +28,16 @@ class ServedCall(NamedTuple):
 
 
 class ServesCalls:
+    """Base class of the receivers that answer calls."""
+
     def served_calls(self) -> Iterable[ServedCall]:
         """Return the calls that have not been answered. This is called from another thread."""
         raise NotImplementedError
 
 
 class MakesCalls:
+    """Base class of the receivers that send calls and wait for the answers."""
+
     def awaited_calls(self) -> Iterable[tuple[asyncio.Future[None], CallKey]]:
-        """Return each unanswered call's key, after the future that awaits it. This is called from another thread."""
+        """Return the future and the key of each unanswered call. This is called from another thread."""
         raise NotImplementedError

@@ -67,7 +67,7 @@ def test_closing_a_ledger_forgets_its_answers_alone():
     bench = Bench(Counter)
     bench.call("add", key="over", ledger=-1)
     bench.call("add", key="running", ledger=-2)
-    bench.scope.store.answers.close(-1)
+    bench.scope.data.answers.close(-1)
     bench.restart()
     assert [bench.call("add", key="running", ledger=-2), bench.call("add", key="over")] == [2, 3]
 
@@ -127,9 +127,9 @@ def test_the_repeat_of_a_call_that_was_waiting_must_have_its_arguments(then):
 def test_a_nested_ledger_keeps_the_outer_one_in_a_later_incarnation_too(padding):
     bench = Bench(Shelf)
     bench.call("put", bytes(padding), key="call", ledger=1)
-    bench.scope.store.answers.pin(1, 2)
+    bench.scope.data.answers.pin(1, 2)
     bench.restart()
-    answers = bench.scope.store.answers
+    answers = bench.scope.data.answers
     assert (answers.close(1), list(answers.entries)) == ([], ["call"])
     assert (answers.close(2), answers.entries, answers.ledgers) == ([2, 1], {}, {})
 
@@ -149,7 +149,7 @@ def test_an_object_stays_lost_through_snapshots_and_later_incarnations():
         bench.restart()
         with pytest.raises(asyncdag.RecoveryFailed, match="locate gave another answer"):
             bench.call("put", bytes(100_000))
-    assert not first_incarnation.store.named("it").lost
+    assert not first_incarnation.data.named("it").lost
 
 
 def test_an_object_that_stops_pickling_serves_on_and_is_lost_at_a_death():
@@ -168,7 +168,7 @@ def test_the_journal_does_not_grow_with_the_number_of_calls():
     bench, sizes = Bench(Counter), []
     for number in range(1, 10_001):
         bench.call("add", key=number, ledger=-number)
-        bench.scope.store.answers.close(-number)
+        bench.scope.data.answers.close(-number)
         if number % 50 == 0:
             bench.commit()
             sizes.append(bench.journal_bytes())
@@ -181,7 +181,7 @@ def test_snapshots_of_a_growing_object_cost_a_constant_factor():
     bench, written = Bench(Shelf), 0
     for number in range(1, 2001):
         bench.call("put", number.to_bytes(1000), key=number)
-        bench.scope.store.answers.close(1)
+        bench.scope.data.answers.close(1)
         written += bench.commit()
     assert written < 10 * 2000 * 1000
 
@@ -190,7 +190,7 @@ def test_the_journal_shrinks_when_a_large_object_is_destroyed():
     bench = Bench(Counter, bytes(1_000_000))
     bench.commit()
     assert bench.journal_bytes() > 1_000_000
-    bench.scope.store.destroy(bench.scope.store.named("it"))
+    bench.scope.data.destroy(bench.scope.data.named("it"))
     bench.commit()
     assert bench.journal_bytes() < 1000
 

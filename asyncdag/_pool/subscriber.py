@@ -1,4 +1,4 @@
-"""`Follower`, which keeps one process's view of a pool in step with the directory."""
+"""`Subscriber`, which keeps one process's view of a pool in step with the directory."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .._engine.deployments.endpoint import Endpoint, Endpoints
 from .._interfaces import ActorRef, Gone
 from .._parts import parts
 from .._transport import service
-from .directory import Copies, FollowerReport, Membership, confirm, exchange, leave
+from .directory import Copies, Membership, SubscriberReport, confirm, exchange, leave
 from .gate import StickyGate
 from .member import Member
 from .pool import Pool
@@ -35,7 +35,8 @@ def take_over(pool: Pool, membership: Membership, directory: ActorRef | None) ->
             if staying.pop(ref.id, None) is None:
                 pool.enlist(parts[Endpoints].of(ref), made=False)
         pool.is_sticky, pool.start_failure = membership.is_sticky, membership.start_failure
-        # An autoscaler keeps its pool alive. So if the maker has had to make a copy, that autoscaler has ended.
+        # The maker unpickles a copy of its own pool only if the original has been collected. An autoscaler would have
+        # kept the original alive, so there is no autoscaler any more.
         pool.is_autoscaled = membership.is_autoscaled and not pool.is_own
         ungated = [member for member in pool.members if membership.is_sticky and member.gate is None]
         located = [(member, member.add_gate(StickyGate(pool.origin.id, directory))) for member in ungated]
@@ -43,15 +44,15 @@ def take_over(pool: Pool, membership: Membership, directory: ActorRef | None) ->
     return [(member, address.incarnation) for member, address in located if address is not None]
 
 
-class Follower:
+class Subscriber:
     """Long-polls the directory for one pool, until the pool has been collected or the directory is gone.
 
-    It runs on the service loop, so it goes on while users' loops are blocked. It refers to the pool only weakly, except
-    in a maker on whose sticky broadcasts some copies still depend.
+    A subscriber runs on the service loop, so it keeps polling while users' loops are blocked. It normally refers to the
+    pool only weakly. But it keeps the maker's pool alive while copies exist that need the pool's sticky broadcasts.
     """
 
     def __init__(self, pool: Pool, directory: ActorRef, pickled: Membership | None = None) -> None:
-        """Become the pool's follower. A new copy passes the membership that it was `pickled` with."""
+        """Become the pool's subscriber. A new copy passes the membership that it was `pickled` with."""
         self.directory = directory
         self.copies = Copies()
         """In the maker: what the directory has last said of the other processes that have the pool."""
@@ -62,12 +63,16 @@ class Follower:
         self._poll: anyio.CancelScope | None = None
         self._reported_demand = 0.0
         self._unknowns: set[object] = set()
-        """What a copy has yet to find out before it may choose a replica. While there is any, it is `catching_up`."""
+        """What a copy has yet to find out before it may choose a replica. Until this is empty, it is `catching_up`.
+
+        The class `Membership` stands for the directory's first answer, a `StickyGate` for a gate that is being checked,
+        and the subscriber itself for a `_take_over` that is in progress.
+        """
         if pickled is not None:
             self._hold(pool, Membership)
             self._take_over(pool, pickled)
             service.call_later(_PATIENCE_SECONDS, _stop_waiting, weakref.ref(self))
-        pool.follower = self
+        pool.subscriber = self
         weakref.finalize(pool, self.report_again).atexit = False
         service.start(self._follow())
 
@@ -76,7 +81,7 @@ class Follower:
         service.post(service.loop(), self._end_poll)
 
     def report_demand(self) -> None:
-        """Tell the maker at once that calls are waiting for a replica, unless it has been told."""
+        """Tell the maker at once that calls are waiting for a replica, unless the latest poll has said so."""
         if self._reported_demand < 1:
             self.report_again()
 
@@ -126,14 +131,14 @@ class Follower:
 
     # These are separate methods so that no local variable keeps the pool alive across an `await`.
 
-    def _report(self, number: int) -> FollowerReport | None:
+    def _report(self, number: int) -> SubscriberReport | None:
         if (pool := self._pool()) is None:
             return None
         self._pinned = pool if pool.sticky is not None and self.copies.exist else None
         self._reported_demand = demand = _demand_of(pool)
         with pool.lock:
             draining = frozenset(member.endpoint.ref.id for member in pool.members if member.draining)
-            return FollowerReport(number, pool.membership(), draining, demand, self.copies if pool.is_own else None)
+            return SubscriberReport(number, pool.membership(), draining, demand, self.copies if pool.is_own else None)
 
     def _check_demand(self) -> None:
         if (pool := self._pool()) and _demand_of(pool) != self._reported_demand:
@@ -153,7 +158,7 @@ class Follower:
             pool.review_stalls()
 
     def _lose_maker(self) -> None:
-        """The directory has ended with the maker. So the members stay as they are, and no new replica will come."""
+        """Handle the end of the maker and its directory: the members stay as they are, and no new replica will come."""
         if (pool := self._pool()) and not pool.is_own:
             pool.is_autoscaled = False
             pool.review_stalls()
@@ -195,10 +200,10 @@ class Follower:
 
 
 def _demand_of(pool: Pool) -> float:
-    """Return the demand that a process reports. The maker's autoscaler measures the maker's own."""
+    """Return the demand to report. The maker reports none, since its autoscaler reads the maker's demand directly."""
     return pool.demand() if pool.is_autoscaled and not pool.is_own else 0.0
 
 
-def _stop_waiting(reference: weakref.ref[Follower]) -> None:
-    if follower := reference():
-        follower.note_known(Membership)
+def _stop_waiting(reference: weakref.ref[Subscriber]) -> None:
+    if subscriber := reference():
+        subscriber.note_known(Membership)

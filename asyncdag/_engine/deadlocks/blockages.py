@@ -1,4 +1,4 @@
-"""Finding the *starved* futures: the waits for executions that cannot end, given some nodes that cannot finish."""
+"""`Blockage`, the nodes of an attempt that cannot finish, and the *starved* futures that wait for such attempts."""
 
 from __future__ import annotations
 

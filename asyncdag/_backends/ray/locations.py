@@ -1,10 +1,10 @@
-"""Lists the *slots* of a class that is pickled by value: the places that hold the class's state.
+"""Lists the *locations* of a class that is pickled by value: the places that hold the class's state.
 
-A slot is an attribute of the class, or something that one of the class's functions uses: a global, a closure variable,
-a default, a function attribute or the code itself. If a slot holds a function that is also pickled by value, that
-function's slots belong to the class too. The word has nothing to do with Python's `__slots__`.
+A location is an attribute of the class, or something that one of the class's functions uses: a global, a closure
+variable, a default, a function attribute or the code itself. If a location holds a function that is also pickled by
+value, that function's locations belong to the class too.
 
-`class_watch.py` reads slots to detect a change, and `revisions.py` writes them to apply one.
+`class_watch.py` reads locations to detect a change, and `revisions.py` writes them to apply one.
 """
 
 from __future__ import annotations
@@ -23,13 +23,13 @@ from ..._wire.names import CachedFunction
 from .origins import ImportOrigin, import_attribute, origin_of, record_origin
 
 Key: TypeAlias = tuple[str, ...]
-"""The path from a class to one of its slots. It identifies the slot in every process that has the class."""
+"""The path from a class to one of its locations. It identifies the location in every process that has the class."""
 GoesByValue: TypeAlias = Callable[[types.FunctionType], bool]
 """A predicate that says whether a function is pickled by value."""
 
 
 class Absent:
-    """The sentinel for the content of an empty slot, such as a deleted attribute. As a class, it pickles by name."""
+    """The content of an empty location, such as a deleted attribute. It is a class so that it pickles by name."""
 
 
 _GLOBAL, _CELL = "<global>", "<cell> "
@@ -50,30 +50,30 @@ _FROZEN_BASES = (type, enum.Enum, types.MemberDescriptorType, types.GenericAlias
 """Base classes whose instances count as immutable. A logger is among them because it is pickled by name."""
 
 
-class Slot(NamedTuple):
+class Location(NamedTuple):
     """One place that holds part of a class's state, with methods to read and write that place."""
 
     key: Key
     holder: Any
-    """The object that has the slot: a class, a function, or a dict of globals."""
+    """The object that has the location: a class, a function, or a dict of globals."""
     name: str
     cell: types.CellType | None = None
-    """The cell, if the slot is a closure variable of `holder`."""
+    """The cell, if the location is a closure variable of `holder`."""
 
     def read(self) -> object:
-        """Return what is sent for the slot: an `ImportOrigin` for an imported variable, and otherwise the content."""
+        """Return what is to be sent: an `ImportOrigin` for an imported variable, and otherwise the content."""
         content, variable = self.content(), self._variable()
         origin = None if variable is None or content is Absent else origin_of(*variable, content)
         return content if origin is None else origin
 
     def _variable(self) -> tuple[dict[str, Any], str] | None:
-        """If the slot is a global or a closure variable, return the globals of its code, and the variable's name."""
+        """For a global or a closure variable, return the globals of its code, and the variable's name."""
         if self.cell is not None:
             return self.holder.__globals__, self.name.removeprefix(_CELL)
         return (self.holder, self.name) if type(self.holder) is dict else None
 
     def content(self) -> object:
-        """Return the object in the slot, or `Absent` if the slot is empty."""
+        """Return the object in the location, or `Absent` if the location is empty."""
         if self.cell is not None:
             try:
                 return self.cell.cell_contents
@@ -88,7 +88,7 @@ class Slot(NamedTuple):
     def write(self, value: object) -> None:
         """Store a value that `read` returned in another process.
 
-        For an `ImportOrigin`, import the object and store that. For `Absent`, empty the slot.
+        For an `ImportOrigin`, import the object and store that. For `Absent`, empty the location.
         """
         origin = value if type(value) is ImportOrigin else None
         if origin is not None:
@@ -116,7 +116,7 @@ class Slot(NamedTuple):
 
 
 def is_frozen(value: object) -> bool:
-    """Return whether a value counts as immutable. A class does, since its own slots track its changes."""
+    """Return whether a value counts as immutable. A class does, since its own locations track its changes."""
     kind = type(value)
     return kind in _FROZEN or issubclass(kind, _FROZEN_BASES) or kind.__module__ == "typing"
 
@@ -128,31 +128,32 @@ def functions_in(value: object) -> list[types.FunctionType]:
     return [function for field in _WRAPPERS.get(type(value), ()) for function in functions_in(getattr(value, field))]
 
 
-def slots_of(holder: object, by_value: GoesByValue, also: Collection[Key] = ()) -> Iterator[Slot]:
-    """Yield the slots of `holder`, which is a class or a stand-in object that has a class's attributes.
+def locations_of(holder: object, by_value: GoesByValue, also: Collection[Key] = ()) -> Iterator[Location]:
+    """Yield the locations of `holder`, which is a class or a stand-in object that has a class's attributes.
 
     Attributes whose keys are in `also` are yielded even if they do not exist, so that additions and deletions can be
-    applied. Each slot is read after it has been yielded. So if the consumer writes a new function there, the walk
+    applied. Each location is read after it has been yielded. So if the consumer writes a new function there, the walk
     continues into the new function.
     """
     seen: set[tuple[Key, int]] = set()
-    pending: list[tuple[Slot, tuple[types.FunctionType, ...]]] = [(slot, ()) for slot in _attributes((), holder, also)]
+    pending: list[tuple[Location, tuple[types.FunctionType, ...]]]
+    pending = [(location, ()) for location in _attributes((), holder, also)]
     while pending:
-        slot, parents = pending.pop()
-        if (place := (slot.key, id(slot.holder))) in seen:
+        location, parents = pending.pop()
+        if (place := (location.key, id(location.holder))) in seen:
             continue
         seen.add(place)
-        yield slot
-        for position, function in enumerate(functions_in(slot.read())):
+        yield location
+        for position, function in enumerate(functions_in(location.read())):
             if function not in parents and by_value(function):
-                inner = _slots_of_function((*slot.key, str(position)), function, also)
+                inner = _locations_of_function((*location.key, str(position)), function, also)
                 pending += [(one, (*parents, function)) for one in inner]
 
 
-def _attributes(prefix: Key, holder: object, also: Collection[Key]) -> list[Slot]:
+def _attributes(prefix: Key, holder: object, also: Collection[Key]) -> list[Location]:
     names = [name for name, value in vars(holder).copy().items() if not _is_bookkeeping(holder, name, value)]
     names += [key[-1] for key in also if key[:-1] == prefix]
-    return [Slot((*prefix, name), holder, name) for name in names]
+    return [Location((*prefix, name), holder, name) for name in names]
 
 
 def _is_bookkeeping(holder: object, name: str, value: object) -> bool:
@@ -164,14 +165,14 @@ def _is_bookkeeping(holder: object, name: str, value: object) -> bool:
     return type(holder) is types.FunctionType or not (is_frozen(value) or functions_in(value))
 
 
-def _slots_of_function(prefix: Key, function: types.FunctionType, also: Collection[Key]) -> list[Slot]:
+def _locations_of_function(prefix: Key, function: types.FunctionType, also: Collection[Key]) -> list[Location]:
     code, names = function.__code__, function.__globals__
-    slots = _attributes(prefix, function, also)
-    slots += [Slot((*prefix, field), function, field) for field in FUNCTION_FIELDS]
+    locations = _attributes(prefix, function, also)
+    locations += [Location((*prefix, field), function, field) for field in FUNCTION_FIELDS]
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        slots.append(Slot((*prefix, "<cell>", name), function, _CELL + name, cell))
+        locations.append(Location((*prefix, "<cell>", name), function, _CELL + name, cell))
     module = str(names.get("__name__"))
-    return slots + [Slot((_GLOBAL, module, name), names, name) for name in _globals_used_by(code)]
+    return locations + [Location((_GLOBAL, module, name), names, name) for name in _globals_used_by(code)]
 
 
 @functools.lru_cache(4096)
