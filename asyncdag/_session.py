@@ -152,18 +152,8 @@ def init(*, local: bool | None = None, **ray_init_options: Any) -> None:
     - the cluster at `address`, or else at the environment variable `RAY_ADDRESS`;
     - a new Ray of its own, which listens on loopback only and makes no outward request.
 
-    Set these environment variables before `init`. An actor takes its creator's values, unless it has its own.
-
-    - `ASYNCDAG_POLL_US`: for how many microseconds a loop polls after traffic. The default is 200, and 0 turns polling
-      off.
-    - `ASYNCDAG_SHM_BYTES`: the cap on the shared memory that one process lends to others. The default is a quarter of
-      the machine's or the cgroup's memory, and 0 turns shared memory off.
-    - `ASYNCDAG_SILENCE_S`: after how many seconds a silent link counts as lost. The default is 30, and the least is 3.
-    - `ASYNCDAG_PORTS`: the TCP ports that actors may listen on, such as `20000-20099`. The default is any free port.
-
-    `ASYNCDAG_INTERPRETED` is different: a process reads it when it imports asyncdag, so give it to actors through
-    `runtime_env`. With 1, the process leaves the C extensions unused, and a debugger can step through all of the
-    library. During an installation, 1 builds no extensions, and 0 makes a failure to build them an error.
+    A `SIGTERM` handler that the program has installed stays in place. `init` also reads the `ASYNCDAG_*` environment
+    variables, which the manual's page on settings lists.
 
     Args:
         local: If true, use no Ray, and run actors on threads of this process. This suits tests and debuggers.

@@ -174,7 +174,7 @@ class Actor:
     - `h.m.bind(...)` makes a node of a graph.
     - `h.m.remote(...)` calls through Ray, and returns an `ObjectRef`.
     - `await h.m.broadcast(...)` calls every replica of a pool.
-    - `h.m.options(...)` sets `concurrency_group`, `after`, `copy`, `readonly`, `spread` or `key`.
+    - `h.m.options(...)` sets `concurrency_group`, `after`, `copy`, `readonly`, `spread`, `key` or `sticky`.
     - `async with Model.remote() as h` stops the actor on leaving, unless `get_if_exists` only found it.
 
     Handles can be compared, hashed and passed to actors. An actor that is not detached lives while its creator does and
@@ -233,7 +233,7 @@ class Actor:
             The actor's handle. Type checkers see it as an instance of the class.
 
         Raises:
-            TypeError: The arguments do not fit `__init__`.
+            TypeError: The arguments do not fit `__init__`, or the class still has `@ray.method` or `__ray_shutdown__`.
             Error: The class or an argument cannot be pickled.
             ValueError: The option `name` is taken. With `get_if_exists`, this is raised only if the name belongs to an
                 actor of another class.

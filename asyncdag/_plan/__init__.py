@@ -26,7 +26,7 @@ travel on a feed, as one payload. A node nested inside such a constant leaves a 
 loop fills when it decodes the payload.
 
 - Describing actors: `specs` (a class and its methods), `callables` (looking through decorators), `batch_member` (the
-  descriptor of a batch method).
+  descriptor of a batch method), `ray_settings` (refusing what only a plain Ray actor honours).
 - Tracing: `tracer` (the entry point), `placeholders`, `templates`, `capture` (from a value to a template), `keys`
   (routing keys for pools), `foreign` (Ray's own DAG nodes).
 - Planning: `plan` (the data), `planner`, `shapes` (the plan of a subgraph), `ranks` (the plan of a mesh call).

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from .._errors import CompileError
 from .callables import LibraryWrapper, is_async, is_method, layers, signature_of, static_attribute
+from .ray_settings import refuse_ray_method, refuse_ray_shutdown
 
 RESERVED = ("remote", "options", "lifespan")
 """Public names of an actor's class that are not methods of its handles."""
@@ -144,6 +145,7 @@ def positional_counts(signature: inspect.Signature) -> range:
 
 def describe_class(cls: type, limits: Mapping[str | None, int], restarts: bool) -> ActorSpec:
     """Return the spec of an actor's class. Raise `CompileError` if a method names an undeclared concurrency group."""
+    refuse_ray_shutdown(cls)
     methods = {}
     for name in dir(cls):
         if not name.startswith("_") and name not in RESERVED and is_method(member := inspect.getattr_static(cls, name)):
@@ -177,6 +179,7 @@ def describe_method(cls: type, name: str, member: object) -> MethodSpec:
     # Drop the default values, which could refer to something that another process cannot import.
     signature = inspect.Signature([p if p.default is p.empty else p.replace(default=None) for p in parameters])
     group, readonly = mark_of(chain, GROUP_MARK), mark_of(chain, READONLY_MARK) is True
+    refuse_ray_method(f"{cls.__name__}.{name}", chain, group)
     spec = MethodSpec(name, signature, group, streams, batching, readonly, positional_counts(signature))
     return replace(spec, as_value=replace(spec, streams=False)) if is_plain_generator and not batching else spec
 

@@ -42,6 +42,12 @@ def test_ctrl_c_leaves_the_lifespans_and_no_process(launch, tmp_path):
     assert lifespans_left(tmp_path) == LEFT
 
 
+def test_init_leaves_the_programs_sigterm_handler_in_place(launch):
+    program = launch("terminating.py")
+    assert program.finish() == "drained\n"
+    assert program.stderr == ""
+
+
 def test_kill_9_leaves_no_process_and_no_shared_memory(launch):
     shm = pathlib.Path("/dev/shm")
     program = launch("serving.py", "run")

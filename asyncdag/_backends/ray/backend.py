@@ -7,9 +7,10 @@ import contextlib
 import contextvars
 import logging
 import os
+import signal
 import ssl
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -47,6 +48,20 @@ _NO_CLIENT = (
 )
 
 
+@contextlib.contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """Put back the program's own SIGTERM handler, such as a web server's, which `ray.init` replaces with an exit.
+
+    A program that has no handler keeps Ray's, since that exit runs `shutdown` and so leaves the actors' lifespans.
+    """
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler not in (signal.SIG_DFL, None):
+            signal.signal(signal.SIGTERM, handler)
+
+
 class RayBackend(Backend):
     """The backend that runs actors on Ray."""
 
@@ -70,7 +85,8 @@ class RayBackend(Backend):
         if not ray.is_initialized():
             options = {**options, "namespace": namespace}
             if threading.current_thread() is threading.main_thread():
-                self._start(options)
+                with _keeping_sigterm_handler():
+                    self._start(options)
             else:  # Ray's processes end with the thread that started them, so start them from a lasting thread.
                 service.spawn(self._start_off_main_thread(options), on=service.Blocking).result()
         self.node = ray.get_runtime_context().get_node_id()
