@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import weakref
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
-from .._engine.dynamic.binder import bind_foreign
+from .._engine.dynamic.foreign_nodes import ForeignNodes
 from .._engine.stream import Stream
 from .._errors import CompileError
 from .._plan.captures import Captures
@@ -32,7 +31,7 @@ class RunBinder:
         self._captures = captures
         self.mailbox = mailbox
         self._steps = steps
-        self._adopted: weakref.WeakKeyDictionary[object, Any] | None = None
+        self._adopted: ForeignNodes | None = None
 
     def bind(self, use: MethodUse, args: tuple[Any, ...], kwargs: dict[str, Any], after: tuple[object, ...]) -> Node:
         earlier = [self._ref_of(node)[0] for node in after]
@@ -50,11 +49,8 @@ class RunBinder:
         self._steps.sign(step, key if not isinstance(key, OpenKey) else _places(key.sources))
 
     def adopt(self, foreign: object) -> Any:
-        if self._adopted is None:
-            self._adopted = weakref.WeakKeyDictionary()
-        if foreign not in self._adopted:
-            self._adopted[foreign] = bind_foreign(self, foreign)
-        return self._adopted[foreign]
+        self._adopted = self._adopted or ForeignNodes()
+        return self._adopted.adopt(self, foreign)
 
     def owns(self, scope: object) -> bool:
         return False

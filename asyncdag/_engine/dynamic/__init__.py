@@ -24,6 +24,7 @@ works out which subgraphs run again. The function itself never does, and an exec
     driver, function_run     take an execution from admission to its result, and run its function
     executor                 what a graph's executions share: admission, and the cache of plans
     binder, step             `.bind`, and the library's record of one bound node
+    foreign_nodes            converts the nodes that Ray's own `.bind` has made
     nodes, waits             the nodes that the function holds; awaiting them, and iterating over streams
     bind_buffer              cuts the steps into subgraphs, each assembled by a `subgraph_builder`
     scheduler                the queue of subgraphs with work to do, and the state that they share

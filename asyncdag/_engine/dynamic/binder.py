@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import weakref
 from collections.abc import Iterator
 from threading import get_ident
 from typing import Any, cast
 
 from ..._errors import CompileError
-from ..._parts import parts
 from ..._plan import shapes
 from ..._plan.digests import digest_work
-from ..._plan.foreign import ForeignGraphs
 from ..._plan.keys import OpenKey, digest
 from ..._plan.node_search import PLAIN
-from ..._plan.placeholders import MAX_NODES, Binding, Placeholder, source_and_path
+from ..._plan.placeholders import MAX_NODES
 from ..._plan.shapes import BINDER, CONSTANT, GAP, NODE, MethodUse
-from ..._plan.templates import Hole, InletPart, Template, fill, substitute
 from ..._runtime.context import CURRENT, OPEN_SCOPE
 from ..._runtime.propagation import Propagated
 from ..._runtime.steps import DURABLE, Parent
@@ -29,6 +25,7 @@ from ..._wire.payloads import BufferPayload, digest_of
 from ..._wire.values import Symbolic, encode
 from .bind_buffer import BindBuffer
 from .delivery import Delivery
+from .foreign_nodes import ForeignNodes
 from .nodes import NODES, Node, StreamNode, WholeNode
 from .scheduler import Scheduler
 from .sender import BindContext
@@ -87,7 +84,7 @@ class Binder:
         self._propagated: Propagated | None = None
         """The propagated variables as they were last captured, or `None` if a value may have been mutated since."""
         self._parent = Parent(ancestry) if ancestry else None
-        self._adopted: weakref.WeakKeyDictionary[object, Any] | None = None
+        self._adopted: ForeignNodes | None = None
         """The result of `adopt` for each of Ray's nodes, so that none is bound twice."""
 
     def owns(self, scope: object) -> bool:
@@ -285,34 +282,9 @@ class Binder:
 
     def adopt(self, foreign: object) -> Any:
         """Convert a node that was made by Ray's own `.bind` to a node of this execution, or to a list of values."""
-        if self._adopted is None:
-            self._adopted = weakref.WeakKeyDictionary()
-        if foreign not in self._adopted:
-            self._adopted[foreign] = bind_foreign(self, foreign)
-        return self._adopted[foreign]
+        self._adopted = self._adopted or ForeignNodes()
+        return self._adopted.adopt(self, foreign)
 
 
 def _places(refs: list[Ref]) -> list[tuple[int, object]]:
     return [(step.number, path) for step, path, _ in refs]
-
-
-def bind_foreign(binder: shapes.Binder, foreign: object) -> Any:
-    """Bind the call that one of Ray's nodes stands for. Return the new node, or a list if it only gathers values."""
-    adopted = parts[ForeignGraphs].adopt(foreign, None, binder.adopt)
-    if isinstance(adopted, Placeholder) and isinstance(binding := source_and_path(adopted)[0], Binding):
-        callee = binding.callee
-        args = tuple(map(_value_of, binding.args))
-        kwargs = {name: _value_of(template) for name, template in binding.kwargs.items()}
-        return binder.bind(MethodUse(repr(callee), callee, binding.name), args, kwargs, ())
-    return adopted
-
-
-def _value_of(template: Template) -> Any:
-    """Rebuild the argument that a template was made from, with its nodes back in their places."""
-    nodes: list[Any] = []
-
-    def part_for(hole: Hole) -> InletPart:
-        nodes.append(hole.node)
-        return InletPart(0, len(nodes) - 1)
-
-    return fill(substitute(template, part_for), [nodes])
