@@ -22,8 +22,8 @@ R_co = TypeVar("R_co", covariant=True)
 class Run(Generic[R_co]):
     """One durable run, as `DurableGraph.start`, `run` and `runs` give it.
 
-    A `Run` is only a name: its methods work on the store, whichever process is running the function. Each raises
-    `KeyError` if there is no such run. Cancelling a method that writes may leave the write done.
+    A `Run` is only a name: its methods work on the store, whichever process is running the function. While the
+    store is away, they wait. Once the store has been closed, they raise `Error`, as they do in the function of a run.
 
     Attributes:
         id: The id that was given to `start`.
@@ -78,6 +78,29 @@ class Run(Generic[R_co]):
             Exception: What the function raised, with its own type, and its traceback as its cause.
             Error: The run was cancelled, or is blocked. The message of a blocked run names the step that differs.
             GraphClosedError: This process's graph was closed first. The run goes on elsewhere, or later.
+            KeyError: There is no such run.
+
+        Example:
+            ```python
+            import asyncdag
+
+
+            async def invert(number):
+                return 1 / number
+
+
+            async with asyncdag.open_store("shop.db") as store, asyncdag.compile(invert, store=store) as graph:
+                print(await (await graph.start("four", 4)).result())
+                try:
+                    await (await graph.start("zero", 0)).result()
+                except ZeroDivisionError:
+                    print("no inverse")
+            ```
+
+            ```text
+            0.25
+            no inverse
+            ```
         """
         refuse_in_a_run("Run.result() was called")
         ending = await self._scheduler.at_home(self._ending())
@@ -87,7 +110,29 @@ class Run(Generic[R_co]):
         """Return `"running"`, `"waiting"`, `"blocked"`, `"succeeded"`, `"failed"` or `"cancelled"`.
 
         A run is `"waiting"` if it waits only for timers and messages. It is `"running"` if it has other work to do,
-        even while no process is there to do it.
+        even while no process is there to do it. Cancelling this method changes nothing.
+
+        Raises:
+            KeyError: There is no such run.
+
+        Example:
+            ```python
+            import asyncdag
+
+
+            async def greet(name):
+                return f"Hello, {name}"
+
+
+            async with asyncdag.open_store("shop.db") as store, asyncdag.compile(greet, store=store) as graph:
+                run = await graph.start("greeting-1", "Ann")
+                await run.result()
+                print(await run.status())
+            ```
+
+            ```text
+            succeeded
+            ```
         """
         refuse_in_a_run("Run.status() was called")
         return self._existing(await self._scheduler.committer.read(tables.status_of, self._name))
@@ -95,13 +140,36 @@ class Run(Generic[R_co]):
     def stream(self, start: int = 0) -> Stream[Any]:
         """Iterate over what the run has yielded and will yield. Any number of readers may, in any process.
 
-        After the last item, the iterator raises what `result` would. Closing it leaves the run alone.
+        After the last item, the iterator raises what `result` would, such as `KeyError` if there is no such run.
+        Closing the iterator, or cancelling a wait for an item, leaves the run alone.
 
         Args:
             start: How many items to skip. A client that reconnects passes the number of items that it has had.
 
         Returns:
             An async iterator that is also an async context manager, and has `aclose()`.
+
+        Raises:
+            ValueError: `start` is not a whole number, 0 or more.
+
+        Example:
+            ```python
+            import asyncdag
+
+
+            async def spell(word):
+                for letter in word:
+                    yield letter
+
+
+            async with asyncdag.open_store("shop.db") as store, asyncdag.compile(spell, store=store) as graph:
+                run = await graph.start("word-1", "abc")
+                print([letter async for letter in run.stream(start=1)])
+            ```
+
+            ```text
+            ['b', 'c']
+            ```
         """
         refuse_in_a_run("Run.stream() was called")
         if not isinstance(start, int) or not 0 <= start < 2**63:
@@ -111,8 +179,38 @@ class Run(Generic[R_co]):
     async def send(self, name: str, value: object = None) -> None:
         """Store a message for the run, which takes it with `asyncdag.receive(name)`.
 
+        This returns once the message is on disk. Messages are kept in order until they are received, even while the
+        run is blocked. If this method is cancelled, the message may have been stored, and sending it again would
+        deliver it twice.
+
+        Args:
+            name: The name that the run gives to `receive`.
+            value: What `receive` returns. It is copied at once.
+
         Raises:
             Error: The run has ended, or the value cannot be stored.
+            KeyError: There is no such run.
+            TypeError: The name is not a `str`.
+            ValueError: The name is not valid Unicode, contains NUL, or takes more than 1,000 bytes in UTF-8.
+
+        Example:
+            ```python
+            import asyncdag
+
+
+            async def approve():
+                return await asyncdag.receive("approval")
+
+
+            async with asyncdag.open_store("shop.db") as store, asyncdag.compile(approve, store=store) as graph:
+                run = await graph.start("order-17")
+                await run.send("approval", "granted")
+                print(await run.result())
+            ```
+
+            ```text
+            granted
+            ```
         """
         refuse_in_a_run("Run.send() was called")
         name = check_text("A message's name", name)
@@ -123,6 +221,34 @@ class Run(Generic[R_co]):
         """Raise `CancelledError` in the function, whose clean-up may bind nodes. Await `result` to see it end.
 
         A blocked run is ended as it is, without running. Cancelling a run that has ended does nothing.
+
+        This returns once the request is on disk, where it waits if no process has the run. If this method is itself
+        cancelled, the request may have been stored. A second request interrupts the function's clean-up.
+
+        Raises:
+            KeyError: There is no such run.
+
+        Example:
+            ```python
+            import asyncdag
+
+
+            async def approve():
+                return await asyncdag.receive("approval")
+
+
+            async with asyncdag.open_store("shop.db") as store, asyncdag.compile(approve, store=store) as graph:
+                run = await graph.start("order-17")
+                await run.cancel()
+                try:
+                    await run.result()
+                except asyncdag.Error as error:
+                    print(error)
+            ```
+
+            ```text
+            The run 'order-17' of approve was cancelled.
+            ```
         """
         refuse_in_a_run("Run.cancel() was called")
         await self._send(None, None)
@@ -130,8 +256,31 @@ class Run(Generic[R_co]):
     async def delete(self) -> None:
         """Forget a run that has ended, with its outcome and its items. Its id can then be used again.
 
+        If this method is cancelled, the run may have been deleted.
+
         Raises:
-            Error: The run has not ended.
+            Error: The run has not ended. That includes a blocked run, which `cancel` ends.
+            KeyError: There is no such run.
+
+        Example:
+            ```python
+            import asyncdag
+
+
+            async def greet(name):
+                return f"Hello, {name}"
+
+
+            async with asyncdag.open_store("shop.db") as store, asyncdag.compile(greet, store=store) as graph:
+                run = await graph.start("greeting-1", "Ann")
+                await run.result()
+                await run.delete()
+                print(await (await graph.start("greeting-1", "Bob")).result())
+            ```
+
+            ```text
+            Hello, Bob
+            ```
         """
         refuse_in_a_run("Run.delete() was called")
         status = self._existing(await self._scheduler.committer.write(tables.delete, self._name))
