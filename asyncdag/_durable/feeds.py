@@ -15,7 +15,6 @@ from .._transport import service
 from .._wire.values import capture
 from . import fed_stream
 from .fed_stream import LEFT, FedStream
-from .parent import StepParent
 from .steps import Step, describe
 
 _BATCH_ITEMS, _BATCH_BYTES = 256, 1 << 20
@@ -26,24 +25,30 @@ _MEMBERS_SECONDS = 0.05
 class Feed:
     """Answers a reader's requests for items, on whichever replica and at whichever attempt it runs."""
 
-    def __init__(self, source: Step, parent: StepParent, on_change: Callable[[], None]) -> None:
-        """`on_change` is called when `taken` or `has_left` has changed. Make a feed only when `update` may be
+    def __init__(self, source: Step, on_request: Callable[[], None]) -> None:
+        """`on_request` is called when the reader asks for items or leaves. Make a feed only when `update` may be
         called."""
         self.source = source
         self.taken = 0
         """How many items the reader has used."""
         self.has_left = False
         self._name = secrets.token_hex(16)
-        self._parent, self._on_change = parent, on_change
+        self._on_request = on_request
         self._stored, self._has_ended = len(source.parts or ()), source.work is None
-        self._is_held_back = False
+        self._requested: int | None = None
+        """The position in the reader's latest request."""
         self._changed = asyncio.Event()
 
-    def update(self, is_held_back: bool) -> None:
-        """Learn that all the source's events are on disk. A source `is_held_back` if a drain keeps it from starting."""
-        state = len(self.source.parts or ()), self.source.work is None, is_held_back
-        if state != (self._stored, self._has_ended, self._is_held_back):
-            self._stored, self._has_ended, self._is_held_back = state
+    @property
+    def is_starved(self) -> bool:
+        """Whether the reader waits for an item that the source has yet to give."""
+        return self._requested is not None and self._requested >= self._stored and not self._has_ended
+
+    def update(self) -> None:
+        """Learn that all the source's events are on disk."""
+        state = len(self.source.parts or ()), self.source.work is None
+        if state != (self._stored, self._has_ended):
+            self._stored, self._has_ended = state
             self._changed.set()
             self._changed = asyncio.Event()
 
@@ -75,14 +80,14 @@ class Feed:
                 position = await endpoint.ref.ask(fed_stream.next_request, self._name, patient=True)
                 if position is not None:
                     self.has_left, self.taken = position == LEFT, max(self.taken, position)
-                    self._on_change()
+                    self._requested = position
+                    self._on_request()
                     if position != LEFT:
                         tasks.create_task(self._answer(endpoint, position))
 
     async def _answer(self, endpoint: Endpoint, position: int) -> None:
         while position >= self._stored and not self._has_ended:
-            with self._parent.idling() if self._is_held_back else contextlib.nullcontext():
-                await self._changed.wait()
+            await self._changed.wait()
         with contextlib.suppress(Gone):
             batch = capture(self._batch(position))
             await endpoint.ref.ask(fed_stream.answer, self._name, position, batch, patient=True)

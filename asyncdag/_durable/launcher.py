@@ -48,13 +48,16 @@ class Launcher:
         journal: Journal,
         replicas: KeptReplicas,
         block: Callable[[str], None],
+        hand_back: Callable[[], None],
         on_wait: Callable[[], None],
     ) -> None:
-        """`on_wait` is called when a step begins to wait for something that a drain does not wait for."""
+        """`hand_back` is called when a step's task has ended without an outcome, and `on_wait` when a step begins to
+        wait for something that a drain does not wait for."""
         self._executor = executor
         self._admission = admission
         self._journal = journal
         self._block: Callable[[str], None] | None = block
+        self._hand_back: Callable[[], None] | None = hand_back
         self._on_wait: Callable[[], None] | None = on_wait
         self._launched: dict[Step, tuple[asyncio.Task[None], StepParent]] = {}
         self._paused: dict[Step, asyncio.Future[None]] = {}
@@ -65,7 +68,13 @@ class Launcher:
 
     @property
     def is_busy(self) -> bool:
-        return any(not (parent.idlers or step in self._paused) for step, (_, parent) in self._launched.items())
+        return any(not (parent.idlers or self._waits_for_run(step)) for step, (_, parent) in self._launched.items())
+
+    def _waits_for_run(self, step: Step) -> bool:
+        """Return whether a step waits for the readers of its stream, or for an item of a stream that it reads."""
+        if step in self._paused and not self._paused[step].done():
+            return True
+        return any(feed.is_starved for feed in self._feeds.get(step, {}).values())
 
     def update(self, steps: Steps, draining: bool) -> None:
         """Launch the steps that have become ready, unless the graph is `draining`, and stop the cancelled ones."""
@@ -92,10 +101,15 @@ class Launcher:
             else:  # If the step had an effect first, a crash could leave nothing against which to check changed code.
                 self._journal.append(BEGUN, step)
         for feeds in self._feeds.values():
-            for source, feed in feeds.items():
-                feed.update(draining and source not in self._launched)
+            for feed in feeds.values():
+                feed.update()
         if self._paused or self._feeds:
             self._pace_streams()
+
+    def _on_request(self) -> None:
+        self._pace_streams()
+        if self._on_wait is not None:
+            self._on_wait()
 
     def _pace_streams(self) -> None:
         """Wake the streams whose readers have caught up, and end those whose readers have all stopped reading."""
@@ -128,19 +142,32 @@ class Launcher:
                 parent.settle()
         self._feeds.clear()
         self._replicas.release()
-        self._block = self._on_wait = None  # Break the reference cycles.
+        self._block = self._hand_back = self._on_wait = None  # Break the reference cycles.
 
     def _launch(self, step: Step, work: Work) -> None:
-        assert self._on_wait is not None
+        if self._on_wait is None:  # An eager task has just blocked the run.
+            return
         parent = StepParent(self._journal.key, step, self._journal.committer, self._admission, self._on_wait)
         if streams := [source for source, _ in work.gaps if source.parts is not None]:
-            self._feeds[step] = {source: Feed(source, parent, self._pace_streams) for source in streams}
+            self._feeds[step] = {source: Feed(source, self._on_request) for source in streams}
         work.context.run(_enter, parent)
         task = asyncio.get_running_loop().create_task(
             self._run(step, work, parent), name=step.name, context=work.context
         )
         if not task.done():  # An eager task may have ended already.
             self._launched[step] = task, parent
+        task.add_done_callback(functools.partial(self._on_done, step, parent))
+
+    def _on_done(self, step: Step, parent: StepParent, task: asyncio.Task[None]) -> None:
+        """Hand the run back if a step that it still needs has no outcome. The task may never have begun `_run`."""
+        parent.end()
+        self._feeds.pop(step, None)
+        if step in self._launched and self._hand_back is not None:
+            if task.cancelled():
+                logger.warning(
+                    "Other code has cancelled the task of a durable run's %s. It runs again.", describe(step)
+                )
+            self._hand_back()
 
     async def _run(self, step: Step, work: Work, parent: StepParent) -> None:
         """Run a step, and store its outcome."""
@@ -158,15 +185,15 @@ class Launcher:
             raise
         except BaseException as error:
             if (task := asyncio.current_task()) and task.cancelling() and isinstance(error, asyncio.CancelledError):
-                parent.is_abandoned |= step in self._launched  # The run has not asked for this: the loop is ending.
+                parent.is_abandoned |= step in self._launched  # The run has not asked for this.
                 raise
             if isinstance(error, GraphClosedError) and not isinstance(work.callee, MethodUse):
                 await self._wait_for_closing(step, parent, error)
             kind, value = ERROR, values.dump_exception(error, step.name)
         finally:
-            self._launched.pop(step, None)
-            self._feeds.pop(step, None)
             parent.end()
+        self._launched.pop(step, None)
+        self._feeds.pop(step, None)
         if self._executor.closed:  # The outcome may only be that the graph was closed.
             return
         self._journal.append(kind, step, value, then=parent.settle if step.is_call else None)

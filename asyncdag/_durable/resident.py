@@ -71,7 +71,9 @@ class Resident:
         self._home = home
         self._replay = Replay(home.function, self._on_intrusion_soon)
         replicas = KeptReplicas(self.journal, self._replay.replicas)
-        self._launcher = Launcher(home.executor, home.admission, self.journal, replicas, self._block, self._report_soon)
+        self._launcher = Launcher(
+            home.executor, home.admission, self.journal, replicas, self._block, self._hand_back, self._report_soon
+        )
         self._stored = deque(run.history)
         """The events that are on disk, and that the function has yet to see."""
         self._has_place = has_place
@@ -242,6 +244,9 @@ class Resident:
 
     def _fail(self, error: Error) -> None:
         self.leave(Ending.failed(error))
+
+    def _hand_back(self) -> None:
+        self.leave(release=True)
 
     def _block(self, flaw: str) -> None:
         if not self._is_gone:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
 import contextvars
 import functools
@@ -78,15 +79,27 @@ class Scheduler:
         self.loop = asyncio.get_running_loop()
         await self.committer.write(tables.unblock, (self.name, self.version), self._lease)
         self._poller = self.loop.create_task(self._poll(), name=f"runs of {self.name}", context=contextvars.Context())
+        # A task that is cancelled before its first step runs no `finally` block.
+        self._poller.add_done_callback(lambda _: self.close(), context=contextvars.Context())
 
     def at_home(self, coroutine: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """Return an awaitable, for any loop, that runs a coroutine on the scheduler's loop. Await it at once."""
-        if asyncio.get_running_loop() is self.loop:
-            return coroutine
-        if self.loop.is_closed():
+        return coroutine if asyncio.get_running_loop() is self.loop else self._from_afar(coroutine)
+
+    async def _from_afar(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Await a coroutine from another loop. If the scheduler's loop ends first, raise `GraphClosedError`."""
+        try:
+            future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+        except RuntimeError:
             coroutine.close()
-            raise Failure.closed(self.name).error()
-        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, self.loop))
+            raise Failure.closed(self.name).error() from None
+        try:
+            return await service.wait(future)
+        except concurrent.futures.CancelledError:
+            raise Failure.closed(self.name).error() from None
+        finally:
+            future.cancel()
+            del future  # Break a reference cycle: the future holds the exception, whose traceback holds this frame.
 
     def check_open(self) -> None:
         if self.closed or self.executor.closed:

@@ -353,3 +353,39 @@ async def test_steps_that_differ_only_in_what_they_carry_are_told_apart(tmp_path
         names = ["ann", "bob"]
         async with asyncdag.compile(job, store=store):
             await until_status(run, "succeeded")
+
+
+async def test_draining_does_not_wait_for_a_chain_of_readers_whose_stream_it_keeps_from_starting(store, a, b, key):
+    async def job():
+        return await b.collect.bind(b.doubled.bind(a.count.bind(a.hold.bind(key, ""), 3)))
+
+    graph = await asyncdag.compile(job, store=store)
+    await graph.start("one")
+    await a.until(key, "start")
+    await asyncio.gather(graph.aclose(drain=True), a.open(key))
+    async with asyncdag.compile(job, store=store) as graph:
+        assert await graph.run("one").result() == [0, 2, 4]
+    assert await a.log(key) == ["start", "end"]
+
+
+async def test_draining_stores_a_reader_whose_stream_ends_meanwhile(store, a, b, key):
+    async def produce(worker):
+        await worker.hold(key)
+        yield "item"
+
+    async def read(worker, items):
+        worker.board.note(key, "reading")
+        found = [item async for item in items]
+        await a.record(key, "read")
+        return found
+
+    async def job():
+        return await b.run.bind(read, a.generate.bind(produce))
+
+    graph = await asyncdag.compile(job, store=store)
+    await graph.start("one")
+    await asyncio.gather(a.until(key, "start"), b.until(key, "reading"))
+    await asyncio.gather(graph.aclose(drain=True), a.open(key))
+    async with asyncdag.compile(job, store=store) as graph:
+        assert await graph.run("one").result() == ["item"]
+    assert await b.log(key) == ["reading"]

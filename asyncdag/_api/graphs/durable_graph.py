@@ -22,7 +22,7 @@ from ..._engine.dynamic.executor import DynamicExecutor
 from ..._engine.recorder import RECORDER, refuse_in_a_run
 from ..._engine.recovery import RetryPolicy
 from ..._engine.stream import Stream, not_a_stream, not_a_value
-from ..._errors import CompileError, Error
+from ..._errors import CompileError, Error, GraphClosedError
 from ..._plan.callables import signature_of
 from ..._plan.digests import digest
 from ..._plan.plan import Plan
@@ -132,7 +132,7 @@ class DurableGraph(Graph[P, R_co]):
         Starting is idempotent: the same id and arguments give the same run, whatever has become of it. If this process
         has `max_in_flight` runs in flight, the new one waits in the store for any process that has room.
 
-        If this method is cancelled, the run may have been started.
+        If this method is cancelled, the run may have been started, and then goes on. Call it again to be sure.
 
         Args:
             id: Names the run among those of the graph's name, whatever their version.
@@ -143,10 +143,28 @@ class DurableGraph(Graph[P, R_co]):
             The `Run`.
 
         Raises:
-            ValueError: A run has this id, and other arguments.
+            ValueError: A run has this id, and other arguments. Or the id is not valid, as for `run`.
             TypeError: The arguments do not fit the function, or the id is not a `str`.
             Error: An argument cannot be stored.
-            GraphClosedError: The graph is closed.
+            GraphClosedError: The graph is closed or draining.
+
+        Example:
+            ```python
+            import asyncdag
+
+
+            async def greet(name):
+                return f"Hello, {name}"
+
+
+            async with asyncdag.open_store("shop.db") as store, asyncdag.compile(greet, store=store) as graph:
+                run = await graph.start("greeting-1", "Ann")
+                print(run == await graph.start("greeting-1", "Ann"), await run.result())
+            ```
+
+            ```text
+            True Hello, Ann
+            ```
         """
         refuse_in_a_run("DurableGraph.start() was called")
         run, scheduler = self.run(id), self._scheduler
@@ -156,17 +174,73 @@ class DurableGraph(Graph[P, R_co]):
         return run
 
     def run(self, id: str) -> Run[R_co]:
-        """Return the run that has this id, without asking the store. Its methods raise `KeyError` if there is none."""
+        """Return the run that has this id, without asking the store. Its methods raise `KeyError` if there is none.
+
+        Args:
+            id: The id that was given to `start`, in any process and under any version.
+
+        Returns:
+            The `Run`.
+
+        Raises:
+            TypeError: The id is not a `str`.
+            ValueError: The id is not valid Unicode, contains NUL, or takes more than 1,000 bytes in UTF-8.
+
+        Example:
+            ```python
+            import asyncdag
+
+
+            async def greet(name):
+                return f"Hello, {name}"
+
+
+            async with asyncdag.open_store("shop.db") as store, asyncdag.compile(greet, store=store) as graph:
+                await graph.start("greeting-1", "Ann")
+                print(await graph.run("greeting-1").result())
+            ```
+
+            ```text
+            Hello, Ann
+            ```
+        """
         return Run(self._scheduler, check_text("A run's id", id), self)
 
     async def runs(self, status: Status | None = None) -> AsyncIterator[Run[R_co]]:
         """Iterate over the runs of the graph's name, in the order of their ids.
 
+        The runs of every version are included, and so are those that `execute`, `stream` and `map` have in flight. The
+        store is read a page at a time, so a run that starts or changes meanwhile may be left out. Cancelling the
+        iteration, or leaving it early, changes nothing.
+
         Args:
-            status: If given, only the runs that have this status.
+            status: If given, only the runs that have this status. `Run.status` lists the statuses.
+
+        Yields:
+            Each `Run`.
 
         Raises:
             ValueError: There is no such status.
+            Error: The store has been closed.
+
+        Example:
+            ```python
+            import asyncdag
+
+
+            async def greet(name):
+                return f"Hello, {name}"
+
+
+            async with asyncdag.open_store("shop.db") as store, asyncdag.compile(greet, store=store) as graph:
+                for name in ("Bob", "Ann"):
+                    await (await graph.start(name.lower(), name)).result()
+                print([run.id async for run in graph.runs("succeeded")])
+            ```
+
+            ```text
+            ['ann', 'bob']
+            ```
         """
         refuse_in_a_run("DurableGraph.runs() was called")
         if status is not None and status not in STATUSES:
@@ -242,16 +316,17 @@ class DurableGraph(Graph[P, R_co]):
             scheduler.admission.release()
         try:
             with contextlib.nullcontext() if parent is None else parent.idling():
-                await scheduler.at_home(self._start_in_turn(run.id, key, arguments, sheds and not lends, parent))
+                try:
+                    await scheduler.at_home(self._start_in_turn(run.id, key, arguments, sheds and not lends, parent))
+                except asyncio.CancelledError:  # The run may have been stored, by the scheduler's loop or earlier.
+                    self._forget_cancelled(forget, parent)
+                    raise
                 try:
                     yield run
                 except Unreadable:  # The run is blocked, and must stay until the code fits it again.
                     raise
                 except (asyncio.CancelledError, GeneratorExit):
-                    if parent is None:
-                        forget()
-                    else:  # Only when the step has ended is it known whether its own run has cancelled it.
-                        scheduler.committer.flush().add_done_callback(lambda _: forget())
+                    self._forget_cancelled(forget, parent)
                     raise
                 except BaseException:
                     self._forget_once_given(forget, parent)
@@ -277,6 +352,13 @@ class DurableGraph(Graph[P, R_co]):
             scheduler.committer.flush().add_done_callback(lambda _: self._forget(id, parent))
             raise
 
+    def _forget_cancelled(self, forget: Callable[[], None], parent: StepParent | None) -> None:
+        """Forget a run whose caller has been cancelled."""
+        if parent is None:
+            forget()
+        else:  # Only when the step has ended is it known whether its own run has cancelled it.
+            self._scheduler.committer.flush().add_done_callback(lambda _: forget())
+
     def _forget_once_given(self, forget: Callable[[], None], parent: StepParent | None) -> None:
         """Forget a run that has ended. If a crash could still make its parent's step run again, it must stay."""
         if parent is None:
@@ -296,10 +378,11 @@ class DurableGraph(Graph[P, R_co]):
             raise Error(f"aclose(drain=True) was awaited in a step of {scheduler.name}, and would wait for itself.")
         try:
             if drain and not scheduler.closed:
-                await scheduler.at_home(scheduler.drain())
+                with contextlib.suppress(GraphClosedError):  # The scheduler's loop has ended.
+                    await scheduler.at_home(scheduler.drain())
         finally:
             await super().aclose()
-        if not scheduler.loop.is_closed():
+        with contextlib.suppress(GraphClosedError):
             await scheduler.at_home(scheduler.aclose())
 
     async def _start(self) -> None:
