@@ -33,6 +33,7 @@ These connect them to the engine and the store:
     launcher           runs steps, each in a task
     node_driver        runs one node, as an execution of a fixed plan
     parent             gives ids to the work that a step starts, and keeps its nested runs
+    stream_writer      stores a stream's items, bounds them, and checks them if the stream runs again
     feeds, fed_stream  give a stream's stored items to the nodes that read it
     kept_replicas      keeps the run to one replica of each pool
     journal            numbers one run's new events, and stores them

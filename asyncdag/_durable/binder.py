@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
@@ -114,7 +115,9 @@ class RunBinder:
             raise CompileError(f"A constant in the arguments of {name} cannot be pickled: {text_of(error)}") from error
         gaps = [self._ref_of(node) for node in found]
         fingerprint = digest((constants, _places(gaps))) if gaps else constants
-        step = self._steps.add(name, fingerprint, Work(callee, arguments, gaps, contextvars.copy_context()), streams)
+        repeated = _repeated_streams((args, kwargs)) if any(source.parts is not None for source, _ in gaps) else ()
+        work = Work(callee, arguments, gaps, contextvars.copy_context(), repeated=repeated)
+        step = self._steps.add(name, fingerprint, work, streams)
         self._steps.depend(step, [source for source, _ in gaps])
         if step.is_call:
             if (key := getattr(callee, "_key", None)) is not None:  # A direct call's routing key.
@@ -127,6 +130,17 @@ class RunBinder:
         node: Any = found if isinstance(found, Symbolic) else self.adopt(found)
         check_owner(self._steps, node)
         return node._step, node._path
+
+
+def _repeated_streams(arguments: object) -> list[Step]:
+    counts = Counter[Step]()
+
+    def count(found: object) -> None:
+        if type(found) is StreamNode:
+            counts[found._step] += 1
+
+    NodeSearch(count).builder(arguments, any_exist=lambda: False)
+    return [step for step, times in counts.items() if times > 1]
 
 
 def _places(refs: Sequence[Ref]) -> list[tuple[int, object]]:

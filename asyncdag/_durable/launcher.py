@@ -18,6 +18,7 @@ from .._engine.stream import Stream
 from .._errors import CompileError, Error, GraphClosedError
 from .._plan import keys
 from .._plan.placeholders import select
+from .._plan.planner import check_stream_reader
 from .._plan.shapes import BINDER, MethodUse
 from .._runtime.context import OPEN_SCOPE
 from .._store import values
@@ -25,15 +26,13 @@ from .._transport import service
 from .._wire.contexts import ScopeName
 from .._wire.values import decode, decode_with_gaps
 from .feeds import Feed
-from .history import BEGUN, ERROR, PART, RESULT, RETURN, YIELD
+from .history import BEGUN, ERROR, RESULT, RETURN, YIELD
 from .journal import Journal
 from .kept_replicas import KeptReplicas
 from .node_driver import NodeDriver
 from .parent import StepParent
-from .steps import Ref, Step, Steps, Work, cancellation_of, describe
-
-_READ_AHEAD = 256
-"""How many items a stream may give beyond those that its fastest reader has taken."""
+from .steps import Ref, Step, Steps, Work, cancellation_of, describe, has_reached_function
+from .stream_writer import StreamWriter
 
 logger = logging.getLogger("asyncdag")
 
@@ -60,7 +59,7 @@ class Launcher:
         self._hand_back: Callable[[], None] | None = hand_back
         self._on_wait: Callable[[], None] | None = on_wait
         self._launched: dict[Step, tuple[asyncio.Task[None], StepParent]] = {}
-        self._paused: dict[Step, asyncio.Future[None]] = {}
+        self._paused: dict[Step, tuple[asyncio.Future[None], StreamWriter]] = {}
         """The streams that are waiting for their readers to catch up."""
         self._feeds: dict[Step, dict[Step, Feed]] = {}
         """For each launched node that reads streams: its feeds, by stream."""
@@ -72,7 +71,7 @@ class Launcher:
 
     def _waits_for_run(self, step: Step) -> bool:
         """Return whether a step waits for the readers of its stream, or for an item of a stream that it reads."""
-        if step in self._paused and not self._paused[step].done():
+        if step in self._paused and not self._paused[step][0].done():
             return True
         return any(feed.is_starved for feed in self._feeds.get(step, {}).values())
 
@@ -90,7 +89,7 @@ class Launcher:
                     self._journal.forget_nested(step)
             elif work.callee is None:
                 self._journal.append(YIELD, step, item=cast(bytes, work.arguments))
-            elif step.parts:
+            elif step.parts and (step.is_call or has_reached_function(step)):
                 cut = Error(f"The stream of {describe(step)} was cut, as the process that read it ended.")
                 self._journal.append(ERROR, step, values.dump((cut, ""), step.name))
                 self._journal.forget_nested(step)
@@ -104,17 +103,17 @@ class Launcher:
             for feed in feeds.values():
                 feed.update()
         if self._paused or self._feeds:
-            self._pace_streams()
+            self.pace_streams()
 
     def _on_request(self) -> None:
-        self._pace_streams()
+        self.pace_streams()
         if self._on_wait is not None:
             self._on_wait()
 
-    def _pace_streams(self) -> None:
-        """Wake the streams whose readers have caught up, and end those whose readers have all stopped reading."""
-        for step, resumed in self._paused.items():
-            if self._taken(step) + _READ_AHEAD > len(step.parts or ()):
+    def pace_streams(self) -> None:
+        """Wake the streams that may give more items, and end those whose readers have all stopped reading."""
+        for step, (resumed, writer) in self._paused.items():
+            if not writer.is_full(self._taken(step), self._admission.draining):
                 service.wake(resumed)
         if self._executor.policy.retries:  # A reader that is retried reads the stream again.
             return
@@ -211,10 +210,12 @@ class Launcher:
 
     async def _feed_and_perform(self, step: Step, work: Work, args: Any, kwargs: Any) -> tuple[str, bytes | None]:
         """Run a node that reads streams, and meanwhile serve its feeds."""
-        if not isinstance(use := work.callee, MethodUse) or use.target is None or use.target.spec.ranks:
+        if not isinstance(use := work.callee, MethodUse):
             raise CompileError(
                 f"{step.name} cannot read a stream, as only a node of an actor or a pool can. Give it a list."
             )
+        for source in self._feeds[step]:
+            check_stream_reader(source.name, step.name, use.callee, again=source in work.repeated)
         try:
             async with asyncio.TaskGroup() as tasks:
                 serving = [tasks.create_task(feed.serve(use.target)) for feed in self._feeds[step].values()]
@@ -252,22 +253,30 @@ class Launcher:
         self, step: Step, stream: Stream[Any], driver: NodeDriver | None, note_replica: Callable[[], None] | None
     ) -> tuple[str, bytes | None]:
         """Store a stream's items, and return what `_perform` does. A node passes its `driver`."""
-        given, what = 0, f"An item of {describe(step)}"
+        writer = StreamWriter(step, self._journal)
+        if driver is not None:
+            driver.restart_stream = writer.restart
         async with stream as items:
             async for item in items:
                 if driver is not None and driver.has_returned:
-                    return RETURN, values.dump(item, what)
+                    return RETURN, values.dump(item, f"An item of {describe(step)}")
                 if note_replica is not None:
                     note_replica()
-                self._journal.append(PART, step, values.dump(item, what))
-                given += 1
-                while given >= self._taken(step) + _READ_AHEAD:
-                    self._paused[step] = asyncio.get_running_loop().create_future()
-                    try:
-                        await self._paused[step]
-                    finally:
-                        del self._paused[step]
+                writer.add(item, self._taken(step))
+                while writer.is_full(self._taken(step), self._admission.draining):
+                    await self._pause(step, writer)
+        writer.finish()
         return RESULT, None
+
+    async def _pause(self, stream: Step, writer: StreamWriter) -> None:
+        resumed = asyncio.get_running_loop().create_future()
+        self._paused[stream] = resumed, writer
+        if self._on_wait is not None:
+            self._on_wait()
+        try:
+            await resumed
+        finally:
+            del self._paused[stream]
 
 
 def _enter(parent: StepParent) -> None:

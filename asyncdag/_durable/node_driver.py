@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, cast
 
 from .._engine.deployments.attempt import Attempt
@@ -22,7 +23,7 @@ class NodeDriver(FixedDriver):
     from the graph's cache of subgraphs, so the node shows in the graph's statistics and pictures.
     """
 
-    __slots__ = ("_cached_plan",)
+    __slots__ = ("_cached_plan", "restart_stream")
 
     def __init__(
         self,
@@ -38,6 +39,8 @@ class NodeDriver(FixedDriver):
         cached = graph.shapes.get(shape) or graph.add_shape(shape, (use,))
         cached.used = True
         self._cached_plan = cached  # The plan's executor is closed once nothing refers to this.
+        self.restart_stream: Callable[[], bool] | None = None
+        """Called when a stream fails after it has given an item. Returns whether the stream may begin again."""
         self.execution = Execution(graph)
         self.runner = Runner(cached.executor, () if use.target is None else (use.target,), 0, pins)
         self.args, self.variables = (), None
@@ -57,6 +60,11 @@ class NodeDriver(FixedDriver):
         if graph.trace and len(graph.traced) < MAX_SPANS:
             graph.traced[self.execution.number] = timelines.Subgraph(self.runner.plan, [])
         return admitted
+
+    async def _recover(self, attempt: Attempt, delivered: bool = False) -> bool:
+        if delivered and self.restart_stream is not None and self.restart_stream():
+            delivered = False
+        return await super()._recover(attempt, delivered)
 
     def succeed(self, attempt: Attempt) -> Any:
         if self.runner.pins is not None:

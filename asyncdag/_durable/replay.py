@@ -143,10 +143,14 @@ class Replay:
             result = self._function(*args, **kwargs)
             if not is_node(result) and inspect.isawaitable(result):
                 result = await result
+            elif is_node(result) or not isinstance(result, AsyncIterator):  # Without a store, this is a fixed graph.
+                self.steps.mark_sinks(result._step if type(result) is StreamNode else None)
             self._streams = type(result) is StreamNode or (not is_node(result) and isinstance(result, AsyncIterator))
             result = await (self._yield_all(aiter(result)) if self._streams else self._binder.resolve(result))
             if self.steps.returned is None:
                 await self._finish_steps()
+            else:  # The function may have ended without another wait, at which the `Return` would have cancelled it.
+                await asyncio.sleep(0)
         except Return as returned:
             result = returned.value
         except asyncio.CancelledError:
@@ -156,6 +160,7 @@ class Replay:
             if self.steps.returned is None:
                 return None if self._streams else values.dump(result, "The result of the run")
         if self.steps.returned is not None:
+            self.steps.withdraw_return()
             result = await self.steps.load(values.load, self.steps.returned, "The value of a Return")
         if not self._streams:
             return values.dump(result, "The result of the run")
@@ -190,7 +195,7 @@ class Replay:
             await steps.check([step for step in steps.failed if not step.is_handled])
             if not steps.open:
                 return
-            waited = [step for step in steps.open.values() if step.parts is None]
+            waited = [step for step in steps.open.values() if step.parts is None or step.is_sink]
             await steps.wait(waited or list(steps.open.values()))
             steps.cancel_unneeded()
 

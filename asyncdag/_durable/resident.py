@@ -93,6 +93,10 @@ class Resident:
         """Whether nothing of the run is in flight or on its way to the disk."""
         return not (self._launcher.is_busy or self.journal.unstored or (self._stored and self._has_place))
 
+    def begin_drain(self) -> None:
+        """Learn that the graph has begun to drain, which lets paused streams go on."""
+        self._launcher.pace_streams()
+
     def leave(self, ending: Ending | None = None, release: bool = False) -> None:
         """Take the run out of memory, with an `ending` or else unfinished. `release` is as for `Journal.close`."""
         if self._is_gone:

@@ -282,6 +282,8 @@ class Scheduler:
         """Launch no more steps, and wait until those in flight have been stored."""
         if not self.admission.draining:
             self.admission.draining = True
+            for resident in list(self._residents.values()):
+                resident.begin_drain()
             self._busy = {resident for resident in self._residents.values() if not resident.is_quiet}
         if self._busy:
             await service.wait(self.admission.drained)

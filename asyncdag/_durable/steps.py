@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -36,6 +36,8 @@ class Work(NamedTuple):
     context: contextvars.Context
     key: int | OpenKey | None = None
     """The routing key. The sources of an `OpenKey` are refs."""
+    repeated: Collection[Step] = ()
+    """The streams that the arguments hold more than once. Pickle leaves only one gap for each."""
 
 
 @dataclass(slots=True, eq=False)
@@ -69,6 +71,11 @@ class Step:
     """Whether the history has the step's `BEGUN`, without which the step is not launched."""
     is_handled: bool = False
     """Whether a wait that depended on the step has raised or been cancelled, so that its failure is no news."""
+    has_raised: bool = False
+    """Whether `error` is the step's own exception, as opposed to one that a source has passed on."""
+    is_cancelled: bool = False
+    is_sink: bool = False
+    """Whether the step is a stream that nothing can read, and that runs to its end even so. Its items are dropped."""
 
 
 @dataclass(slots=True, eq=False)
@@ -96,7 +103,11 @@ class Steps:
         self.changed: list[Step] = []
         """The steps that may have become ready, or have been cancelled. The launcher empties this list."""
         self.failed: list[Step] = []
-        """The steps that have raised, leaving out streams and the readers to which a failure was passed on."""
+        """The steps in which a failure began that fails the run, unless it is handled.
+
+        A stream's exception is one more item to its readers, so a stream is here only if it is a sink, or if its
+        failure has kept another step from running.
+        """
         self.unreadable: str | None = None
         """If a stored value has failed to load: the error's text."""
         self.main: asyncio.Task[bytes | None] | None = None
@@ -131,7 +142,11 @@ class Steps:
             if source.work is not None:
                 step.missing += shares_failure and not source.readers.get(step)
                 source.readers[step] = shares_failure or source.readers.get(step, False)
-            elif source.error is not None and shares_failure:
+            elif source.error is not None and (shares_failure or source.error is _RETURNED):
+                if source.is_cancelled:
+                    self.failed.append(step)
+                elif source.has_raised and source.parts is not None:
+                    self.failed.append(source)
                 self._close(step, source.error)
 
     def note_begun(self, number: int) -> None:
@@ -149,7 +164,8 @@ class Steps:
             for wait in step.waits:
                 wait.count(failed=False)
         elif event.kind == ERROR:
-            if step.parts is None:
+            step.has_raised = True
+            if step.parts is None or step.is_sink or any(step.readers.values()):
                 self.failed.append(step)
             self._close(step, event.value)
         elif event.kind == RETURN:
@@ -171,15 +187,25 @@ class Steps:
         self.main.cancel()
         return True
 
+    def withdraw_return(self) -> None:
+        """Learn that the function has ended, so that a `Return` has nothing left to cancel."""
+        self._returning = None
+
+    def mark_sinks(self, result: Step | None) -> None:
+        """Let the streams that have no reader run to their ends, as in a fixed graph. The run reads its `result`."""
+        for step in self.open.values():
+            step.is_sink = step.parts is not None and not (step.readers or step.is_call or step is result)
+
     def cancel(self, step: Step) -> None:
         if step.work is not None:
+            step.is_cancelled = True
             self.changed.append(step)
             self._close(step, cancellation_of(step))
 
     def cancel_unneeded(self) -> None:
         """After the function's return: cancel the streams, and the sources of cancelled steps, that nothing reads."""
         for step in reversed(list(self.open.values())):
-            if not (step.readers or step.waits) and (step.parts is not None or step.is_handled):
+            if not (step.readers or step.waits or step.is_sink) and (step.parts is not None or step.is_handled):
                 self.cancel(step)
 
     def _close(self, first: Step, first_error: bytes | None) -> None:
@@ -194,14 +220,16 @@ class Steps:
             for source in step.sources:
                 if source.readers.pop(step, None) is False and not (source.readers or source.waits or source.iterators):
                     self.changed.append(source)  # The stream's last reader has left.
+                    source.is_cancelled = True
                     closing.append((source, cancellation_of(source)))
             for reader, shares_failure in step.readers.items():
-                if not shares_failure:
-                    continue
-                reader.missing -= 1
-                if error is not None:
+                reader.missing -= shares_failure
+                if error is _RETURNED:  # This also cancels a stream's readers, which may be in flight.
+                    self.changed.append(reader)
                     closing.append((reader, error))
-                elif not reader.missing:
+                elif shares_failure and error is not None:
+                    closing.append((reader, error))
+                elif shares_failure and not reader.missing:
                     self.changed.append(reader)
             step.readers = {}
 
@@ -234,6 +262,8 @@ class Steps:
             if step.error is not None:
                 _mark_handled(steps)
                 if step.error is _RETURNED:
+                    if self._returning is not None and self.deliver_return(self._returning):
+                        await asyncio.sleep(0)  # If this is the function's own task, the cancellation is raised here.
                     raise asyncio.CancelledError
                 raise await self.load(values.load_exception, step.error, f"The exception of {describe(step)}")
 
@@ -248,6 +278,19 @@ class Steps:
 
 def describe(step: Step) -> str:
     return f"step {step.number} ({step.name})"
+
+
+def has_reached_function(stream: Step) -> bool:
+    """Return whether the function is reading a stream, or has had items that other streams have made from it."""
+    if stream.iterators or stream.read:
+        return True
+    streams, visited = [stream], {stream}
+    for step in streams:
+        if step.parts and (step.iterators or step.read):
+            return True
+        streams += (readers := [one for one in step.readers if one.parts is not None and one not in visited])
+        visited.update(readers)
+    return False
 
 
 def cancellation_of(step: Step) -> bytes:

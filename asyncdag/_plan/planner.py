@@ -19,6 +19,7 @@ from .._wire.values import capture
 from .keys import OpenKey
 from .placeholders import Binding, ForeignCallee, Path, Target, source_and_path
 from .plan import CALLER, Carries, Edge, Key, Node, Partition, Plan
+from .specs import MethodSpec
 from .templates import Hole, InletPart, Template, holes, substitute
 from .tracer import TracedGraph
 
@@ -56,6 +57,22 @@ def make_plan(traced: TracedGraph, group: str | None, sequential: bool) -> tuple
     """
     planner = Planner(traced)
     return planner.plan(group, sequential), planner.targets
+
+
+def check_stream_reader(
+    stream: str, reader: str, callee: tuple[Target, MethodSpec] | ForeignCallee | None, again: bool
+) -> None:
+    """Raise `CompileError` if a node cannot read a stream. `again` says that the node takes the stream more than once.
+
+    `stream` and `reader` are names. `callee` is the reader's method, or `None` if the reader is the caller.
+    """
+    if again:
+        raise CompileError(f"{reader} takes the stream {stream} twice, but can read it only once.")
+    if callee is not None and (isinstance(callee, ForeignCallee) or callee[1].batching or callee[0].spec.ranks):
+        raise CompileError(
+            f"{reader} cannot read the stream {stream}: it is a batch method or a plain Ray call, "
+            "or runs on a mesh. Reduce the stream in another node first."
+        )
 
 
 class Planner:
@@ -221,14 +238,7 @@ class Planner:
         reader = "the graph's result" if target == CALLER else self._names[target]
         if path:
             raise CompileError(f"{stream.name} is a stream, so {reader} cannot select from it. Select from each item.")
-        if again:
-            raise CompileError(f"{reader} takes the stream {stream.name} twice, but can read it only once.")
-        callee = None if target == CALLER else self._bindings[target].callee
-        if callee is not None and (isinstance(callee, ForeignCallee) or callee[1].batching or callee[0].spec.ranks):
-            raise CompileError(
-                f"{reader} cannot read the stream {stream.name}: it is a batch method or a plain Ray call, "
-                "or runs on a mesh. Reduce the stream in another node first."
-            )
+        check_stream_reader(stream.name, reader, None if target == CALLER else self._bindings[target].callee, again)
 
     def _check_result(self, result: Template) -> None:
         for (source, _), inlet in self._inlets[CALLER].items():

@@ -12,12 +12,14 @@ import traceback
 from collections.abc import Mapping
 from typing import Any, cast
 
-from .._errors import Error, RemoteTraceback
+from .._errors import BindError, Error, RemoteTraceback, ScopeClosedError
 from .._wire import exceptions
 from .._wire.failures import text_of
 from .._wire.references import belongs_to_a_process
 
 MAX_BYTES = 64 << 20
+_MIXED_ERRORS = {"BindError": BindError, "ScopeClosedError": ScopeClosedError}
+"""The private exceptions that users catch by a builtin base class too. The keys are stored, and must never change."""
 _PROTOCOL = 5
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 
@@ -35,7 +37,7 @@ def fill_exception(error: BaseException, state: Mapping[str, object]) -> None:
 
 
 def library_class(name: str) -> Any:
-    return getattr(importlib.import_module("asyncdag"), name)
+    return _MIXED_ERRORS.get(name) or getattr(importlib.import_module("asyncdag"), name)
 
 
 class _Pickler(pickle.Pickler):
@@ -45,7 +47,7 @@ class _Pickler(pickle.Pickler):
             raise pickle.PicklingError(f"{value!r} belongs to a process, and would mean nothing after a restart")
         if kind is type and value.__module__.startswith("asyncdag."):
             # The library's private names may change, so store the nearest public class, by its public name.
-            public = importlib.import_module("asyncdag").__all__
+            public = [*importlib.import_module("asyncdag").__all__, *_MIXED_ERRORS]
             name = next((base.__name__ for base in value.__mro__ if base.__name__ in public), None)
             if name is None:
                 raise pickle.PicklingError(f"{value.__name__} is private to asyncdag")

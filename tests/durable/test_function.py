@@ -10,11 +10,12 @@ import threading
 import numpy
 import pytest
 from stores import sql, until
-from support import Boom, Flaky, Worker, collect, crash, start
+from support import Boom, Counter, Flaky, Worker, collect, crash, start
 
 import asyncdag
 from asyncdag._parts import parts
 from asyncdag._runtime.propagation import Propagation
+from asyncdag._store import values
 
 TENANT = contextvars.ContextVar("TENANT")
 
@@ -173,6 +174,32 @@ async def test_the_value_of_a_return_reaches_no_reader_and_no_other_task(compile
     cancelled = []
     assert await execute(compiled, job) == "early"
     assert (await b.log(key), cancelled) == (["clean-up"], [True])
+
+
+async def use_a_closed_scope(worker):
+    async with asyncdag.open_state() as state:
+        counter = await state.create("counter", Counter)
+    await counter.add()
+
+
+async def test_an_exception_of_the_library_keeps_its_builtin_base(compiled, a):
+    async def job():
+        with pytest.raises(KeyError) as caught:
+            await a.run.bind(use_a_closed_scope)
+        assert isinstance(caught.value, asyncdag.Error)
+        a.echo.bind(1, 2)
+
+    with pytest.raises(TypeError) as caught:
+        await execute(compiled, job)
+    assert isinstance(caught.value, asyncdag.CompileError)
+
+
+def test_every_error_of_the_library_is_stored_with_the_bases_that_users_can_name():
+    kinds = [asyncdag.Error]
+    for kind in kinds:
+        kinds += [one for one in kind.__subclasses__() if one.__module__.startswith("asyncdag.")]
+        named = {base for base in kind.__mro__ if base.__module__ == "builtins" or base.__name__ in asyncdag.__all__}
+        assert named <= set(values.load(values.dump(kind, "A class"), "A class").__mro__), kind
 
 
 async def test_a_node_whose_replica_dies_is_retried_on_another_which_the_run_then_keeps(compiled, a, key):
