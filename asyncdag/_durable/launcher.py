@@ -48,16 +48,18 @@ class Launcher:
         journal: Journal,
         replicas: KeptReplicas,
         block: Callable[[str], None],
-        hand_back: Callable[[], None],
+        on_lost: Callable[[Step, bool], None],
         on_wait: Callable[[], None],
     ) -> None:
-        """`hand_back` is called when a step's task has ended without an outcome, and `on_wait` when a step begins to
-        wait for something that a drain does not wait for."""
+        """`on_lost` is told of a step whose task has ended without an outcome, and whether the task was cancelled.
+
+        `on_wait` is called when a step begins to wait for something that a drain does not wait for.
+        """
         self._executor = executor
         self._admission = admission
         self._journal = journal
         self._block: Callable[[str], None] | None = block
-        self._hand_back: Callable[[], None] | None = hand_back
+        self._on_lost: Callable[[Step, bool], None] | None = on_lost
         self._on_wait: Callable[[], None] | None = on_wait
         self._launched: dict[Step, tuple[asyncio.Task[None], StepParent]] = {}
         self._paused: dict[Step, asyncio.Future[None]] = {}
@@ -142,7 +144,7 @@ class Launcher:
                 parent.settle()
         self._feeds.clear()
         self._replicas.release()
-        self._block = self._hand_back = self._on_wait = None  # Break the reference cycles.
+        self._block = self._on_lost = self._on_wait = None  # Break the reference cycles.
 
     def _launch(self, step: Step, work: Work) -> None:
         if self._on_wait is None:  # An eager task has just blocked the run.
@@ -159,15 +161,12 @@ class Launcher:
         task.add_done_callback(functools.partial(self._on_done, step, parent))
 
     def _on_done(self, step: Step, parent: StepParent, task: asyncio.Task[None]) -> None:
-        """Hand the run back if a step that it still needs has no outcome. The task may never have begun `_run`."""
+        """Report a step that the run still needs, and that has no outcome. The task may never have begun `_run`."""
         parent.end()
         self._feeds.pop(step, None)
-        if step in self._launched and self._hand_back is not None:
-            if task.cancelled():
-                logger.warning(
-                    "Other code has cancelled the task of a durable run's %s. It runs again.", describe(step)
-                )
-            self._hand_back()
+        if self._launched.pop(step, None) is not None and self._on_lost is not None:
+            parent.is_abandoned = True
+            self._on_lost(step, task.cancelled())
 
     async def _run(self, step: Step, work: Work, parent: StepParent) -> None:
         """Run a step, and store its outcome."""

@@ -17,14 +17,15 @@ from .._engine.recorder import not_replayable
 from .._errors import Error
 from .._store.committer import Committer
 from .._store.leases import Lease
-from .._store.values import Unreadable
+from .._store.values import Unreadable, dump_exception
 from .._transport import service
 from . import tables
-from .history import MAX_EVENTS, TICK, YIELD, Event, Message
+from .history import ERROR, MAX_EVENTS, TICK, YIELD, Event, Message
 from .journal import Journal
 from .kept_replicas import KeptReplicas
 from .launcher import Launcher
 from .replay import FOREIGN_WAIT, Ending, Replay
+from .steps import Step, describe
 from .tables import BLOCKED, Claimed
 from .watches import Watches
 
@@ -44,6 +45,7 @@ class Home(Protocol):
     executor: DynamicExecutor
     admission: Admission
     watches: Watches
+    cancelled_calls: set[tuple[str, int]]
 
     def note_waiting(self, resident: Resident, is_waiting: bool) -> None:
         """Learn that a resident has given up its place to wait, or has stopped waiting."""
@@ -72,7 +74,7 @@ class Resident:
         self._replay = Replay(home.function, self._on_intrusion_soon)
         replicas = KeptReplicas(self.journal, self._replay.replicas)
         self._launcher = Launcher(
-            home.executor, home.admission, self.journal, replicas, self._block, self._hand_back, self._report_soon
+            home.executor, home.admission, self.journal, replicas, self._block, self._on_lost, self._report_soon
         )
         self._stored = deque(run.history)
         """The events that are on disk, and that the function has yet to see."""
@@ -245,7 +247,17 @@ class Resident:
     def _fail(self, error: Error) -> None:
         self.leave(Ending.failed(error))
 
-    def _hand_back(self) -> None:
+    def _on_lost(self, step: Step, was_cancelled: bool) -> None:
+        """Hand the run back, so that a step runs again. A function that cancels its own task must not do so forever."""
+        if was_cancelled:
+            what = f"The task of {describe(step)} was cancelled, and not by its run"
+            if (origin := (self.journal.key, step.number)) in self._home.cancelled_calls:
+                self._home.cancelled_calls.remove(origin)
+                self.journal.append(ERROR, step, dump_exception(Error(f"{what}, for the second time."), step.name))
+                return
+            if step.is_call:
+                self._home.cancelled_calls.add(origin)
+            logger.warning("%s, %r of %s. The step runs again.", what, self.id, self._home.name)
         self.leave(release=True)
 
     def _block(self, flaw: str) -> None:

@@ -58,6 +58,8 @@ class Scheduler:
         self.executor = executor
         self.admission = Admission(name, limits)
         self.watches = Watches()
+        self.cancelled_calls: set[tuple[str, int]] = set()
+        """The calls whose tasks other code has cancelled once, each by its run's key and its step's number."""
         self.closed = False
         self._lease = Lease()
         self._random = random.Random()  # It is seeded by the system, and makes no system call afterwards.

@@ -62,6 +62,22 @@ async def test_a_step_whose_task_is_cancelled_in_flight_runs_again(store, a, key
     assert "step 0 (Worker.hold)" in caplog.text
 
 
+async def test_a_function_that_cancels_its_own_task_does_not_run_forever(store):
+    async def give_up():
+        calls.append("called")
+        asyncio.current_task().cancel()
+        await asyncio.sleep(0)
+
+    async def job():
+        await asyncdag.record(give_up)
+
+    calls = []
+    async with asyncdag.compile(job, store=store) as graph:
+        with pytest.raises(asyncdag.Error, match=r"record\(give_up\).*second time"):
+            await graph.execute()
+    assert len(calls) == 2
+
+
 async def test_a_nested_run_outlives_the_task_of_its_step(store, location):
     async def parent():
         return await children.execute()
