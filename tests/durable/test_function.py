@@ -231,7 +231,8 @@ async def test_a_run_leaves_no_reference_cycles(store, a):
         except Boom:
             await asyncio.sleep(0.001)
 
-    gc.collect()
+    while gc.collect():  # Collecting an earlier test's graph releases its scheduler, which needs a further pass.
+        pass
     gc.disable()
     try:
         async with asyncdag.compile(job, store=store) as graph:
