@@ -6,7 +6,7 @@ FOR_CONTRACT = hypothesis numpy pandas psutil pyarrow pytest 'pytest-asyncio>=1.
 BUILD = setup.py --quiet build_ext --inplace
 INTERPRETED = ASYNCDAG_INTERPRETED=1
 
-.PHONY: install wheel demo test test-interpreted test-oldest test-newest lint docs models search bench chaos chaos-pools fuzz
+.PHONY: install wheel demo test test-interpreted test-oldest test-newest lint docs models search bench chaos chaos-pools chaos-keyed fuzz
 
 # It compiles the extensions whose sources have changed, so every target that runs the package depends on it.
 install: $(VENV)/.installed
@@ -92,10 +92,14 @@ bench: install $(VENV)/.bench
 
 chaos: install $(VENV)/.test
 	$(BIN)/python -m tests.chaos.pools
+	$(BIN)/python -m tests.chaos.keyed
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 chaos-pools: install
 	$(BIN)/python -m tests.chaos.pools $(ARGS)
+
+chaos-keyed: install $(VENV)/.test
+	$(BIN)/python -m tests.chaos.keyed $(ARGS)
 
 # It builds a copy of the package with AddressSanitizer, which needs GCC. Warnings of failed allocations are expected.
 fuzz: $(VENV)/.installed

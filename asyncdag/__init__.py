@@ -34,6 +34,7 @@ execution. A *call* is one run of a method, on a *loop*: an actor's default even
   call runs on all of them).
 - Graphs: `compile`, `Graph`, `resolve`, `Return`.
 - Durable runs: `open_store`, `Store`, `DurableGraph`, `Run`, and inside a run `receive` and `record`.
+- Keyed actors, whose state is in a store: `keyed`, `KeyedActors`.
 - The running call's context: `current`, `persist`, `propagate`.
 - Shared state: `open_state`, `current_state`, `when`, `IncrementalIndex`.
 - Monitoring: `snapshot`, `enable_prometheus`, `enable_opentelemetry`, and `compiled`, which tells whether the C
@@ -58,7 +59,7 @@ listed before it, and each package's `__init__.py` explains its model.
 - `_pool`: a pool's members, and the choice among them.
 - `_store`, `_durable`: a database with leases, and the runs that are replayed from it.
 - `_api`: the objects that users hold: actor classes, handles and graphs. Start reading here.
-- `_mesh`, `_state`: meshes, and remote objects.
+- `_mesh`, `_state`, `_keyed`: meshes, remote objects, and keyed actors.
 - `_session`: `init` and `shutdown`, which create and destroy the state of all the other layers.
 - `_cli`: the `asyncdag` command.
 """
@@ -102,13 +103,16 @@ if TYPE_CHECKING:
     from ._api.graphs.durable_graph import DurableGraph
     from ._durable.primitives import receive, record
     from ._durable.run import Run
+    from ._keyed.actors import KeyedActors, keyed
     from ._store.store import Store, open_store
 else:
     # These are imported on first use, so that a program without a store pays nothing for them.
     _LAZY = {
         "DurableGraph": "._api.graphs.durable_graph",
+        "KeyedActors": "._keyed.actors",
         "Run": "._durable.run",
         "Store": "._store.store",
+        "keyed": "._keyed.actors",
         "open_store": "._store.store",
         "receive": "._durable.primitives",
         "record": "._durable.primitives",
@@ -138,6 +142,7 @@ __all__ = [
     "Graph",
     "GraphClosedError",
     "IncrementalIndex",
+    "KeyedActors",
     "LinkLostError",
     "OverloadedError",
     "RecoveryFailed",
@@ -155,6 +160,7 @@ __all__ = [
     "enable_prometheus",
     "get_actor",
     "init",
+    "keyed",
     "kill",
     "mesh",
     "method",

@@ -277,8 +277,8 @@ class Backend(ForeignGraphs, abc.ABC):
         """Return the ids of the GPUs that this actor has been given."""
         return ()
 
-    def nearby(self) -> dict[str, object]:
-        """Return the spawn options that place an actor on this process's Ray node if that is possible."""
+    def nearby(self, *, only: bool = False) -> dict[str, object]:
+        """Return the spawn options that place an actor on this process's Ray node, if possible or `only` there."""
         return {}
 
     def tls(self, *, server: bool) -> ssl.SSLContext | None:

@@ -18,6 +18,7 @@ from ._api.pool_notices import PoolNotices
 from ._engine.deadlocks.watch import DeadlockWatch
 from ._engine.deployments.diagnosis import MeshPort
 from ._engine.deployments.endpoint import Endpoints
+from ._engine.roll_calls import RollCallPort
 from ._engine.scopes import SharedState
 from ._interfaces import Backend, SessionStarter
 from ._parts import ProcessPart, parts
@@ -31,7 +32,7 @@ from ._transport.hub import Hubs
 from ._transport.listener import Listeners
 from ._transport.shm import forks
 from ._transport.shm.pools import ProcessSegmentPool, SegmentBudget
-from ._wire.addresses import MESH_PORT, OWNER_PORT
+from ._wire.addresses import MESH_PORT, OWNER_PORT, ROLL_CALL_PORT
 from ._wire.failures import Failure
 from ._wire.values import Picklers
 from ._worker.actor_process import Inspector
@@ -52,7 +53,8 @@ class Session:
         self._endpoints = Endpoints()
         self._state = StateService(backend)
         self._directories = Directories(backend)
-        self._hubs = Hubs(backend.polls, {OWNER_PORT: OwnerPort(self._state), MESH_PORT: MeshPort()})
+        ports = {OWNER_PORT: OwnerPort(self._state), MESH_PORT: MeshPort(), ROLL_CALL_PORT: RollCallPort()}
+        self._hubs = Hubs(backend.polls, ports)
         self._parts: dict[type, object] = {
             Backend: backend,
             ForeignGraphs: backend,

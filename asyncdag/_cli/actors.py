@@ -11,14 +11,14 @@ from .._snapshot.records import ActorRecord
 from . import cluster, output
 
 _COLUMNS = ("class", "name", "pool", "state", "node", "pid", "restarts", "memory", "loop", "running", "waiting")
-_NUMERIC = ("pid", "restarts", "memory", "running", "waiting")
+_NUMERIC = ("pid", "restarts", "memory", "running", "waiting", "keys")
 
 
 def add_parser(subparsers: output.Subparsers) -> None:
     parser = subparsers.add_parser(
         "actors",
         help="list the actors, and those that Ray has no room for",
-        description="List every actor, replica and rank, with the running and waiting calls on each of its loops. "
+        description="List every actor, replica, rank and host, with the running and waiting calls on each loop. "
         "For an actor that Ray cannot place, say why.",
     )
     cluster.add_options(parser)
@@ -33,7 +33,8 @@ async def run(arguments: argparse.Namespace) -> None:
         output.print_lines(["This Ray has no asyncdag actors."])
     else:
         rows = [row for actor in snapshot.actors for row in _rows(actor)]
-        output.print_table(output.table(_COLUMNS, rows, numeric=_NUMERIC))
+        has_hosts = any(actor.keys is not None for actor in snapshot.actors)
+        output.print_table(output.table((*_COLUMNS, "keys") if has_hosts else _COLUMNS, rows, numeric=_NUMERIC))
         output.print_lines(troubles(snapshot))
 
 
@@ -47,5 +48,6 @@ def _rows(actor: ActorRecord) -> Iterator[list[object]]:
     if not actor.loops:
         yield cells
     for loop in actor.loops:
-        yield [*cells, loop.group or "default", f"{loop.running}/{loop.limit}", loop.waiting]
+        keys = [] if actor.keys is None else [f"{actor.keys:,}"]
+        yield [*cells, loop.group or "default", f"{loop.running}/{loop.limit}", loop.waiting, *keys]
         cells = [None] * len(cells)

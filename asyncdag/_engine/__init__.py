@@ -44,6 +44,7 @@ Modules:
     replicas, replica_choice            the interface of a pool, and the replicas that each attempt uses
     rebalancer, moves, stalls           moving attempts that have not started, and waiting for a pool to have a replica
     scopes                              which of this process's scopes and ledgers are open
+    roll_calls                          asking another process whether its executions have ended
     stream, callback_waiter             the iterator that users get, and a stand-in for an attempt's future
     work_ids                            the ids of executions that are nested in a durable run
     recorder                            how a durable run takes over the work that its function starts

@@ -99,6 +99,11 @@ class Scopes(ProcessPart):
                 ending = self._retried[number] = ending._replace(had_effects=True)
             return ScopeStatus(self.broken.get(number), ending or Ending(0 if number > self._forgotten else None))
 
+    def was_retried(self, number: int) -> bool:
+        """Return whether an execution has had more than one attempt, or is too old for that to be known."""
+        with self._lock:
+            return number in self._retried or number <= self._forgotten
+
     def _report(self, number: int) -> None:
         if state := parts.get(SharedState):
             state.report(number)

@@ -56,11 +56,14 @@ def _replace(key: object, chosen: Callable[[object], bool], new: Callable[[Any],
 
 def digest(key: object) -> int | None:
     """Return a key's 64-bit digest, which is the same for equal keys. `None` means no key, and has no digest."""
-    return None if key is None else int.from_bytes(hashlib.blake2b(_canonical_bytes(key), digest_size=8).digest())
+    return None if key is None else int.from_bytes(hashlib.blake2b(canonical_bytes(key), digest_size=8).digest())
 
 
-def _canonical_bytes(key: Any) -> bytes:
-    """Encode a key in a way that is the same in every process, and for equal numbers such as `1` and `1.0`."""
+def canonical_bytes(key: Any) -> bytes:
+    """Encode a key in a way that is the same in every process, and for equal numbers such as `1` and `1.0`.
+
+    Keyed actors are stored under this encoding, so it must never change.
+    """
     if isinstance(key, str):
         return b"s" + key.encode(errors="surrogatepass")
     if isinstance(key, bytes):
@@ -68,13 +71,13 @@ def _canonical_bytes(key: Any) -> bytes:
     if isinstance(key, numbers.Integral):
         return b"i%x" % int(key)
     if isinstance(key, numbers.Real):
-        return _canonical_bytes(int(real)) if (real := float(key)).is_integer() else b"f" + real.hex().encode()
+        return canonical_bytes(int(real)) if (real := float(key)).is_integer() else b"f" + real.hex().encode()
     if isinstance(key, uuid.UUID):
         return b"u" + key.bytes
     if isinstance(key, enum.Enum):
-        return b"e" + _canonical_bytes((type(key).__name__, key.name))
+        return b"e" + canonical_bytes((type(key).__name__, key.name))
     if isinstance(key, tuple):
-        return b"t" + b"".join(b"%d:%b" % (len(form), form) for form in map(_canonical_bytes, key))
+        return b"t" + b"".join(b"%d:%b" % (len(form), form) for form in map(canonical_bytes, key))
     if key is None:
         return b"n"
     raise TypeError(

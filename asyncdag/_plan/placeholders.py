@@ -76,14 +76,15 @@ class GraphInputs:
 
 @dataclass(frozen=True)
 class ForeignCallee:
-    """A callee that asyncdag does not run itself: a method of a plain Ray actor, or a Ray task."""
+    """A callee that is called from the caller's own loop: a Ray task, or a method of a plain Ray or keyed actor."""
 
     key: Hashable
-    """The identity of the Ray actor. It is `None` for a task, which has no concurrency groups and no order to keep."""
+    """The identity of the actor. It is `None` for a task, which has no concurrency groups and no order to keep."""
     actor: str
     name: str
     call: Callable[..., Any] | str
-    """The function that makes the Ray call, or the method name of an internal node on the caller's loop."""
+    """The function that makes the call, or the method name of an internal node on the caller's loop."""
+    streams: bool = False
 
 
 @dataclass(eq=False)
@@ -116,7 +117,7 @@ class Binding:
 
     @property
     def streams(self) -> bool:
-        return not isinstance(self.callee, ForeignCallee) and self.callee[1].streams
+        return self.callee.streams if isinstance(self.callee, ForeignCallee) else self.callee[1].streams
 
     @property
     def on_mesh(self) -> bool:

@@ -18,7 +18,7 @@ from .._wire.payloads import Payload
 from .._wire.values import capture
 from .keys import OpenKey
 from .placeholders import Binding, ForeignCallee, Path, Target, source_and_path
-from .plan import CALLER, Carries, Edge, Key, Node, Partition, Plan
+from .plan import CALLER, TEE, Carries, Edge, Key, Node, Partition, Plan
 from .templates import Hole, InletPart, Template, holes, substitute
 from .tracer import TracedGraph
 
@@ -108,7 +108,7 @@ class Planner:
             callee, partition = binding.callee, partition_of[node]
             ends = (*arguments[node], tuple(inlets[node]), tuple(outlets[node]))
             if isinstance(callee, ForeignCallee):
-                nodes.append(Node(node, self._names[node], callee.actor, partition, callee.call, *ends))
+                nodes.append(Node(node, self._names[node], callee.actor, partition, callee.call, *ends, callee.streams))
             else:
                 method = callee[1]
                 traits = method.streams, method.batching, binding.copy
@@ -144,8 +144,8 @@ class Planner:
         if isinstance(binding.callee, ForeignCallee):
             if default is not None and binding.callee.key is not None:
                 raise CompileError(
-                    f"{binding.name} belongs to a plain Ray actor, which Ray kills if it lacks the concurrency group "
-                    f"{default!r}. Leave out compile(concurrency_group=...), and set the group on each node."
+                    f"{binding.name} belongs to a plain Ray actor or a keyed actor, which may lack the concurrency "
+                    f"group {default!r}. Leave out compile(concurrency_group=...), and set the group on each node."
                 )
             return self._partitions.setdefault((None, None), len(self._partitions))
         target, method = binding.callee
@@ -224,10 +224,12 @@ class Planner:
         if again:
             raise CompileError(f"{reader} takes the stream {stream.name} twice, but can read it only once.")
         callee = None if target == CALLER else self._bindings[target].callee
-        if callee is not None and (isinstance(callee, ForeignCallee) or callee[1].batching or callee[0].spec.ranks):
+        if callee is None or (isinstance(callee, ForeignCallee) and callee.call == TEE):
+            return
+        if isinstance(callee, ForeignCallee) or callee[1].batching or callee[0].spec.ranks:
             raise CompileError(
                 f"{reader} cannot read the stream {stream.name}: it is a batch method or a plain Ray call, "
-                "or runs on a mesh. Reduce the stream in another node first."
+                "or runs on a mesh or a keyed actor. Reduce the stream in another node first."
             )
 
     def _check_result(self, result: Template) -> None:
@@ -253,8 +255,9 @@ class Planner:
         actors: dict[Hashable, list[int]] = defaultdict(list)
         for node, binding in sorted(enumerate(self._bindings), key=lambda pair: pair[1].order):
             callee = binding.callee
-            if not isinstance(callee, ForeignCallee) and (callee[0].pooled or callee[1].streams or callee[1].batching):
-                what = "runs on a pool" if callee[0].pooled else "is a stream" if binding.streams else "is a batch"
+            pooled = not isinstance(callee, ForeignCallee) and callee[0].pooled
+            if pooled or binding.streams or (not isinstance(callee, ForeignCallee) and callee[1].batching):
+                what = "runs on a pool" if pooled else "is a stream" if binding.streams else "is a batch"
                 raise CompileError(
                     f"{binding.name} {what}, which a sequential graph cannot keep in order. Leave out sequential=True."
                 )

@@ -68,7 +68,7 @@ class MethodUse:
     callee: tuple[Target, MethodSpec] | ForeignCallee
     name: str
     target: Any = None
-    """The actor or pool, or `None` for a plain Ray actor's method or a Ray task."""
+    """The actor or pool, or `None` for a `ForeignCallee`."""
     streams: bool = False
     group: str | None = None
     copy: bool = True
@@ -292,8 +292,9 @@ def _binding(
     callee = use.callee
     if method is None:
         return Binding(callee, args, kwargs, (), use.group, use.copy, use.readonly, use.spread, trace=None)
+    streams = use.streams and method == RECALL
     if isinstance(callee, ForeignCallee):
-        return Binding(dataclasses.replace(callee, call=method), args, kwargs, trace=None)
+        return Binding(dataclasses.replace(callee, call=method, streams=streams), args, kwargs, trace=None)
     target, spec = callee
-    spec = dataclasses.replace(spec, name=method, streams=use.streams and method == RECALL, batching=None)
+    spec = dataclasses.replace(spec, name=method, streams=streams, batching=None)
     return Binding((target, spec), args, kwargs, (), use.group, use.copy, trace=None)

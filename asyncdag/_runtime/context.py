@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import anyio
 
@@ -28,7 +28,7 @@ class CallInfo:
     In an actor's `__init__` or `lifespan`, `node` names that method, and `execution` and `step` are `None`.
 
     Attributes:
-        actor: A handle to the actor that is running the call. It does not keep the actor alive.
+        actor: A handle to the actor, or the keyed actor, that is running the call. It does not keep the actor alive.
         group: The name of the call's concurrency group, or `None` on the actor's default loop.
         node: The node's name, such as `"Model.embed"`, with `#2`, `#3` and so on where a graph repeats a name.
         execution: A string that all the nodes and attempts of one execution share. It is `None` in a batch method.
@@ -36,7 +36,8 @@ class CallInfo:
         step: An idempotency key: a string that is unique to this node of this execution, and is the same at every
             attempt. It is `None` in a batch method.
         batch: In a batch method, the `contextvars.Context` of each item. Elsewhere it is empty.
-        restarts: How many times the actor, or the rank's mesh, has been restarted.
+        restarts: How many times the actor, the rank's mesh or the keyed actor's host has been restarted.
+        key: In a keyed actor, its key. Elsewhere it is `None`.
     """
 
     actor: Any
@@ -47,6 +48,15 @@ class CallInfo:
     step: str | None
     batch: tuple[Context, ...] = ()
     restarts: int = 0
+    key: Any = None
+
+
+class KeyedActor(Protocol):
+    """A keyed actor, as `current` describes it. `_keyed/turns.py` implements this."""
+
+    key: object
+
+    def handle(self) -> object: ...
 
 
 Around: TypeAlias = Callable[[CallInfo], AbstractContextManager[object]]
@@ -177,6 +187,8 @@ OUTSIDE_CALLS: ContextVar[tuple[ActorIdentity, str | None, str]] = ContextVar("a
 """In an actor's `__init__` or `lifespan`: the actor, the concurrency group, and the name of that method."""
 OPEN_SCOPE: ContextVar[ScopeName | None] = ContextVar("asyncdag.scope", default=None)
 """The scope of the innermost `open_state` block or awaiting function around the running code."""
+KEYED_ACTOR: ContextVar[KeyedActor | None] = ContextVar("asyncdag.keyed_actor", default=None)
+"""The keyed actor whose `__init__`, `lifespan` or method the running code belongs to."""
 
 
 def current() -> CallInfo:
@@ -185,7 +197,8 @@ def current() -> CallInfo:
     It works in an actor's `__init__` and `lifespan` too, where `restarts` tells whether to load a checkpoint.
 
     Returns:
-        A `CallInfo`, with the call's `actor`, `group`, `node`, `execution`, `attempt`, `step`, `batch` and `restarts`.
+        A `CallInfo`, with the call's `actor`, `group`, `node`, `execution`, `attempt`, `step`, `batch`, `restarts`
+        and `key`.
 
     Raises:
         RuntimeError: The code is not running in an actor.
@@ -229,6 +242,8 @@ def describe_call(
     step: str | None = None,
     batch: tuple[Context, ...] = (),
 ) -> CallInfo:
+    if (keyed := KEYED_ACTOR.get()) is not None:
+        return CallInfo(keyed.handle(), group, node, execution, attempt, step, batch, actor.restarts, keyed.key)
     return CallInfo(actor.handle(), group, node, execution, attempt, step, batch, actor.restarts)
 
 

@@ -15,7 +15,7 @@ import itertools
 import secrets
 from collections.abc import Hashable, Iterable, Iterator
 
-from .._wire.contexts import Ancestry, BatchItem
+from .._wire.contexts import IN_A_BATCH, Ancestry, BatchItem, KeyHolder
 
 DURABLE = "-run"
 """Marks the ids of a durable run's steps, and of all the work that is nested in them."""
@@ -27,7 +27,7 @@ class Parent:
     Any thread may use it.
     """
 
-    __slots__ = ("_counts", "batch_items", "checked_scopes", "id", "retriers")
+    __slots__ = ("_counts", "batch_items", "checked_scopes", "id", "key_holders", "retriers", "run")
 
     def __init__(self, ancestry: Ancestry, step: str | None = None) -> None:
         """A node passes its id as `step`. An awaiting function passes none, and takes its execution's identity."""
@@ -36,20 +36,25 @@ class Parent:
         """The enclosing executions that have retries, and so may run this work again."""
         self.batch_items = ancestry.batch_items
         """The retryable items of the batches that this work is nested in."""
+        self.run, self.key_holders = ancestry.run, ancestry.key_holders
         self.checked_scopes: tuple[Hashable, ...] = ()
         """The scopes whose state actors have accepted this work's batch items, and so need not check them again."""
         self._counts: dict[Hashable, Iterator[int]] = {}
 
     @classmethod
     def of_batch(cls, items: Iterable[Parent]) -> Parent | None:
-        """Return the parent for a batch, given the parents of its items, or `None` if no item can be retried."""
+        """Return the parent for a batch, given the parents of its items, or `None` if no item can be repeated."""
         nonce = secrets.token_hex(16)
         batch_items: dict[BatchItem, None] = {}
+        key_holders: dict[KeyHolder, None] = {}
+        run = ""
         for item in items:
+            key_holders.update(dict.fromkeys(item.key_holders))
+            run = IN_A_BATCH if item.run else run
             batch_items.update(dict.fromkeys(item.batch_items))
             if item.retriers:
                 batch_items[BatchItem(nonce, item.id, item.retriers)] = None
-        return cls(Ancestry(nonce, batch_items=tuple(batch_items))) if batch_items else None
+        return cls(Ancestry(nonce, (), tuple(batch_items), run, tuple(key_holders))) if batch_items or run else None
 
     @property
     def may_be_repeated(self) -> bool:
@@ -80,4 +85,4 @@ class Parent:
 
     def start_child(self, target: str) -> Ancestry:
         """Return what the next execution that this run starts on `target` inherits."""
-        return Ancestry(self.name_child(target), self.retriers, self.batch_items)
+        return Ancestry(self.name_child(target), self.retriers, self.batch_items, self.run, self.key_holders)

@@ -67,7 +67,9 @@ def _actor_record(actor: ListedActor, answer: ActorReport | Unanswered | None, p
     loops = [
         LoopRecord(group, limit, counts[group, False], counts[group, True]) for group, limit in answer.limits.items()
     ]
-    return replace(record, rank=answer.rank, state=answer.state, memory=answer.memory, loops=tuple(loops))
+    return replace(
+        record, rank=answer.rank, state=answer.state, memory=answer.memory, loops=tuple(loops), keys=answer.keys
+    )
 
 
 @dataclass(eq=False)
@@ -227,4 +229,5 @@ class _Calls:
                 tuple([other.id for other in call.waits_for]),
                 behind.id if behind else None,
                 call in on_cycle,
+                report.actor_key,
             )

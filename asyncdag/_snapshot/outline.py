@@ -103,7 +103,9 @@ def _indented(lines: Sequence[str], depth: int) -> Iterator[str]:
 def _title(calls: Sequence[CallRecord], names: dict[str, str]) -> str:
     first, actors = calls[0], _some({call.actor: names.get(call.actor, "an actor") for call in calls}, "actors")
     count = f"{len(calls):,} calls of " if len(calls) > 1 else ""
-    return f"{count}{first.method} on {actors}" + ("" if first.group is None else f", {group_name(first.group)}")
+    keys = {call.key: f"key {call.key}" for call in calls if call.key is not None}
+    method = f"{first.method} for {_some(keys, 'keys')}" if keys else first.method
+    return f"{count}{method} on {actors}" + ("" if first.group is None else f", {group_name(first.group)}")
 
 
 def _describe(calls: Sequence[CallRecord], names: dict[str, str], stacks: bool) -> list[str]:

@@ -1,4 +1,7 @@
-"""Base classes for the receivers in a hub's ports that make or serve calls of a kind that the engine does not know."""
+"""Base classes through which higher layers show what the engine does not know of.
+
+A receiver in a hub's ports may make or serve calls of its own kind, and an actor may be a host of keyed actors.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +30,28 @@ class ServedCall(NamedTuple):
 class ServesCalls:
     def served_calls(self) -> Iterable[ServedCall]:
         """Return the calls that have not been answered. This is called from another thread."""
+        raise NotImplementedError
+
+
+class KeyUse(NamedTuple):
+    """A call's hold on a keyed actor's key, or its wait for that key."""
+
+    key: str
+    """The key's `repr`, which may be cut short."""
+    lock: int
+    """A number that is the same for all the calls at one key."""
+    is_holder: bool
+
+
+class HostsKeys:
+    """The methods are private, as a host's public attributes are the user's. They are called from another thread."""
+
+    def _count_keys(self) -> int:
+        """Return how many keys are in memory."""
+        raise NotImplementedError
+
+    def _key_uses(self) -> dict[object, KeyUse]:
+        """Return each call's use of its key."""
         raise NotImplementedError
 
 

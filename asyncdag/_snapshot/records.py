@@ -59,6 +59,8 @@ class ActorRecord:
     """Its loops, if it has answered."""
     pools: tuple[str, ...]
     """The id of each pool in which it, or its mesh, is a serving replica. A change shows within about a second."""
+    keys: int | None = None
+    """If it is a host of keyed actors and has answered, how many keys it has in memory."""
 
     def __str__(self) -> str:
         kind = self.class_name if self.rank is None else rank_name(self.class_name, self.rank)
@@ -100,6 +102,8 @@ class CallRecord:
     waits_for: tuple[str, ...]
     """The `id` of each call that this one has made, and is waiting for."""
     behind: str | None
-    """The `id` of the call that blocks this call's loop, or of the oldest that has a slot which this call needs."""
+    """The `id` of the call that blocks this call's loop, or of the oldest that has a slot or a key which it needs."""
     deadlocked: bool
     """Whether the call is on a cycle of waits through full loops, so that only a cancellation can end it."""
+    key: str | None = None
+    """For a call of a keyed actor, the `repr` of its key, which may be cut short."""

@@ -21,7 +21,7 @@ from .._worker.actor_loop import ActorLoop
 from .._worker.actor_process import ActorProcess
 from .._worker.bound_node import BoundNode
 from .._worker.self_calls import SelfCall
-from .ports import CallKey, ServedCall, ServesCalls
+from .ports import CallKey, HostsKeys, ServedCall, ServesCalls
 from .records import Frame
 from .reports import WITH_RANKS, ActorReport, CallReport, Slots, Waits
 from .waits import WaitFinder
@@ -50,6 +50,7 @@ def report(process: ActorProcess) -> ActorReport:
         _blocked({loop: task for loop, task in current.items() if loop.resources.group in held}),
         reporter.finder.awaited,
         reporter.finder.relays,
+        reporter.host._count_keys() if reporter.host else None,
     )
 
 
@@ -85,6 +86,9 @@ class _Reporter:
     def __init__(self, process: ActorProcess) -> None:
         self.finder = WaitFinder()
         self._process = process
+        instances = [loop.resources.actor.instance for loop in list(process.loops.values())]
+        self.host: HostsKeys | None = next((one for one in instances if issubclass(type(one), HostsKeys)), None)  # type: ignore[assignment]
+        self._key_uses = self.host._key_uses() if self.host else {}
         self._locations: dict[object, _Location] = {}
         """Calls that are at the same place share their `Frame`s, which are then made and pickled only once."""
         self._self_calls: dict[Activity | None, list[CallKey]] = {}
@@ -145,7 +149,7 @@ class _Reporter:
             return found
         is_relay = self._process.rank is not None and snapshot.rank is None and call.holds_slot
         stack, place = self._locate(frames)
-        return found._replace(
+        found = found._replace(
             state=WITH_RANKS if is_relay else snapshot.state,
             age=perf_counter() - call._queued,
             stack=stack,
@@ -155,6 +159,10 @@ class _Reporter:
             holds=_held_by(activity),
             needs=_needed_by(activity),
         )
+        if (use := self._key_uses.get(call)) is None:
+            return found
+        found, lock = found._replace(actor_key=use.key), Slots(use.lock, 1)
+        return found._replace(holds=lock) if use.is_holder else found._replace(needs=lock)
 
     def _served(self, loop: ActorLoop, served: ServedCall) -> CallReport:
         key, method, state, peer, since, code = served

@@ -67,6 +67,8 @@ class CallReport(NamedTuple):
     """The slots of which the call, or its batch, holds one."""
     needs: Slots | None = None
     """The slots of which the call is waiting for one, while none is free."""
+    actor_key: str | None = None
+    """As `CallRecord.key`. A key counts as one slot, in `holds` and `needs`."""
 
 
 class RemoteCaller(NamedTuple):
@@ -117,6 +119,8 @@ class ActorReport(NamedTuple):
     attempts: Mapping[CallKey, AwaitedAttempt]
     """The attempts that the actor's calls are waiting for, or that relay `.remote()` calls."""
     relays: Mapping[CallKey, Relay]
+    keys: int | None = None
+    """As `ActorRecord.keys`."""
 
 
 class Reading(NamedTuple):

@@ -43,7 +43,7 @@ class Committer:
     """Owns a connection, and keeps some leases alive. Any loop may call its methods."""
 
     def __init__(self, database: Database, lease_seconds: float, create: bool) -> None:
-        self.label = database.label
+        self.label, self.location = database.label, database.location
         self.lease_seconds = lease_seconds
         self.closed = False
         self.opened: concurrent.futures.Future[None] = concurrent.futures.Future()

@@ -25,6 +25,8 @@ class Database(abc.ABC):
 
     label: str
     """Names the store in messages. It contains no password."""
+    location: str
+    """The absolute path or the URL by which another process opens the same database."""
 
     @abc.abstractmethod
     def open(self, create: bool) -> None:

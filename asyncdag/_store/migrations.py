@@ -1,7 +1,8 @@
 """The store's tables, as one migration for each format.
 
 A released migration is never changed. To change the tables, append another, describe it in
-`docs/reference/store-format.md`, and keep a store of the new format in `tests/durable/formats`.
+`docs/reference/store-format.md`, and keep a store of the new format in `tests/durable/formats` or
+`tests/keyed/formats`.
 """
 
 from __future__ import annotations
@@ -60,7 +61,42 @@ CREATE TABLE asyncdag_messages (
 CREATE TABLE asyncdag_items (run TEXT NOT NULL, number INTEGER NOT NULL, value BLOB NOT NULL, PRIMARY KEY (run, number))
 """
 
-MIGRATIONS = [_FORMAT_1]
+_FORMAT_2 = """
+CREATE TABLE asyncdag_keyed (
+    name TEXT PRIMARY KEY, id TEXT NOT NULL, generation INTEGER NOT NULL, hosts INTEGER NOT NULL
+);
+CREATE TABLE asyncdag_hosts (
+    name TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    generation INTEGER NOT NULL,
+    actor TEXT NOT NULL,
+    restarts INTEGER NOT NULL,
+    lease TEXT NOT NULL REFERENCES asyncdag_leases ON DELETE CASCADE,
+    PRIMARY KEY (name, number)
+);
+CREATE TABLE asyncdag_states (
+    name TEXT NOT NULL,
+    form BLOB NOT NULL,
+    version INTEGER NOT NULL,
+    key BLOB NOT NULL,
+    state BLOB NOT NULL,
+    PRIMARY KEY (name, form)
+);
+CREATE TABLE asyncdag_answers (
+    name TEXT NOT NULL,
+    call TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    run TEXT NOT NULL,
+    retriers TEXT NOT NULL,
+    written REAL NOT NULL,
+    kind TEXT NOT NULL,
+    value BLOB NOT NULL,
+    PRIMARY KEY (name, call)
+);
+CREATE TABLE asyncdag_lapses (process TEXT PRIMARY KEY, execution INTEGER NOT NULL)
+"""
+
+MIGRATIONS = [_FORMAT_1, _FORMAT_2]
 """Migration number n, counting from 1, takes a store from format n - 1 to format n. Format 0 is an empty database."""
 
 

@@ -85,6 +85,7 @@ class PostgreSQL(Database):
                 "percent-encode any @, /, % or space in the password."
             )
         self.label = f"postgresql://{host}{port and ':'}{port}/{name}"
+        self.location = url
         self._lease = lease
         self._connection: Connection | None = None
         self._queued = 0

@@ -32,6 +32,7 @@ class SQLite(Database):
     def __init__(self, path: str) -> None:
         self.label = path
         self._path = pathlib.Path(path).absolute()
+        self.location = str(self._path.resolve())
 
     def open(self, create: bool) -> None:
         self.close()

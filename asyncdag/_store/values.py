@@ -1,6 +1,6 @@
 """How users' values and exceptions are stored: as plain pickles, in which classes and functions are only named.
 
-Stored pickles name `new_exception`, `fill_exception` and `library_class`, so those three must never move.
+Stored pickles name `new_exception`, `fill_exception`, `library_class` and `state_owner`, so those must never move.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import io
 import pickle
 import traceback
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any, cast
 
 from .._errors import Error, RemoteTraceback
@@ -20,6 +21,9 @@ from .._wire.references import belongs_to_a_process
 MAX_BYTES = 64 << 20
 _PROTOCOL = 5
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
+
+STATE_OWNER: ContextVar[object] = ContextVar("asyncdag.state_owner")
+"""The keyed actor whose state is being loaded."""
 
 
 class Unreadable(Error):
@@ -38,8 +42,16 @@ def library_class(name: str) -> Any:
     return getattr(importlib.import_module("asyncdag"), name)
 
 
+def state_owner() -> object:
+    return STATE_OWNER.get()
+
+
 class _Pickler(pickle.Pickler):
+    owner: object = None
+
     def reducer_override(self, value: Any) -> Any:
+        if value is self.owner:
+            return state_owner, ()
         kind = type(value)
         if belongs_to_a_process(kind):
             raise pickle.PicklingError(f"{value!r} belongs to a process, and would mean nothing after a restart")
@@ -55,14 +67,18 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def dump(value: object, what: str) -> bytes:
-    """Return a value's stored form. If it has none, raise an `Error` that starts with `what`."""
+def dump(value: object, what: str, owner: object = None) -> bytes:
+    """Return a value's stored form. If it has none, raise an `Error` that starts with `what`.
+
+    If the value is the state of an `owner`, any reference back to that object loads as the `STATE_OWNER`.
+    """
     if type(value) in _ATOMS:
         data = pickle.dumps(value, _PROTOCOL)
     else:
-        file = io.BytesIO()
+        pickler = _Pickler(file := io.BytesIO(), _PROTOCOL)
+        pickler.owner = owner
         try:
-            _Pickler(file, _PROTOCOL).dump(value)
+            pickler.dump(value)
         except Exception as error:
             raise Error(
                 f"{what} cannot be stored: {text_of(error)}. Use plain data, or classes and functions that are "

@@ -21,6 +21,8 @@ OWNER_PORT = 3
 """On every loop, the receiver of `AskOwner`."""
 MESH_PORT = 4
 """On every loop, the receiver of `Collapsing`."""
+ROLL_CALL_PORT = 5
+"""On every loop, the receiver of `RollCall`."""
 
 _PARTITION_BITS = 20
 

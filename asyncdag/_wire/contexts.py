@@ -92,6 +92,13 @@ class BatchItem(NamedTuple):
     """The executions that may retry the item."""
 
 
+KeyHolder: TypeAlias = tuple[str, bytes, str]
+"""A call that holds a keyed actor's key: the name of its host, the key's canonical bytes, and the call's id."""
+
+IN_A_BATCH = "batch"
+"""In place of `Ancestry.run`, for the work of a batch that has items from durable runs."""
+
+
 class Ancestry(NamedTuple):
     """What an execution inherits from the node, the batch or the awaiting function that started it."""
 
@@ -102,6 +109,10 @@ class Ancestry(NamedTuple):
     """The enclosing executions that have retries, outermost first."""
     batch_items: tuple[BatchItem, ...] = ()
     """The retryable items of all the batches that the execution is nested in."""
+    run: str = ""
+    """The key of the innermost durable run that the execution is nested in, which may repeat it after a crash."""
+    key_holders: tuple[KeyHolder, ...] = ()
+    """The innermost call of a keyed actor that the execution is nested in. A batch has one for each such item."""
 
     @property
     def is_repeat(self) -> bool:
@@ -112,22 +123,22 @@ class Ancestry(NamedTuple):
     @staticmethod
     def has_retriers(packed: Packed) -> bool:
         """Return whether a retry may repeat the work of a packed ancestry, without the cost of unpacking it."""
-        _, retriers, batch_items = packed
+        _, retriers, batch_items, _, _ = packed
         return bool(retriers or batch_items)
 
     def pack(self) -> Packed:
         if not (self.retriers or self.batch_items):
             return self[:]
         batch_items = [(nonce, step, _pack_retriers(retriers)) for nonce, step, retriers in self.batch_items]
-        return self.identity, _pack_retriers(self.retriers), tuple(batch_items)
+        return self.identity, _pack_retriers(self.retriers), tuple(batch_items), self.run, self.key_holders
 
     @classmethod
     def unpack(cls, packed: Packed) -> Ancestry:
-        identity, retriers, packed_items = packed
+        identity, retriers, packed_items, run, key_holders = packed
         if not (retriers or packed_items):
             return cls._make(packed)
         batch_items = [BatchItem(nonce, step, _unpack_retriers(chain)) for nonce, step, chain in packed_items]
-        return cls(identity, _unpack_retriers(retriers), tuple(batch_items))
+        return cls(identity, _unpack_retriers(retriers), tuple(batch_items), run, key_holders)
 
 
 class Effect(NamedTuple):

@@ -405,12 +405,32 @@ class Introduce(NamedTuple):
     process: str
 
 
+# Between a keyed actor's host and the processes that may repeat its calls
+
+
+class RollCall(NamedTuple):
+    """Asks the process `owner` about some of its executions. A loop that the owner has a link to forwards this."""
+
+    port: int
+    reply_port: int
+    owner: str
+    executions: list[int]
+
+
+class Roll(NamedTuple):
+    """Answers a `RollCall` with a `Fate` for each execution, or with none if the owner cannot be reached."""
+
+    port: int
+    fates: bytes
+
+
 Message: TypeAlias = (
     (Put | Item | End | Ack | Leave)
     | (Install | Forget | Release | Readers | Fence | Connect | Cancel | Drained | Moved | Sweep | Drop)
     | (Ready | Swept | PeerLost | PartitionFailed | Failed | Returned | Stopping | Collapsing)
     | (StateCall | Received | Withdraw | Waiting | Reply | AskOwner)
     | (Attach | Append | Stored | Inquire | Status | Introduce)
+    | (RollCall | Roll)
 )
 
 TYPES: tuple[type[Message], ...] = typing.get_args(Message)

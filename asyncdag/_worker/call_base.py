@@ -135,7 +135,8 @@ class CallBase(Activity):
         if not partition.may_be_retried:
             return ancestry
         own = Retrier(partition.owner, context.ledger, context.attempt, bytes(partition.via))
-        return Ancestry(ancestry.identity, (*ancestry.retriers, own), ancestry.batch_items)
+        identity, retriers, batch_items, run, key_holders = ancestry
+        return Ancestry(identity, (*retriers, own), batch_items, run, key_holders)
 
     def step(self) -> str:
         """Return the call's step id, which is the same in every attempt."""

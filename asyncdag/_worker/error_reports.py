@@ -27,7 +27,7 @@ def report_error(
     `inboxes` are the streams that the method was reading. The exception may have come from one of them.
     """
     partition = node.partition
-    if (returned := _find_return(error)) is not None and partition.rank is not None:
+    if (returned := find_return(error)) is not None and partition.rank is not None:
         error = Error(
             f"{node.name} raised Return on rank {partition.rank.number}, but a mesh cannot. Return the value."
         )
@@ -65,9 +65,9 @@ def _describe(node: BoundNode, error: BaseException, inboxes: Iterable[Inbox]) -
     return failure if failure.partition else failure._replace(partition=node.partition.port, node=node.plan.id)
 
 
-def _find_return(error: BaseException) -> Return | None:
+def find_return(error: BaseException) -> Return | None:
     """Return the `Return` that a method raised, either bare or in an exception group that holds only `Return`s."""
     if issubclass(type(error), BaseExceptionGroup):
-        found = [_find_return(inner) for inner in cast(BaseExceptionGroup[BaseException], error).exceptions]
+        found = [find_return(inner) for inner in cast(BaseExceptionGroup[BaseException], error).exceptions]
         return found[0] if all(inner is not None for inner in found) else None
     return cast(Return, error) if issubclass(type(error), Return) else None

@@ -9,7 +9,7 @@ NAMES = """
     OverloadedError RecoveryFailed Return batch compile compiled current current_state empty enable_opentelemetry
     get_actor init kill method enable_prometheus open_state persist pool propagate replicas resolve run shutdown stop
     when current_mesh mesh scatter snapshot
-    open_store Store DurableGraph Run receive record
+    open_store Store DurableGraph Run receive record keyed KeyedActors
 """
 
 
@@ -45,7 +45,7 @@ print(*sys.modules)
 
 def test_a_program_without_a_store_loads_neither_durable_runs_nor_the_command():
     output = subprocess.run([sys.executable, "-c", WITHOUT_A_STORE], capture_output=True, text=True, check=True).stdout
-    unwanted = "asyncdag._store", "asyncdag._durable", "asyncdag._cli", "rich", "psycopg", "sqlite3"
+    unwanted = "asyncdag._store", "asyncdag._durable", "asyncdag._keyed", "asyncdag._cli", "rich", "psycopg", "sqlite3"
     assert "asyncdag._engine" in output.split()
     assert [name for name in output.split() if name.startswith(unwanted)] == []
 

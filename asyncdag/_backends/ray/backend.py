@@ -206,9 +206,9 @@ class RayBackend(Backend):
     def gpus(self) -> tuple[str, ...]:
         return tuple(ray.get_runtime_context().get_accelerator_ids().get("GPU", ()))
 
-    def nearby(self) -> dict[str, object]:
+    def nearby(self, *, only: bool = False) -> dict[str, object]:
         # Ray ignores the soft affinity of an actor that requests no resources, so request one byte of memory.
-        return {"memory": 1, "scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=True)}
+        return {"memory": 1, "scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=not only)}
 
     def tls(self, *, server: bool) -> ssl.SSLContext | None:
         return self._cluster.tls(server=server)

@@ -56,6 +56,16 @@ class Tasks:
                 pending += [child for child in children if not child.done()] or [None]
         return found
 
+    def beneath(self, task: AnyFuture) -> set[AnyFuture]:
+        """Return a task, and all that it has to wait for through `await task`, `gather` and `TaskGroup`."""
+        found: set[AnyFuture] = set()
+        pending: list[AnyFuture | None] = [task]
+        for future in pending:
+            if future is not None and not future.done() and future not in found:
+                found.add(future)
+                pending += [awaited_by(future), *self._groups.get(future, ()), *getattr(future, "_children", ())]
+        return found
+
 
 def awaited_by(task: AnyFuture) -> AnyFuture | None:
     """Return the future on which a task is suspended, if any."""

@@ -128,7 +128,8 @@ def _use(plan: Plan, node: Node, targets: Targets) -> MethodUse:
     """Rebuild the method and options that a node of the plan was bound with."""
     partition = plan.partitions[node.partition]
     if partition.target is None or not isinstance(node.method, str):
-        return MethodUse(node.name, ForeignCallee(None, node.actor, node.name, node.method), node.name)
+        callee = ForeignCallee(None, node.actor, node.name, node.method, node.streams)
+        return MethodUse(node.name, callee, node.name, streams=node.streams, eager=True)
     target = targets[partition.target]
     spread = any(partition.pool in positions for positions in plan.spreads)
     options = (

@@ -1,0 +1,92 @@
+"""Finding a cycle of waits between keys, by edge chasing.
+
+Each call names the calls of keyed actors that made it. A call that waits for a key behind a holder which makes no
+progress follows those names backwards, from host to host, asking each time: is that call waiting for this one, and who
+is waiting for that call or its key? If the search comes back to where it began, there is a cycle.
+
+Every waiter on a cycle searches, but only through the waiters whose ids are lower than its own. So exactly one fails.
+
+A call waits for another if its task does, through `await`, `gather` or `TaskGroup`. A call that was made by way of a
+graph or an ordinary actor cannot be traced to a task, so there it is enough that the holder awaits such work.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from typing import NamedTuple
+
+from .._engine.deadlocks.tasks import Tasks, awaited_by
+from .._errors import Error
+from .._snapshot.waits import WaitFinder
+from .._wire.contexts import KeyHolder
+from .directory import ask_by_name
+from .residents import Resident
+from .turns import Turn
+
+_FIRST_SECONDS, _LONGEST_SECONDS = 0.1, 3.2
+"""The first and the longest interval between a waiter's searches."""
+
+
+class Waiters(NamedTuple):
+    """The calls that cannot end before a key's holder does: the holder itself, and those in the key's queue."""
+
+    actor: str
+    callers: tuple[KeyHolder, ...]
+    """The callers of the holder."""
+    queued: dict[str, tuple[KeyHolder, ...]]
+    """The callers of each call in the queue, by that call's id."""
+
+
+async def wait_for_key(turn: Turn, resident: Resident, name: str) -> None:
+    """Wait until a turn holds its key, or raise if it never will. `name` is the call's, for the message."""
+    granted, pause = turn.granted, _FIRST_SECONDS
+    assert granted is not None
+    while turn.callers and not granted.done():
+        holder = resident.holder
+        await asyncio.wait([granted], timeout=pause)
+        if resident.holder is holder and (cycle := await _search(turn)) and resident.holder is holder:
+            raise Error(
+                f"{name} would wait for ever, as a key runs one call at a time and these wait for each other: "
+                f"{' -> '.join([*cycle, cycle[0]])}. Call the method on self, or put work over several keys in a "
+                "durable run."
+            )
+        pause = min(2 * pause, _LONGEST_SECONDS) if resident.holder is holder else _FIRST_SECONDS
+    await granted
+
+
+async def _search(turn: Turn) -> list[str]:
+    """Return the keyed actors of a cycle on which this turn is the waiter with the highest id, if there is one."""
+    edges = [(caller, turn.id, list[str]()) for caller in turn.callers]
+    seen = set()
+    for (host, form, holder), child, path in edges:
+        if (holder, child) in seen:
+            continue
+        seen.add((holder, child))
+        waiters: Waiters | None = await ask_by_name(host, "waiters_of", form, holder, child)
+        if waiters is None:
+            continue
+        longer = [waiters.actor, *path]
+        if turn.id in waiters.queued:
+            return longer
+        edges += [(caller, holder, longer) for caller in waiters.callers]
+        for queued, callers in waiters.queued.items():
+            edges += [(caller, queued, longer) for caller in callers if queued < turn.id]
+    return []
+
+
+def waiters_of(resident: Resident, actor: str, holder: str, child: str) -> Waiters | None:
+    """Return who waits at a key, if the call `holder` holds that key and is waiting for the call `child`."""
+    turn = resident.holder
+    if turn is None or turn.id != holder or not _awaits(turn, child):
+        return None
+    return Waiters(actor, turn.callers, {one.id: one.callers for one in resident.waiters or () if one.callers})
+
+
+def _awaits(turn: Turn, child: str) -> bool:
+    if turn.task is None:
+        return False
+    if (task := turn.children.get(child)) is not None:
+        return task is turn.task or task in Tasks().beneath(turn.task)
+    calls = WaitFinder()
+    others = Tasks().beneath(turn.task).difference(map(awaited_by, turn.children.values()))
+    return any(future in calls for future in others)

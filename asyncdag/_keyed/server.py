@@ -1,0 +1,268 @@
+"""`Server`, which runs each call of a keyed actor atomically, and lets it take effect once."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import secrets
+from collections.abc import AsyncGenerator
+from types import CoroutineType
+from typing import Any, NoReturn, cast
+
+from .._api.actor import Actor
+from .._errors import Error, RecoveryFailed, Return
+from .._parts import parts
+from .._runtime.context import CURRENT, KEYED_ACTOR
+from .._runtime.propagation import Propagation
+from .._store import values
+from .._store.leases import LeaseLost
+from .._wire.contexts import Ancestry
+from .._worker.call import Call
+from .._worker.error_reports import find_return
+from .._worker.generators import items_of
+from . import cycles, tables
+from .answers import Answers
+from .directory import Directory
+from .handles import KeyHandle
+from .objects import KeyedObject
+from .protocol import DELETE, Moved, Request
+from .residents import Resident, Residents
+from .suspects import Suspects
+from .tables import Answer, Refusal, Repeat, Save
+from .tenure import Tenure
+from .turns import Turn
+
+RESULT, RETURN, STREAM, EMPTY_STREAM = "result", "return", "stream", "empty stream"
+"""The kinds of stored answer. `RETURN` has the value of a `Return`, and a stream's items are not stored."""
+
+
+class Server:
+    """The path of a call through a host."""
+
+    def __init__(self, cls: type[Actor], directory: Directory, number: int, idle: float) -> None:
+        self.residents = Residents(idle)
+        self.tenure = Tenure(directory.identity.name, number, self.residents)
+        self.answers = Answers(directory.identity.name)
+        self.suspects = Suspects()
+        self.lifespans: set[asyncio.Task[None]] = set()
+        self._cls, self._identity = cls, directory.identity
+        self._host_name = directory.identity.host_name(number)
+        self._handle_of = lambda key: KeyHandle(directory, key)
+        self._versions = itertools.count(1 + secrets.randbits(62))
+        """A key's versions never repeat, even if it is deleted and made again."""
+
+    async def call(self, method: str, request: Request) -> Any:
+        _, _, args, kwargs, digest, is_repeat, _ = request
+        turn, resident = self._arrive(request)
+        try:
+            if turn.granted is not None or is_repeat or not self.tenure.serves(turn.form):
+                answer = await self._wait_to_start(turn, resident, method, digest, is_repeat)
+                if answer is not None:
+                    return self._replay(turn, method, answer)
+            if method == DELETE:
+                resident.is_stale = True
+                return await self._store(turn, None, None, Answer(digest, RESULT, values.dump(None, "None")))
+            loaded = resident.object or await self._load(turn, resident)
+            self._start(turn, loaded)
+            kind = RESULT
+            try:
+                result = getattr(loaded.instance, method)(*args, **kwargs)
+                if type(result) is CoroutineType or isinstance(result, asyncio.Future):
+                    result = await result
+            except BaseException as error:
+                kind, result = RETURN, _value_of_return(error)
+            if (state := loaded.changed_state(turn)) is not None:
+                stored = values.dump(result, f"The result of {loaded.name}.{method}, which changed the state,")
+                await self._store(turn, loaded, state, Answer(digest, kind, stored))
+            elif turn.is_aborted or not self.tenure.lease.is_certain:
+                await self._check_lease(turn)
+            if kind is RETURN:
+                raise Return(result)
+            return result
+        except BaseException as error:
+            await self._fail(turn, resident, error)
+        finally:
+            self._leave(turn, resident, is_repeat)
+
+    async def stream(self, method: str, request: Request) -> AsyncGenerator[Any, None]:
+        _, _, args, kwargs, digest, is_repeat, _ = request
+        turn, resident = self._arrive(request)
+        try:
+            if (answer := await self._wait_to_start(turn, resident, method, digest, is_repeat)) is not None:
+                self._replay(turn, method, answer)
+                return
+            loaded = resident.object or await self._load(turn, resident)
+            self._start(turn, loaded)
+            kind, result, task = EMPTY_STREAM, None, turn.task
+            try:
+                items = items_of(getattr(loaded.instance, method)(*args, **kwargs), f"{loaded.name}.{method}")
+                async with contextlib.aclosing(items):
+                    async for item in items:
+                        await self._check_lease(turn)
+                        kind, turn.task = STREAM, None
+                        yield item
+                        turn.task = task
+                        await self._check_lease(turn)
+            except BaseException as error:
+                result = [_value_of_return(error)]
+            if (state := loaded.changed_state(turn)) is not None:
+                kind = RETURN if result and kind is EMPTY_STREAM else kind
+                stored = values.dump(result[0] if result else None, f"The result of {loaded.name}.{method}")
+                await self._store(turn, loaded, state, Answer(digest, kind, stored))
+            await self._check_lease(turn)
+            if result:
+                raise Return(result[0])
+        except BaseException as error:
+            await self._fail(turn, resident, error)
+        finally:
+            self._leave(turn, resident, is_repeat)
+
+    def _arrive(self, request: Request) -> tuple[Turn, Resident]:
+        key, form, _, _, _, _, callers = request
+        turn = Turn(self._host_name, self._handle_of, key, form, cast(Call, CURRENT.get()), callers)
+        return turn, self.residents.join(turn)
+
+    def _leave(self, turn: Turn, resident: Resident, is_repeat: bool) -> None:
+        if is_repeat:
+            self.suspects.release(turn.id)
+        self.residents.leave(resident, turn)
+
+    async def _wait_to_start(
+        self, turn: Turn, resident: Resident, method: str, digest: str, is_repeat: bool
+    ) -> Answer | None:
+        """Wait until a turn holds its key, and this host may serve that key. Return the call's answer if it has one."""
+        call, name = cast(Call, turn.call), f"{self._identity.describe(turn.key)}.{method}"
+        if turn.granted is not None:
+            await call.wait_without_slot(cycles.wait_for_key(turn, resident, name), "its key")
+        if not self.tenure.serves(turn.form):
+            is_served = await call.wait_without_slot(self.tenure.wait_to_serve(turn.form), "its host's lease")
+            if not is_served or not self.tenure.serves(turn.form):
+                raise Moved(self.tenure.layout, False)
+        if not is_repeat:
+            return None
+        found = await self.tenure.committer.read(tables.answer_to, self._repeat_of(call.ancestry()))
+        if isinstance(found, Refusal):
+            raise _cannot_tell(name, found)
+        if found is not None and found.digest != digest:
+            raise RecoveryFailed(
+                f"{name} repeats a call that has taken effect, but with another key, method or arguments. Make the "
+                "work that is retried give the same values each time."
+            )
+        return found
+
+    def _repeat_of(self, ancestry: Ancestry) -> Repeat:
+        retriers = [(retrier.owner, retrier.execution) for retrier in ancestry.retriers]
+        return Repeat(self._identity.name, ancestry.identity, ancestry.run, retriers)
+
+    def _replay(self, turn: Turn, method: str, answer: Answer) -> Any:
+        name = f"{self._identity.describe(turn.key)}.{method}"
+        if answer.kind == STREAM:
+            raise RecoveryFailed(f"The stream {name} has taken effect, but its items were lost on the way.")
+        try:
+            value = values.load(answer.value, f"{name} has taken effect, but its stored result")
+        except values.Unreadable as error:
+            raise Error(*error.args) from None
+        if answer.kind == RETURN:
+            raise Return(value)
+        return value
+
+    async def _load(self, turn: Turn, resident: Resident) -> KeyedObject:
+        version, stored = await self.tenure.committer.read(tables.state_of, (self._identity.name, turn.form))
+        resident.object = loaded = KeyedObject(self._cls, self._identity.describe(turn.key), turn, version, stored)
+        if loaded.lifespan is not None:
+
+            def on_end(task: asyncio.Task[None]) -> None:
+                self.lifespans.discard(task)
+                if resident.object is loaded:  # One of the lifespan's tasks has failed.
+                    self.residents.drop(resident)
+
+            task = loaded.lifespan.start(turn)
+            self.lifespans.add(task)
+            task.add_done_callback(on_end)
+            try:
+                await loaded.lifespan.entered(turn)
+            except BaseException:
+                resident.is_stale = True
+                raise
+        return loaded
+
+    def _start(self, turn: Turn, loaded: KeyedObject) -> None:
+        """Set the context in which a method runs."""
+        turn.has_run = True
+        KEYED_ACTOR.set(turn)
+        if loaded.lifespan is not None and loaded.lifespan.variables:
+            for variable, value in loaded.lifespan.variables.items():
+                variable.set(value)
+            parts[Propagation].apply(cast(Call, turn.call).propagated)
+
+    async def _store(self, turn: Turn, loaded: KeyedObject | None, state: bytes | None, answer: Answer) -> None:
+        """Store an object's new state with the call's answer. With no object, delete the key."""
+        turn.has_run = True
+        if turn.is_aborted:
+            raise self._moved(turn)
+        ancestry, version = cast(Call, turn.call).ancestry(), next(self._versions)
+        repeat, old_version = self._repeat_of(ancestry), loaded.version if loaded else 0
+        key = values.dump(turn.key, f"The key of {loaded.name}") if loaded and not old_version else b""
+        save = Save(repeat, answer, turn.form, old_version, version, key, state)
+        if loaded is not None:
+            loaded.is_in_doubt = True
+        try:
+            refusal = await self.tenure.committer.write(tables.save, save, self.tenure.lease)
+        except LeaseLost:
+            raise self._moved(turn) from None
+        if refusal is Refusal.NO_RUN:
+            raise _cannot_tell(f"A call of {self._identity.describe(turn.key)}", refusal)
+        if refusal is not None:  # When the call is sent again, it finds the stored answer or the stored state.
+            raise self._moved(turn)
+        self.answers.note(repeat, ancestry.retriers)
+        if loaded is not None and state is not None:
+            loaded.note_stored(version, state)
+
+    async def _check_lease(self, turn: Turn) -> None:
+        """Raise unless what a call has seen of its object may be shown to its caller."""
+        if not (self.tenure.lease.is_certain or await self.tenure.confirm()) or turn.is_aborted:
+            raise self._moved(turn)
+
+    def _moved(self, turn: Turn) -> Moved:
+        self.tenure.prompt()
+        return Moved(self.tenure.layout, turn.has_run)
+
+    async def _fail(self, turn: Turn, resident: Resident, error: BaseException) -> NoReturn:
+        """Undo whatever a call has changed in memory, and raise what its caller is to get."""
+        try:
+            if turn.has_run and resident.object is not None and not resident.object.is_intact():
+                resident.is_stale = True
+            if turn.is_aborted and isinstance(error, Exception | asyncio.CancelledError):
+                raise self._moved(turn) from None
+            if turn.has_run and isinstance(error, Exception) and not isinstance(error, Moved):
+                await self._check_lease(turn)
+            raise error
+        except asyncio.CancelledError:
+            if turn.is_aborted:
+                raise self._moved(turn) from None
+            raise
+        finally:
+            del error  # Break the reference cycle through this frame.
+
+
+def _value_of_return(error: BaseException) -> Any:
+    """Return the value of a `Return`, which ends a call as successfully as `return`. Raise any other exception."""
+    try:
+        if (returned := find_return(error)) is None:
+            raise error
+        return returned.value
+    finally:
+        del error  # Break the reference cycle through this frame.
+
+
+def _cannot_tell(name: str, refusal: Refusal) -> RecoveryFailed:
+    if refusal is Refusal.NO_RUN:
+        return RecoveryFailed(
+            f"{name} is refused, as it comes from a durable run that has ended or is in another store, and so might "
+            "take effect twice. Keep the run and the keyed actors in one store, and await such calls in their step."
+        )
+    return RecoveryFailed(
+        f"{name} is refused, as there is no telling whether it has taken effect already: the process that repeats it "
+        "has been out of reach for over a week."
+    )
