@@ -49,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
         "--rounds",
         type=int,
         metavar="N",
-        help="default: 5, but 15 for metrics and top, 3 for pools and durable, 1 for memory and calls",
+        help="default: 5, but 15 for metrics and top, 3 for pools, durable and keyed, 1 for memory and calls",
     )
     parser.add_argument("--only", type=names_from(CONTENDERS), default=list(CONTENDERS), metavar="CONTENDER,...")
     parser.add_argument("--rows", type=names_from(ROWS), default=list(ROWS), metavar="NAME,...")

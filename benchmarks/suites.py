@@ -376,6 +376,27 @@ DURABLE = Suite(
     rounds=3,
 )
 
+KEYED = Suite(
+    {
+        "keyed-writes": Row("64 callers change 10,000 keys", "keyed_writes", (64,), (US, "ray"), "rate", lead=5),
+        "keyed-write": Row("one caller changes them", "keyed_writes", (1,)),
+        "committing": Row("a direct call that commits", "committing_actor"),
+        "keyed-read": Row("one caller changes nothing", "keyed_reads"),
+        "plain-read": Row("a direct call", "plain_reads"),
+        "keyed-100000": Row("64 callers change 100,000 keys", "keyed_writes", (64, 100_000), metric="rate", limit=180),
+        "keyed-million": Row("64 callers change a million keys", "keyed_writes", (64, 10**6), metric="rate", limit=900),
+        "keyed-recovery": Row("from a host's kill -9 to its first answer", "keyed_recovery"),
+    },
+    (
+        Bound("one caller against a direct call that commits", "keyed-write", ("committing", US), at_most=1.5),
+        Bound("a call that changes nothing against a direct call", "keyed-read", ("plain-read", US), at_most=1.5),
+        Bound("rate over a million keys against 10,000", "keyed-million", ("keyed-writes", US), at_least=1 / 1.5),
+        Bound("a host's memory, against 100,000 keys", "keyed-million", ("keyed-100000", US), 1.1, metric="resident"),
+        Bound("recovery, with the host's restart", "keyed-recovery", at_most=2),
+    ),
+    rounds=3,
+)
+
 TOP = Suite(
     {
         "top-none": Row("a record through 2, 64 callers", "watched", (None,), metric="rate"),
@@ -411,6 +432,7 @@ SUITES = {
     "faults": FAULTS,
     "streams": STREAMS,
     "durable": DURABLE,
+    "keyed": KEYED,
     "serving": SERVING,
 }
 ROWS = {name: row for suite in SUITES.values() for name, row in suite.rows.items()}

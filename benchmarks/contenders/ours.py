@@ -14,6 +14,7 @@ from benchmarks.contenders.on_ray import OnRay, placed
 from benchmarks.contenders.our_actors import Model, Stage
 from benchmarks.contenders.our_awaiting import Awaiting
 from benchmarks.contenders.our_command import Command
+from benchmarks.contenders.our_keyed import Keyed
 from benchmarks.contenders.our_meshes import Meshes
 from benchmarks.contenders.our_pools import Pools
 from benchmarks.contenders.our_runs import Runs
@@ -54,7 +55,7 @@ async def growth_over(step, count, callers):
     return growth_since(before)
 
 
-class AsyncDag(Awaiting, Command, Meshes, Pools, Runs, Service, OnRay):
+class AsyncDag(Awaiting, Command, Meshes, Pools, Runs, Keyed, Service, OnRay):
     async def start(self):
         await super().start()
         asyncdag.init()

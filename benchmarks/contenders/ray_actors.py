@@ -7,6 +7,7 @@ import ray
 
 from benchmarks.contenders.on_ray import OnRay, placed
 from benchmarks.measure import check, drive, metered
+from benchmarks.stores import Counts, new_store, time_counts
 from benchmarks.workloads import (
     REPLICAS,
     WIDTH,
@@ -113,3 +114,11 @@ class RayActors(OnRay):
                 yield ray.get(ref)
 
         return await time_stream(stream, items)
+
+    async def keyed_writes(self, callers):
+        with new_store("sqlite") as path:
+            actor = ray.remote(Counts).options(**placed()).remote(path)
+            try:
+                return await time_counts(actor.add.remote, callers)
+            finally:
+                ray.kill(actor)
