@@ -62,6 +62,7 @@ nav:
       - howto/run-a-service.md
       - howto/run-a-batch-job.md
       - howto/survive-a-restart.md
+      - howto/keep-state-by-key.md
       - howto/train-on-a-mesh.md
       - howto/test.md
       - howto/come-from-ray.md
@@ -79,6 +80,7 @@ nav:
       - topics/state.md
       - topics/faults.md
       - topics/durable.md
+      - topics/keyed.md
       - topics/context.md
       - topics/arrays.md
       - topics/scripts.md

@@ -39,6 +39,8 @@ class Journal:
         state: State,
         on_stored: Callable[[Event], None],
     ) -> None:
+        self.holding = f"{key} {lease.id}"
+        """Names the run and this process's hold on it, as `Ancestry.run` does."""
         self.key = key
         self.length = len(history)
         self.unstored = 0

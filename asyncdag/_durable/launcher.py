@@ -130,6 +130,7 @@ class Launcher:
     def _launch(self, step: Step, work: Work) -> None:
         assert self._on_wait is not None
         parent = StepParent(self._journal.key, step, self._journal.committer, self._admission, self._on_wait)
+        parent.run = self._journal.holding
         if streams := [source for source, _ in work.gaps if source.parts is not None]:
             self._feeds[step] = {source: Feed(source, parent, self._pace_streams) for source in streams}
         work.context.run(_enter, parent)

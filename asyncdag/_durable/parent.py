@@ -29,7 +29,7 @@ class StepParent(Parent):
         """`key` is that of the step's run. `on_wait` is called when the step begins `idling`."""
         # The name and the digest are included so that changed code can never reuse an id for other work.
         name = f"{key}/{step.number}/{step.name}/{step.digest}"
-        super().__init__(Ancestry(hashlib.sha256(name.encode()).hexdigest()[:32] + DURABLE, run=key))
+        super().__init__(Ancestry(hashlib.sha256(name.encode()).hexdigest()[:32] + DURABLE))
         self._is_record = step.name.startswith("record(")
         self.origin = key, step.number
         self.committer = committer

@@ -65,7 +65,7 @@ class Answers:
         ended_runs = await committer.read(tables.ended_runs, runs) if runs else runs
         fates = await self._fates({retrier for repeat, _ in answers if not repeat.run for retrier in repeat.retriers})
         released, lapses, cutoff = [], dict[str, int](), time.time() - LAPSE_SECONDS
-        for (_, call, run, retriers), written in answers:
+        for (_, call, run, retriers, _), written in answers:
             found = {fates.get(retrier) for retrier in retriers}
             if run in ended_runs if run else found == {Fate.ENDED}:
                 released.append(call)

@@ -126,7 +126,8 @@ class KeyedMethod:
         except TypeError as error:
             raise BindError(str(error)) from None
         actors = f"keyed {identity.name} {identity.store}"
-        callee = ForeignCallee(actors, identity.spec.name, name, _Caller(directory, spec, True), spec.streams)
+        caller = _Caller(directory, spec, True)
+        callee = ForeignCallee(actors, identity.spec.name, name, caller, spec.streams, "keyed actors")
         args = identity.name, self._handle._key, *args
         if (binder := BINDER.get()) is not None and TRACE.get() is None:
             use = MethodUse(f"{actors} {spec.name}", callee, name, streams=spec.streams)

@@ -153,7 +153,8 @@ class Server:
 
     def _repeat_of(self, ancestry: Ancestry) -> Repeat:
         retriers = [(retrier.owner, retrier.execution) for retrier in ancestry.retriers]
-        return Repeat(self._identity.name, ancestry.identity, ancestry.run, retriers)
+        run, _, lease = ancestry.run.partition(" ")
+        return Repeat(self._identity.name, ancestry.identity, run, retriers, lease)
 
     def _replay(self, turn: Turn, method: str, answer: Answer) -> Any:
         name = f"{self._identity.describe(turn.key)}.{method}"
@@ -181,7 +182,7 @@ class Server:
             self.lifespans.add(task)
             task.add_done_callback(on_end)
             try:
-                await loaded.lifespan.entered(turn)
+                await cast(Call, turn.call).wait_without_slot(loaded.lifespan.entered(turn), "its lifespan")
             except BaseException:
                 resident.is_stale = True
                 raise
@@ -211,7 +212,7 @@ class Server:
             refusal = await self.tenure.committer.write(tables.save, save, self.tenure.lease)
         except LeaseLost:
             raise self._moved(turn) from None
-        if refusal is Refusal.NO_RUN:
+        if refusal is Refusal.ORPHAN:
             raise _cannot_tell(f"A call of {self._identity.describe(turn.key)}", refusal)
         if refusal is not None:  # When the call is sent again, it finds the stored answer or the stored state.
             raise self._moved(turn)
@@ -257,10 +258,10 @@ def _value_of_return(error: BaseException) -> Any:
 
 
 def _cannot_tell(name: str, refusal: Refusal) -> RecoveryFailed:
-    if refusal is Refusal.NO_RUN:
+    if refusal is Refusal.ORPHAN:
         return RecoveryFailed(
-            f"{name} is refused, as it comes from a durable run that has ended or is in another store, and so might "
-            "take effect twice. Keep the run and the keyed actors in one store, and await such calls in their step."
+            f"{name} is refused, as it comes from a durable run that has ended, has gone on without it, or is in "
+            "another store. Keep the run and the keyed actors in one store, and await such calls in their step."
         )
     return RecoveryFailed(
         f"{name} is refused, as there is no telling whether it has taken effect already: the process that repeats it "

@@ -10,7 +10,7 @@ import enum
 import json
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from .._store.database import Database
@@ -120,7 +120,14 @@ class Repeat(NamedTuple):
     name: str
     call: str
     run: str
+    """The key of the durable run that the call is nested in, if there is one."""
     retriers: Retriers
+    lease: str = ""
+    """The lease under which that run has made the call."""
+
+    def is_orphan(self, holders: Mapping[str, str | None]) -> bool:
+        """Return whether the call's run is no longer held as it was, given the lease of each run that is live."""
+        return bool(self.run) and holders.get(self.run) != self.lease
 
 
 class Save(NamedTuple):
@@ -142,8 +149,8 @@ class Refusal(enum.Enum):
     """Its id has an answer already."""
     OUTDATED = enum.auto()
     """The stored state is not the one that the call started from."""
-    NO_RUN = enum.auto()
-    """Its durable run has ended, or is not in this store, so an earlier answer may have been deleted."""
+    ORPHAN = enum.auto()
+    """Its durable run has ended, has left the process that made the call, or is not in this store."""
     LAPSED = enum.auto()
     """An earlier answer may have been deleted because of its age."""
 
@@ -155,7 +162,7 @@ def save(database: Database, saves: list[Save]) -> list[Refusal | None]:
         "INSERT INTO asyncdag_answers {rows} ON CONFLICT DO NOTHING RETURNING call",
         [
             (name, call, digest, run, "" if run else json.dumps(retriers), now, kind, value)
-            for (_, call, run, retriers), (digest, kind, value), *_ in saves
+            for (_, call, run, retriers, _), (digest, kind, value), *_ in saves
         ],
     )
     new = {call for (call,) in added}
@@ -163,15 +170,15 @@ def save(database: Database, saves: list[Save]) -> list[Refusal | None]:
     live = _live_runs(database, {each.repeat.run for each in saves})
     refusals: list[Refusal | None] = []
     for each in saves:
-        _, call, run, _ = each.repeat
-        refusals.append(Refusal.ANSWERED if call not in new else Refusal.NO_RUN if run and run not in live else None)
-        new.discard(call)
+        is_new = each.repeat.call in new
+        refusals.append(Refusal.ANSWERED if not is_new else Refusal.ORPHAN if each.repeat.is_orphan(live) else None)
+        new.discard(each.repeat.call)
     written = _write_states(database, name, [each for each, no in zip(saves, refusals, strict=True) if no is None])
     undone = []
     for index, each in enumerate(saves):
         if refusals[index] is None and each.state is not None and each.new_version not in written:
             refusals[index] = Refusal.OUTDATED
-        if refusals[index] in (Refusal.OUTDATED, Refusal.NO_RUN):
+        if refusals[index] in (Refusal.OUTDATED, Refusal.ORPHAN):
             undone.append(each.repeat.call)
     _delete_answers(database, name, undone)
     return refusals
@@ -203,7 +210,7 @@ def answer_to(database: Database, repeat: Repeat) -> Answer | Refusal | None:
     if rows := database.execute(statement, repeat.name, repeat.call):
         return Answer(*rows[0])
     if repeat.run:
-        return None if _live_runs(database, {repeat.run}) else Refusal.NO_RUN
+        return Refusal.ORPHAN if repeat.is_orphan(_live_runs(database, {repeat.run})) else None
     for retrier in repeat.retriers:
         if database.execute("SELECT 1 FROM asyncdag_lapses WHERE process = ? AND execution >= ?", *retrier):
             return Refusal.LAPSED
@@ -224,7 +231,7 @@ def answers_after(database: Database, after: tuple[str, str]) -> list[tuple[Repe
 
 
 def ended_runs(database: Database, runs: set[str]) -> set[str]:
-    return runs - _live_runs(database, runs)
+    return runs.difference(_live_runs(database, runs))
 
 
 def release(database: Database, items: list[tuple[str, list[str], dict[str, int]]]) -> list[None]:
@@ -244,6 +251,7 @@ def _delete_answers(database: Database, name: str, calls: list[str]) -> None:
     database.execute_rows(statement, [(call,) for call in calls], name)
 
 
-def _live_runs(database: Database, runs: set[str]) -> set[str]:
-    statement = "SELECT key FROM asyncdag_runs WHERE key IN ({rows}) AND ended IS NULL"
-    return {key for (key,) in database.execute_rows(statement, [(run,) for run in runs if run])}
+def _live_runs(database: Database, runs: set[str]) -> dict[str, str | None]:
+    """Return the lease of each of these runs that has not ended."""
+    statement = "SELECT key, lease FROM asyncdag_runs WHERE key IN ({rows}) AND ended IS NULL"
+    return dict(database.execute_rows(statement, [(run,) for run in runs if run]))

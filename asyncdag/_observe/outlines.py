@@ -46,8 +46,9 @@ class Outline:
 
     def name(self, use: MethodUse) -> str:
         """Return the name of the node that stands for a use of a method, adding the node if it is new."""
-        label, group, batching, ranks = "plain Ray calls", None, None, 0
-        if not isinstance(use.callee, ForeignCallee):
+        if isinstance(use.callee, ForeignCallee):
+            label, group, batching, ranks = use.callee.label, None, None, 0
+        else:
             target, method = use.callee
             if target.key not in self._labels and len(self._labels) < _MAX_APART:
                 self._labels[target.key] = self._numbered(target.spec.name)

@@ -85,6 +85,8 @@ class ForeignCallee:
     call: Callable[..., Any] | str
     """The function that makes the call, or the method name of an internal node on the caller's loop."""
     streams: bool = False
+    label: str = "plain Ray calls"
+    """What pictures call the caller's partition."""
 
 
 @dataclass(eq=False)

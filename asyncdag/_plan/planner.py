@@ -97,8 +97,9 @@ class Planner:
         labels = [label_of[target.key] for target in self.targets]
         pooled = [index for index, target in enumerate(self.targets) if target.pooled]
         pools: dict[int | None, int] = {target: pool for pool, target in enumerate(pooled)}
+        foreign = {one.callee.label: None for one in self._bindings if isinstance(one.callee, ForeignCallee)}
         partitions = tuple(
-            Partition(None, "plain Ray calls", group)
+            Partition(None, " and ".join(foreign), group)
             if target is None
             else Partition(target, labels[target], group, pools.get(target), self.targets[target].spec.ranks)
             for target, group in self._partitions

@@ -16,7 +16,7 @@ from .database import Database
 
 
 class Store:
-    """A database that holds durable runs, as `open_store` gives it. Pass it to `compile`.
+    """A database that holds durable runs and keyed actors, as `open_store` gives it. Pass it to `compile` or `keyed`.
 
     Any loop or thread may use a store. Another process opens the same path or URL itself.
 
@@ -103,7 +103,7 @@ def database_at(location: str | os.PathLike[str], lease: float) -> Database:
 
 
 def open_store(location: str | os.PathLike[str], *, lease: float = 10) -> Store:
-    """Open a store for durable runs, making it if it does not exist.
+    """Open a store for durable runs and keyed actors, making it if it does not exist.
 
     Await the result, or use it with `async with`, which also closes the store. Nothing is acknowledged before it is on
     disk. While an open store is away, locked or full, work waits and the log says why.
@@ -115,6 +115,7 @@ def open_store(location: str | os.PathLike[str], *, lease: float = 10) -> Store:
         location: The path of an SQLite file, for the processes of one machine. Or a `postgresql://` URL, for several
             machines, which needs the `postgresql` extra.
         lease: For how many seconds this process may be dead or paused before other processes take over its runs.
+            The hosts of its keyed actors have leases of the same length.
 
     Returns:
         The `Store`.

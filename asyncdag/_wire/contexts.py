@@ -110,7 +110,8 @@ class Ancestry(NamedTuple):
     batch_items: tuple[BatchItem, ...] = ()
     """The retryable items of all the batches that the execution is nested in."""
     run: str = ""
-    """The key of the innermost durable run that the execution is nested in, which may repeat it after a crash."""
+    """The innermost durable run that the execution is nested in, which may repeat it after a crash: the run's key, a
+    space, and the lease under which the run has started the work."""
     key_holders: tuple[KeyHolder, ...] = ()
     """The innermost call of a keyed actor that the execution is nested in. A batch has one for each such item."""
 

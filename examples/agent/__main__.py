@@ -8,7 +8,7 @@ import uvicorn
 
 import asyncdag
 
-from .agent import Shop, make_agent
+from .agent import Memory, Shop, make_agent
 from .app import make_app
 from .model import Model
 
@@ -16,11 +16,13 @@ from .model import Model
 async def serve(options: argparse.Namespace) -> None:
     async with (
         asyncdag.open_store(options.store, lease=3) as store,
-        asyncdag.compile(make_agent(Model.remote(), Shop.remote()), store=store, retries=2) as graph,
+        asyncdag.keyed(Memory, store=store) as memories,
+        asyncdag.compile(make_agent(Model.remote(), Shop.remote(), memories), store=store, retries=2) as graph,
     ):
         # On SIGTERM uvicorn lets its requests finish, and then raises it again. That must not end the process.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        await uvicorn.Server(uvicorn.Config(make_app(graph), port=options.port, timeout_graceful_shutdown=1)).serve()
+        app = make_app(graph, memories)
+        await uvicorn.Server(uvicorn.Config(app, port=options.port, timeout_graceful_shutdown=1)).serve()
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from .model import Messages
 
 APPROVAL_SECONDS = 3 * 86400
 CHAT_SECONDS = 30 * 86400
+REMEMBERED_EXCHANGES = 4
 
 TOOLS = ["refund", "track", "reply"]
 EXAMPLES = {
@@ -34,6 +35,21 @@ class Shop(asyncdag.Actor, max_restarts=-1):
         return "The refund has been approved, and the money has been sent."
 
 
+class Memory(asyncdag.Actor):
+    """What has been said in one chat. It is a keyed actor, so each chat has its own, and the store keeps it."""
+
+    def __init__(self) -> None:
+        self.messages: Messages = []
+
+    async def recall(self) -> Messages:
+        return self.messages
+
+    async def remember(self, text: str, reply: str) -> None:
+        # Unlike the refund, this needs no idempotency key: a keyed actor's call takes effect once.
+        self.messages += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
+        del self.messages[: -2 * REMEMBERED_EXCHANGES]
+
+
 def asking_for_a_tool(text: str) -> Messages:
     messages = [{"role": "system", "content": "Choose a tool for the customer's message: refund, track or reply."}]
     for example, tool in EXAMPLES.items():
@@ -41,20 +57,24 @@ def asking_for_a_tool(text: str) -> Messages:
     return [*messages, {"role": "user", "content": text}]
 
 
-def make_agent(model: Any, shop: Any):
-    async def say(text: str, facts: str) -> AsyncIterator[dict[str, Any]]:
+def make_agent(model: Any, shop: Any, memories: asyncdag.KeyedActors[Memory]):
+    async def say(chat: str, text: str, facts: str) -> AsyncIterator[dict[str, Any]]:
         """Stream a reply. If a crash cuts the model's stream, ask the model to go on from the stored tokens."""
         system = f"You are a polite support agent of a shop. Answer the customer briefly. {facts}"
-        messages, written = [{"role": "system", "content": system}, {"role": "user", "content": text}], []
+        earlier = await memories[chat].recall()
+        messages = [{"role": "system", "content": system}, *earlier, {"role": "user", "content": text}]
+        written, reply = [], ""
         for tries_left in (2, 1, 0):
             try:
                 async for token, piece in model.write.bind(messages, written):
                     written.append(token)
+                    reply += piece
                     yield {"event": "text", "data": piece}
-                return
+                break
             except asyncdag.Error:
                 if not tries_left:
                     raise
+        await memories[chat].remember(text, reply)
 
     async def is_approved() -> bool:
         try:
@@ -63,18 +83,18 @@ def make_agent(model: Any, shop: Any):
         except TimeoutError:
             return False
 
-    async def agent(text: str) -> AsyncIterator[dict[str, Any]]:
+    async def agent(chat: str, text: str) -> AsyncIterator[dict[str, Any]]:
         while True:
             tool = await model.choose.bind(asking_for_a_tool(text), TOOLS)
             yield {"event": "tool", "data": tool}
             if tool == "refund":
-                async for event in say(text, "Apologise, and say that a manager has to approve the refund."):
+                async for event in say(chat, text, "Apologise, and say that a manager has to approve the refund."):
                     yield event
                 yield {"event": "approval", "data": "May this customer have a refund?"}
                 outcome = await shop.refund.bind() if await is_approved() else "The refund has been declined."
                 yield {"event": "outcome", "data": outcome}
             else:
-                async for event in say(text, await shop.track.bind() if tool == "track" else ""):
+                async for event in say(chat, text, await shop.track.bind() if tool == "track" else ""):
                     yield event
             yield {"event": "turn", "data": ""}
             try:

@@ -11,11 +11,14 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 import asyncdag
 
+from .agent import Memory
+from .model import Messages
+
 ChatId = Annotated[str, InPath(pattern=r"^[\w-]{1,64}$")]
 Text = Annotated[str, Body(embed=True, min_length=1, max_length=500)]
 
 
-def make_app(graph: asyncdag.DurableGraph) -> FastAPI:
+def make_app(graph: asyncdag.DurableGraph, memories: asyncdag.KeyedActors[Memory]) -> FastAPI:
     app = FastAPI(title="asyncdag agent")
 
     async def existing(id: ChatId) -> asyncdag.Run:
@@ -39,7 +42,7 @@ def make_app(graph: asyncdag.DurableGraph) -> FastAPI:
     async def start(id: ChatId, text: Text) -> None:
         """Begin a chat. A client that gets no answer can safely send this again."""
         try:
-            await graph.start(id, text)
+            await graph.start(id, id, text)
         except ValueError as error:
             raise HTTPException(409, str(error)) from None
 
@@ -51,6 +54,15 @@ def make_app(graph: asyncdag.DurableGraph) -> FastAPI:
     async def approve(chat: Chat, approved: Annotated[bool, Body(embed=True)]) -> None:
         """In a real service, only a manager would be allowed to call this."""
         await chat.send("approval", approved)
+
+    @app.get("/chats/{id}/memory")
+    async def memory(chat: Chat) -> Messages:
+        """The earlier messages that the model is shown."""
+        return await memories[chat.id].recall()
+
+    @app.delete("/chats/{id}/memory", status_code=204)
+    async def forget(chat: Chat) -> None:
+        await memories.delete(chat.id)
 
     @app.get("/chats/{id}/events", response_class=EventSourceResponse)
     async def events(

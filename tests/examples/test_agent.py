@@ -62,6 +62,9 @@ def test_the_answer_goes_on_after_the_server_is_killed(cluster, tmp_path):
         read(client, events, lambda: events[-1][0] == "turn")
         from_the_start = []
         read(client, from_the_start, lambda: len(from_the_start) == len(events))
+        remembered = [message["content"] for message in client.get("/chats/ann/memory").json()]
+        assert client.delete("/chats/ann/memory").status_code == 204
+        assert client.get("/chats/ann/memory").json() == []
         assert "EventSource" in client.get("/").text
         server.wait_for("refunding")
         assert server.interrupt() == 0, server.output
@@ -72,4 +75,5 @@ def test_the_answer_goes_on_after_the_server_is_killed(cluster, tmp_path):
     assert "writing from token 0" not in server.output  # The reply went on from its stored tokens.
     first_reply = "".join(data for _, data in events[1 : [kind for kind, _ in events].index("approval")])
     assert first_reply.count("".join(data for _, data in events[1:4])) == 1, first_reply
+    assert remembered == [question["text"], first_reply]
     assert "Traceback" not in server.output

@@ -2,10 +2,12 @@
 
 import contextlib
 import inspect
+import unittest.mock
 
 from support import Boom
 
 import asyncdag
+from asyncdag._durable.journal import Journal
 from asyncdag._keyed.protocol import NAMESPACE, form_of
 
 
@@ -72,3 +74,13 @@ def loop_of_host(actors, key):
 
 def inside_host(actors, key):
     return loop_of_host(actors, key).actor.instance._host
+
+
+def losing_outcomes():
+    """In this block durable runs store no step's outcome, as if their process died just before each."""
+    append = Journal.append
+
+    def unless_an_outcome(journal, kind, *args, **kwargs):
+        return None if kind == "result" else append(journal, kind, *args, **kwargs)
+
+    return unittest.mock.patch.object(Journal, "append", unless_an_outcome)

@@ -8,7 +8,7 @@ from support import Flaky, cancel, collect, start
 
 import asyncdag
 
-from .actors import Cell, inside_host, loop_of_host
+from .actors import Cell, inside_host, loop_of_host, losing_outcomes
 
 
 class Batcher(asyncdag.Actor):
@@ -240,9 +240,7 @@ async def test_a_batch_that_may_be_repeated_cannot_call_twice(quick, on_file):
 
 
 @pytest.mark.parametrize("how", ["bound", "called", "nested"])
-async def test_a_step_that_is_resumed_in_a_durable_run_gets_its_stored_answer(
-    cells, store, location, worker, how, monkeypatch
-):
+async def test_a_step_that_is_resumed_in_a_durable_run_gets_its_stored_answer(cells, store, location, worker, how):
     async def job():
         if how == "nested":
             count = await worker.apply.bind(add, cells["a"])
@@ -250,8 +248,7 @@ async def test_a_step_that_is_resumed_in_a_durable_run_gets_its_stored_answer(
             count = await (cells["a"].add.bind(1) if how == "bound" else cells["a"].add(1))
         return count, await asyncdag.receive("go")
 
-    with monkeypatch.context() as patch:  # The process ends before it has stored the step's outcome.
-        patch.setattr("asyncdag._durable.journal.Journal.append", lambda *args, **kwargs: None)
+    with losing_outcomes():
         async with asyncdag.compile(job, store=store) as graph:
             await graph.start("run")
             await until(lambda: sql(location, "SELECT * FROM asyncdag_answers"))
@@ -268,14 +265,19 @@ def add(cell):
     return cell.add(1)
 
 
-async def test_a_call_that_commits_after_its_run_has_ended_is_refused(cells, store, location, worker, key):
+@pytest.mark.parametrize(
+    "change", ["ended = 1", "lease = (SELECT max(lease) FROM asyncdag_hosts)"], ids=["ended", "taken"]
+)
+async def test_a_call_that_commits_after_its_run_has_gone_on_without_it_is_refused(
+    cells, store, location, worker, key, change
+):
     async def job():
         await cells["a"].add_and_hold(1, worker, key)
 
     async with asyncdag.compile(job, store=store) as graph:
         run = await graph.start("run")
         await worker.until(key, "start")
-        sql(location, "UPDATE asyncdag_runs SET ended = 1")  # As when another process has taken over and finished.
+        sql(location, f"UPDATE asyncdag_runs SET {change}")  # As another process does while this one is paused.
         await worker.open(key)
         with pytest.raises(asyncdag.RecoveryFailed, match="a durable run that has ended"):
             await run.result()
