@@ -38,6 +38,7 @@ In a host:
     objects      one user's object: its state and its lifespan
     tenure       the host's lease, and the keys that it may serve
     answers      deletes the stored answers that no repeat can ask for
+    attempts     refuses a call that a retry of it has overtaken
     cycles       finds cycles of waits between keys
     suspects     isolates the calls that may be killing the host
 

@@ -23,6 +23,7 @@ from .._worker.error_reports import find_return
 from .._worker.generators import items_of
 from . import cycles, tables
 from .answers import Answers
+from .attempts import Attempts
 from .directory import Directory
 from .handles import KeyHandle
 from .objects import KeyedObject
@@ -45,6 +46,7 @@ class Server:
         self.tenure = Tenure(directory.identity.name, number, self.residents)
         self.answers = Answers(directory.identity.name)
         self.suspects = Suspects()
+        self._attempts = Attempts()
         self.lifespans: set[asyncio.Task[None]] = set()
         self._cls, self._identity = cls, directory.identity
         self._host_name = directory.identity.host_name(number)
@@ -56,7 +58,7 @@ class Server:
         _, _, args, kwargs, digest, is_repeat, _ = request
         turn, resident = self._arrive(request)
         try:
-            if turn.granted is not None or is_repeat or not self.tenure.serves(turn.form):
+            if turn.granted is not None or is_repeat or digest or not self.tenure.serves(turn.form):
                 answer = await self._wait_to_start(turn, resident, method, digest, is_repeat)
                 if answer is not None:
                     return self._replay(turn, method, answer)
@@ -139,9 +141,12 @@ class Server:
             is_served = await call.wait_without_slot(self.tenure.wait_to_serve(turn.form), "its host's lease")
             if not is_served or not self.tenure.serves(turn.form):
                 raise Moved(self.tenure.layout, False)
-        if not is_repeat:
+        is_overtaken = bool(digest) and self._attempts.is_overtaken(call.ancestry())
+        if not (is_repeat or is_overtaken):
             return None
         found = await self.tenure.committer.read(tables.answer_to, self._repeat_of(call.ancestry()))
+        if found is None and is_overtaken:
+            raise RecoveryFailed(f"{name} is refused, as a later attempt at the same work has made this call already.")
         if isinstance(found, Refusal):
             raise _cannot_tell(name, found)
         if found is not None and found.digest != digest:

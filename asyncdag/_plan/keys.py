@@ -68,7 +68,7 @@ def canonical_bytes(key: Any) -> bytes:
         return b"s" + key.encode(errors="surrogatepass")
     if isinstance(key, bytes):
         return b"b" + key
-    if isinstance(key, numbers.Integral):
+    if type(key) is int or isinstance(key, numbers.Integral):
         return b"i%x" % int(key)
     if isinstance(key, numbers.Real):
         return canonical_bytes(int(real)) if (real := float(key)).is_integer() else b"f" + real.hex().encode()

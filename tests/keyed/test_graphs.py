@@ -192,6 +192,32 @@ async def test_an_earlier_attempt_that_calls_late_has_no_second_effect(cells, wo
     assert await cells["a"].read() == [1]
 
 
+async def test_an_earlier_attempt_cannot_take_effect_after_its_retry_has_changed_nothing(quick, worker, key):
+    def take(self):
+        return self.items.pop() if self.items else None
+
+    async def late(worker):
+        await worker.hold(key)
+        return await quick["a"].run(take)
+
+    async def node(worker):
+        if not asyncdag.current().attempt:
+            worker.kept[key] = start(late(worker))
+            raise Flaky
+        return await quick["a"].run(take)
+
+    async def outcome(worker):
+        return await worker.kept[key]
+
+    async with asyncdag.compile(lambda: worker.run.bind(node), retries=1, retry_on=Flaky) as graph:
+        assert await graph.execute() is None
+    await quick["a"].add(1)
+    await worker.open(key)
+    with pytest.raises(asyncdag.RecoveryFailed, match="a later attempt"):
+        await worker.run(outcome)
+    assert await quick["a"].read() == [1]
+
+
 async def test_a_repeat_whose_answer_has_lapsed_is_refused(cells, worker, key, location, monkeypatch):
     async def late(worker):
         await worker.hold(key)

@@ -68,8 +68,11 @@ async def test_a_host_with_too_many_objects_evicts_the_least_recently_used(on_fi
 async def test_an_object_that_a_failed_call_has_changed_leaves_before_the_next_is_made(on_file, key):
     async with asyncdag.keyed(Logged, store=on_file) as cells:
         await cells[key].add(1)
-        calls = cells[key].run(lambda self: 1 / 0), cells[key].add_and_fail(2), cells[key].add(3)
-        assert (await asyncio.gather(*calls, return_exceptions=True))[2] == 2
+        with pytest.raises(ZeroDivisionError):
+            await cells[key].run(lambda self: 1 / 0)
+        with pytest.raises(Boom):
+            await cells[key].add_and_fail(2)
+        assert await cells[key].add(3) == 2
         assert EVENTS[key] == [("enter", []), "leave", ("enter", [1])]
 
 

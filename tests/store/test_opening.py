@@ -10,6 +10,7 @@ import pytest
 from stores import sql
 
 import asyncdag
+from asyncdag._store.migrations import MIGRATIONS
 
 
 async def test_a_new_file_is_private_and_in_wal_mode(tmp_path):
@@ -25,7 +26,7 @@ async def test_a_new_file_is_private_and_in_wal_mode(tmp_path):
 async def test_several_processes_can_make_a_store_at_once(location):
     stores = await asyncio.gather(*[asyncdag.open_store(location) for _ in range(4)])
     await asyncio.gather(*[store.aclose() for store in stores])
-    assert sql(location, "SELECT version FROM asyncdag_format") == [(1,)]
+    assert sql(location, "SELECT version FROM asyncdag_format") == [(len(MIGRATIONS),)]
 
 
 async def test_a_missing_folder_is_not_made(tmp_path):

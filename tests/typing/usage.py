@@ -301,3 +301,14 @@ async def durable_runs() -> None:
         assert_type(await run.result(), int)
         assert_type(await graph.execute("text"), int)
         await graph.start("two", 2)  # type: ignore
+
+
+async def keyed_actors(store: asyncdag.Store) -> None:
+    class Cart(asyncdag.Actor):
+        async def add(self, item: str) -> int:
+            return len(item)
+
+    async with asyncdag.keyed(Cart, store=store) as carts:
+        assert_type(carts, asyncdag.KeyedActors[Cart])
+        assert_type(await carts["ann"].add("tea"), int)
+        await carts["ann"].add(1)  # type: ignore
