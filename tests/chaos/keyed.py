@@ -117,7 +117,7 @@ class Life:
                 await asyncio.sleep(0.01)
 
     async def _strike(self, fault, registers, accounts):
-        hosts = [actor for actor in (await asyncdag.snapshot()).actors if actor.keys is not None]
+        hosts = [actor for actor in (await asyncdag.snapshot()).actors if actor.name]
         if fault == "kills of a host":
             for kind in ("Register", "Account"):
                 send(self._random.choice([host for host in hosts if host.class_name == kind]).pid, signal.SIGKILL)
