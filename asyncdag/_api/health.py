@@ -26,6 +26,7 @@ Check: TypeAlias = Callable[[Any], object]
 _CHECK_SECONDS = 2.0
 """The time between the end of one check of a replica and the next, and between two looks for draining nodes."""
 _MAX_FAILURES = 3
+"""A replica is replaced when this many of its checks in a row have raised."""
 
 logger = logging.getLogger("asyncdag")
 
@@ -36,9 +37,14 @@ class _Record:
 
     incarnation: str
     failures: int = 0
-    """How many checks running have raised."""
+    """How many checks in a row have raised."""
     task: asyncio.Task[None] | None = None
     ended_at: float = 0.0
+
+    def forget(self, task: asyncio.Task[None]) -> None:
+        """Allow the next check, even if this one's task was cancelled before its first step."""
+        if self.task is task:
+            self.task = None
 
 
 class HealthWatch:
@@ -54,10 +60,9 @@ class HealthWatch:
         return (record := self._records.get(member)) is not None and record.failures >= _MAX_FAILURES
 
     def was_checked(self, member: Member, since: float) -> bool:
-        """Return whether a check of this member has run at any moment since a time, and so may have counted as load."""
-        return (record := self._records.get(member)) is not None and (
-            record.task is not None or record.ended_at > since
-        )
+        """Return whether a check of this member has run after the time `since`, and so may have counted as load."""
+        record = self._records.get(member)
+        return record is not None and (record.task is not None or record.ended_at > since)
 
     def start_checks(self, tasks: asyncio.TaskGroup) -> None:
         """Start the checks that are due, and cancel those of the replicas that have left or restarted."""
@@ -73,6 +78,7 @@ class HealthWatch:
             if is_due and not self.has_failed(member):
                 task = tasks.create_task(self._run_check(member, record), name="asyncdag health check")
                 record.task = None if task.done() else task  # An eager task may have ended already.
+                task.add_done_callback(record.forget)
 
     async def _run_check(self, member: Member, record: _Record) -> None:
         assert self._check is not None
@@ -86,7 +92,7 @@ class HealthWatch:
             outcome = "is replaced" if record.failures >= _MAX_FAILURES else "will be checked again"
             logger.warning(
                 "Replica %d of a pool of %s has failed its check (%d of %d), and %s.",
-                *(member.position, self._pool.spec.name, record.failures, _MAX_FAILURES, outcome),
+                *(member.number, self._pool.spec.name, record.failures, _MAX_FAILURES, outcome),
                 exc_info=error,
             )
         else:

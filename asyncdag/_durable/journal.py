@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from .._errors import Error
@@ -16,23 +17,20 @@ from .replay import Ending
 from .steps import Step
 from .tables import RUNNING, WAITING, Save, State
 
-_BEGUN_SECONDS = 0.002
-"""How long a `BEGUN` event is held back, in case the step's outcome makes it needless.
-
-A quick step's outcome would otherwise wait for that commit, which slows a run of quick steps by a quarter.
-"""
+_RUNNING = State(RUNNING, 0)
 
 
 class Journal:
     """Writes one run's events, in order, under one lease.
 
-    An event that the function is to see is handed to `on_stored` when it is on disk. Nothing waits for the other
-    kinds, `BEGUN`, `REPLICA` and `WAIT`. A quick step has no `BEGUN`, and so costs one event and one commit.
+    An event is handed to `on_stored` when it has been committed, unless it is a `REPLICA` or a `WAIT`, for which
+    nothing waits.
     """
 
     def __init__(
         self,
         committer: Committer,
+        loop: asyncio.AbstractEventLoop,
         lease: Lease,
         key: str,
         history: Sequence[Event],
@@ -42,11 +40,13 @@ class Journal:
         self.holding = f"{key} {lease.id}"
         """Names the run and this process's hold on it, as `Ancestry.run` does."""
         self.key = key
-        self.length = len(history)
-        self.unstored = 0
-        """How many events for the function are on their way to the disk."""
+        self.length = history[-1].number + 1
+        """The number of the next event. A history has a gap if a crash of the server has lost a `BEGUN`."""
+        self.unstored: deque[Event] = deque()
+        """The events that have yet to be handed to `on_stored`."""
+        self._loop = loop
         self.committer = committer
-        self._lease = lease
+        self.lease = lease
         self._on_stored: Callable[[Event], None] | None = on_stored
         """It is `None` once the journal has been closed."""
         self._time, self._last_kind = history[-1].time, history[-1].kind
@@ -55,19 +55,15 @@ class Journal:
         """The number of the latest message that has been moved to the history."""
         self._state = state
         """The run's status, as it was last written."""
-        self._begun: dict[Step, float] = {}
-        """The steps in flight that have no event yet, oldest first, with when each is to get its `BEGUN`."""
-        self._timer: asyncio.TimerHandle | None = None
         self._replicas: list[tuple[Step, bytes]] = []
-        """The `REPLICA` events that are to be written with the next event for the function."""
+        """The `REPLICA` events that are to be written with the next appended event."""
 
     async def confirm_lease(self) -> bool:
-        """Return whether the lease is still held. This asks the store only if the process has been held up."""
-        if not self._lease.is_certain:
-            try:
-                await self.committer.confirm(self._lease)
-            except Error:
-                return False
+        """Ask the store whether the lease is still held. That is needed only if the lease is not certain."""
+        try:
+            await self.committer.confirm(self.lease)
+        except Error:
+            return False
         return True
 
     def append(
@@ -78,13 +74,17 @@ class Journal:
         *,
         item: bytes | None = None,
         message: Message | None = None,
-    ) -> asyncio.Future[None] | None:
-        """Write an event for the function, and with it an `item` of the run's stream, or the taking of a `message`."""
+        then: Callable[[], object] | None = None,
+    ) -> None:
+        """Write an event, and with it an `item` of the run's stream, or the taking of a `message`.
+
+        `then` is called once the event is on disk, even if the journal has been closed meanwhile.
+        """
         if self._on_stored is None:
-            return None
-        if step is not None:
-            self._begun.pop(step, None)
-        notes = [self._event(REPLICA, noted.name, noted, None, replica) for noted, replica in self._replicas]
+            return
+        events = []
+        for noted, replica in self._replicas:
+            events.append(self._event(REPLICA, noted.name, noted, None, replica))
         self._replicas.clear()
         if message is None:
             event = self._event(kind, None if step is None else step.name, step, None, value)
@@ -92,15 +92,16 @@ class Journal:
             event = self._event(kind, message.name, None, message.sent, value)
         items = () if item is None else ((self._items, item),)
         self._items += len(items)
-        self.unstored += 1
-        save = Save(self.key, (*notes, event), self._change(State(RUNNING, 0)), items, message and message.number)
-        write = self.committer.write(tables.save, save, self._lease)
-        write.add_done_callback(functools.partial(self._stored, event))
-        return write
+        events.append(event)
+        self.unstored.append(event)
+        save = Save(self.key, events, self._change(_RUNNING), items, message and message.number)
+        stored = self._stored if then is None else functools.partial(self._stored, then)
+        # Nobody is shown a `BEGUN`, so its step need not wait for the disk. Once committed, it outlives this process.
+        self.committer.write_then(tables.save, save, self.lease, self._loop, stored, kind != BEGUN)
 
     def forget_nested(self, step: Step) -> None:
         """Forget any runs that a step has started while it was in flight in an earlier process."""
-        self.committer.write(tables.forget_nested, (self.key, step.number), self._lease)
+        self.committer.write(tables.forget_nested, (self.key, step.number), self.lease)
 
     def receive(self, messages: Sequence[Message]) -> None:
         """Move messages to the history, leaving out any that have been moved since they were read."""
@@ -108,11 +109,6 @@ class Journal:
             if message.number > self._received:
                 self._received = message.number
                 self.append(CANCEL if message.name is None else MESSAGE, None, message.value, message=message)
-
-    def note_begun(self, step: Step) -> None:
-        if not step.is_stored:
-            self._begun[step] = time.monotonic() + _BEGUN_SECONDS
-            self._timer = self._timer or asyncio.get_running_loop().call_later(_BEGUN_SECONDS, self._on_timer)
 
     def note_replica(self, step: Step, value: bytes) -> None:
         self._replicas.append((step, value))
@@ -125,17 +121,16 @@ class Journal:
     def close(self, ending: Ending | None = None, release: bool = False) -> asyncio.Future[None] | None:
         """Write any `ending`, and nothing afterwards. With `release`, let any process take the run."""
         self._on_stored = None
-        if self._timer is not None:
-            self._timer.cancel()
         if ending is None:
-            self._write_begun(list(self._begun))
             return self._write([], self._state._replace(release=release))
         return self._write([], State(ending.status, None, True, ending.reason, ending.outcome))
 
-    def _stored(self, event: Event, write: asyncio.Future[None]) -> None:
-        # A write fails only if the lease is over, and the scheduler then drops all its runs.
-        if write.exception() is None and self._on_stored is not None:
-            self.unstored -= 1
+    def _stored(self, then: Callable[[], object] | None = None) -> None:
+        # After a write has failed, no later one succeeds: the lease is over, and the scheduler drops all its runs.
+        event = self.unstored.popleft()
+        if then is not None:
+            then()
+        if self._on_stored is not None:
             self._on_stored(event)
 
     def _event(self, kind: str, name: str | None, step: Step | None, sent: float | None, value: bytes | None) -> Event:
@@ -149,19 +144,7 @@ class Journal:
         changed, self._state = state != self._state, state
         return state if changed else None
 
-    def _on_timer(self) -> None:
-        now, self._timer = time.monotonic(), None
-        self._write_begun([step for step, due in self._begun.items() if due <= now])
-        if self._begun:
-            delay = max(next(iter(self._begun.values())) - now, _BEGUN_SECONDS / 2)
-            self._timer = asyncio.get_running_loop().call_later(delay, self._on_timer)
-
-    def _write_begun(self, steps: list[Step]) -> None:
-        for step in steps:
-            del self._begun[step]
-        self._write([self._event(BEGUN, step.name, step, None, None) for step in steps], self._state)
-
     def _write(self, events: list[Event], state: State) -> asyncio.Future[None] | None:
         if (change := self._change(state)) is None and not events:
             return None
-        return self.committer.write(tables.save, Save(self.key, events, change), self._lease)
+        return self.committer.write(tables.save, Save(self.key, events, change), self.lease)

@@ -15,10 +15,14 @@ from .._plan.placeholders import Path
 from .._plan.shapes import MethodUse
 from .._store import values
 from .._wire.payloads import Payload
-from .history import ERROR, PART, Event
+from .history import ERROR, PART, RETURN, Event
 
 Ref: TypeAlias = "tuple[Step, Path]"
 """A step's value, or the part of it that a path selects."""
+
+_RETURNED = values.dump((Error("A node has raised Return, which ends the run."), ""), "Return")
+"""The `error` of a node that has raised `Return`, and so of its readers. The function's waits for them are
+cancelled."""
 
 
 class Work(NamedTuple):
@@ -61,8 +65,8 @@ class Step:
     """How many of a stream's parts the function has taken."""
     iterators: int = 0
     """How many of the function's `async for` loops are reading the stream."""
-    is_stored: bool = False
-    """Whether the history has an event of this step."""
+    has_begun: bool = False
+    """Whether the history has the step's `BEGUN`, without which the step is not launched."""
     is_handled: bool = False
     """Whether a wait that depended on the step has raised or been cancelled, so that its failure is no news."""
 
@@ -95,6 +99,12 @@ class Steps:
         """The steps that have raised, leaving out streams and the readers to which a failure was passed on."""
         self.unreadable: str | None = None
         """If a stored value has failed to load: the error's text."""
+        self.main: asyncio.Task[bytes | None] | None = None
+        """The function's task."""
+        self.returned: bytes | None = None
+        """The value of the first `Return` that a node has raised."""
+        self._returning: Step | None = None
+        """That node, until its `Return` has cancelled the function."""
 
     def add(self, name: str, digest: str, work: Work, streams: bool) -> Step:
         is_call = not (work.callee is None or isinstance(work.callee, MethodUse))
@@ -124,6 +134,11 @@ class Steps:
             elif source.error is not None and shares_failure:
                 self._close(step, source.error)
 
+    def note_begun(self, number: int) -> None:
+        if (step := self.open.get(number)) is not None:
+            step.has_begun = True
+            self.changed.append(step)
+
     def apply(self, event: Event) -> None:
         """Give a step its outcome, or a stream its next part. A step that has been cancelled takes neither."""
         if event.step is None or (step := self.open.get(event.step)) is None:
@@ -131,17 +146,30 @@ class Steps:
         if event.kind == PART:
             assert step.parts is not None and event.value is not None
             step.parts.append(event.value)
-            step.is_stored = True
             for wait in step.waits:
                 wait.count(failed=False)
         elif event.kind == ERROR:
             if step.parts is None:
                 self.failed.append(step)
             self._close(step, event.value)
+        elif event.kind == RETURN:
+            if self.returned is None:
+                self.returned, self._returning = event.value, step
+            if not (step.iterators and step.read < len(step.parts or ())):  # The function first gets the unread items.
+                self.deliver_return(step)
+            self._close(step, _RETURNED)
         else:
             step.value = event.value
             self._close(step, None)
             step.sources = []
+
+    def deliver_return(self, step: Step) -> bool:
+        """Cancel the function if a step's `Return` has yet to do so, and return whether that was so."""
+        if step is not self._returning or self.main is None:
+            return False
+        self._returning = None
+        self.main.cancel()
+        return True
 
     def cancel(self, step: Step) -> None:
         if step.work is not None:
@@ -205,6 +233,8 @@ class Steps:
         for step in steps:
             if step.error is not None:
                 _mark_handled(steps)
+                if step.error is _RETURNED:
+                    raise asyncio.CancelledError
                 raise await self.load(values.load_exception, step.error, f"The exception of {describe(step)}")
 
     async def load(self, load: Callable[[bytes, str], Any], data: bytes, what: str) -> Any:

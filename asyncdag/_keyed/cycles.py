@@ -6,7 +6,7 @@ is waiting for that call or its key? If the search comes back to where it began,
 
 Every waiter on a cycle searches, but only through the waiters whose ids are lower than its own. So exactly one fails.
 
-A call waits for another if its task does, through `await`, `gather` or `TaskGroup`. A call that was made by way of a
+A call waits for another if its task does, in a way that `Tasks` can follow. A call that was made by way of a
 graph or an ordinary actor cannot be traced to a task, so there it is enough that the holder awaits such work.
 """
 
@@ -86,7 +86,7 @@ def _awaits(turn: Turn, child: str) -> bool:
     if turn.task is None:
         return False
     if (task := turn.children.get(child)) is not None:
-        return task is turn.task or task in Tasks().beneath(turn.task)
+        return task is turn.task or task in Tasks(through_shields=True).beneath(turn.task)
     calls = WaitFinder()
-    others = Tasks().beneath(turn.task).difference(map(awaited_by, turn.children.values()))
+    others = Tasks(through_shields=True).beneath(turn.task).difference(map(awaited_by, turn.children.values()))
     return any(future in calls for future in others)

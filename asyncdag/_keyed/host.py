@@ -13,7 +13,7 @@ from .._api.actor import Actor
 from .._errors import Error
 from .._runtime.context import OUTSIDE_CALLS
 from .._runtime.resources import ActorIdentity
-from .._snapshot.ports import HostsKeys, KeyUse
+from .._snapshot.receivers import HostsKeys, KeyUse
 from .._store.committer import Committer
 from .._store.store import Store, committer_of, database_at
 from . import cycles

@@ -6,12 +6,13 @@ import asyncio
 import concurrent.futures
 import functools
 import logging
+import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from .._errors import Error
 from .._transport import service
@@ -24,11 +25,15 @@ U = TypeVar("U")
 
 _RENEWALS = 4
 """How often an idle committer renews its leases, and looks for expired ones, in the time that a lease lasts."""
+_UNSYNCED_SECONDS = 0.01
+"""How long a commit that has not waited for the disk may go without one that does."""
 _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 1.0
 _REMINDER_SECONDS = 60.0
 
 logger = logging.getLogger("asyncdag")
+
+_Answer: TypeAlias = "asyncio.Future[Any] | Callable[[], object]"
 
 
 class _Operation(NamedTuple):
@@ -36,7 +41,10 @@ class _Operation(NamedTuple):
     argument: Any
     writes: bool
     lease: Lease | None
-    future: asyncio.Future[Any] | None
+    answer: _Answer | None = None
+    loop: asyncio.AbstractEventLoop | None = None
+    """The loop on which to give the `answer`."""
+    sync: bool = True
 
 
 class Committer:
@@ -55,6 +63,8 @@ class Committer:
         self._leases: list[Lease] = []
         self._next_renewal = 0.0
         """When to renew the leases, and look for expired ones, by the monotonic clock."""
+        self._sync_by = math.inf
+        """If the latest commit has not waited for the disk: when to renew the leases early, in a commit that does."""
         self._grace_until = 0.0
         """After an outage every lease has expired, so the other processes get until this time to renew theirs."""
         threading.Thread(target=self._main, args=(create,), name="asyncdag store", daemon=True).start()
@@ -75,6 +85,25 @@ class Committer:
         """
         return self._submit(function, item, True, lease)
 
+    def write_then(
+        self,
+        function: Callable[[Database, list[T]], Sequence[object]],
+        item: T,
+        lease: Lease,
+        loop: asyncio.AbstractEventLoop,
+        callback: Callable[[], object],
+        sync: bool = True,
+    ) -> None:
+        """Do what `write` does, more cheaply: call back on `loop`, in the order of the writes, in place of a future.
+
+        If the write fails, the lease is over or the store is closed, and there is no call. Without `sync`, the call may
+        come when the write is committed, which is a moment before it is on disk. The write then survives a crash of
+        this process, but not yet one of the database's server or machine.
+        """
+        with self._lock:
+            if not self.closed:
+                self._queue.put(_Operation(function, item, True, lease, callback, loop, sync))
+
     def confirm(self, lease: Lease) -> asyncio.Future[None]:
         """Renew a lease, or find out that it has been lost."""
         return self.write(_nothing, None, lease)
@@ -85,7 +114,7 @@ class Committer:
 
     def end(self, lease: Lease) -> None:
         """End a lease, after the writes that were asked for earlier. Any thread or finaliser may call this."""
-        self._queue.put(_Operation(leases.end, lease, True, None, None))
+        self._queue.put(_Operation(leases.end, lease, True, None))
 
     def close(self) -> None:
         """Finish the operations that are waiting, end the leases, and close the connection."""
@@ -101,7 +130,7 @@ class Committer:
             if self.closed:
                 _resolve([(future, Error(f"The store {self.label} has been closed. Open it again to use it."))])
             else:
-                self._queue.put(_Operation(function, argument, writes, lease, future))
+                self._queue.put(_Operation(function, argument, writes, lease, future, future.get_loop()))
         return future
 
     # The thread
@@ -121,8 +150,9 @@ class Committer:
 
     def _serve(self) -> bool:
         """Wait for operations, and run all that have come. Return `False` once the store has been closed."""
+        due = min(self._next_renewal, self._sync_by)
         try:
-            taken = [self._queue.get(timeout=max(0, self._next_renewal - time.monotonic()) if self._leases else None)]
+            taken = [self._queue.get(timeout=max(0, due - time.monotonic()) if self._leases else None)]
         except Empty:
             taken = []
         taken += [self._queue.get() for _ in range(self._queue.qsize())]
@@ -134,25 +164,25 @@ class Committer:
             if lease is not None and not lease.is_over and lease not in self._leases:
                 self._leases.append(lease)
         if is_last:
-            writes += [_Operation(leases.end, lease, True, None, None) for lease in self._leases]
-        if writes or (self._leases and time.monotonic() >= self._next_renewal):
+            writes += [_Operation(leases.end, lease, True, None) for lease in self._leases]
+        if writes or (self._leases and time.monotonic() >= due):
             self._answer(writes, self._write)
         if reads:
             self._answer(reads, self._read)
         return not is_last
 
     def _answer(self, operations: list[_Operation], run: Callable[[list[_Operation]], list[Any]]) -> None:
-        """Run some operations, and resolve their futures with one callback on each loop."""
+        """Run some operations, and give their answers with one callback on each loop."""
         try:
             results = run(operations)
         except Exception as error:
             if not self.closed:
                 logger.error("%s", error, exc_info=not isinstance(error, Error))
             results = [Error(*error.args) for _ in operations]
-        by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], Any]]] = defaultdict(list)
+        by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[_Answer, Any]]] = defaultdict(list)
         for operation, result in zip(operations, results, strict=True):
-            if operation.future is not None:
-                by_loop[operation.future.get_loop()].append((operation.future, result))
+            if operation.answer is not None and operation.loop is not None:
+                by_loop[operation.loop].append((operation.answer, result))
         for loop, answers in by_loop.items():
             service.post(loop, _resolve, answers)
 
@@ -162,8 +192,13 @@ class Committer:
 
     def _write(self, operations: list[_Operation]) -> list[Any]:
         held: set[Lease] = set()
+        # A commit that writes nothing does not sync, so a renewal is what makes the earlier commits durable.
+        if (now := time.monotonic()) >= self._sync_by:
+            self._next_renewal = now
+        sync = any(operation.sync for operation in operations) or self._must_renew()
         try:
-            results, held, until = self._transact(functools.partial(self._apply, operations), write=True)
+            results, held, until = self._transact(functools.partial(self._apply, operations), write=True, sync=sync)
+            self._sync_by = math.inf if sync else min(self._sync_by, now + _UNSYNCED_SECONDS)
             for lease in held if until else ():
                 lease.certain_until = until
                 self._next_renewal = time.monotonic() + self.lease_seconds / _RENEWALS
@@ -174,11 +209,13 @@ class Committer:
                 lease.is_over = lease not in held
             self._leases = list(held)
 
+    def _must_renew(self) -> bool:
+        return time.monotonic() >= self._next_renewal or not all(lease.is_certain for lease in self._leases)
+
     def _apply(self, operations: list[_Operation]) -> tuple[list[Any], set[Lease], float]:
         """Make one try at some writes. Return their results, the leases still held, and their new end if renewed."""
         database, until = self._database, 0.0
-        is_due = time.monotonic() >= self._next_renewal
-        if self._leases and (is_due or not all(lease.is_certain for lease in self._leases)):
+        if self._leases and self._must_renew():
             until = time.time() + self.lease_seconds
             held = leases.renew(database, self._leases, self.lease_seconds)
             if time.monotonic() >= self._grace_until:
@@ -200,7 +237,7 @@ class Committer:
         leases.end(database, ended)
         return results, held.difference(ended), until
 
-    def _transact(self, work: Callable[[], T], write: bool) -> T:
+    def _transact(self, work: Callable[[], T], write: bool, sync: bool = True) -> T:
         """Run `work` in a transaction, which takes effect exactly once however often it has to be tried."""
         database = self._database
         in_doubt: list[T] = []
@@ -209,7 +246,7 @@ class Committer:
             if write and in_doubt and database.has_committed():
                 return in_doubt[0]
             in_doubt.clear()
-            database.begin(write)
+            database.begin(write, sync)
             in_doubt.append(work())
             database.execute("COMMIT")
             return in_doubt[0]
@@ -248,12 +285,20 @@ def _nothing(_: Database, items: list[None]) -> list[None]:
     return items
 
 
-def _resolve(answers: list[tuple[asyncio.Future[Any], Any]]) -> None:
-    for future, result in answers:
-        if future.done():
-            continue
-        if isinstance(result, Error):
-            future.set_exception(result)
-            future.exception()  # A write that nobody waits for needs no report of its own.
-        else:
-            future.set_result(result)
+def _resolve(answers: Iterable[tuple[_Answer, Any]]) -> None:
+    remaining = iter(answers)
+    try:
+        for answer, result in remaining:
+            if callable(answer):
+                if not isinstance(result, Error):
+                    answer()
+            elif answer.done():
+                continue
+            elif isinstance(result, Error):
+                answer.set_exception(result)
+                answer.exception()  # A write that nobody waits for needs no report of its own.
+            else:
+                answer.set_result(result)
+    except BaseException:  # A callback or a signal handler has raised, and the other answers must not be lost.
+        _resolve(remaining)
+        raise

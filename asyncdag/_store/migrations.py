@@ -101,16 +101,18 @@ MIGRATIONS = [_FORMAT_1, _FORMAT_2]
 
 
 def read_format(database: Database, has_tables: bool, create: bool) -> int:
-    """Return the store's format. Raise if it is too new or, without `create`, if it would need a migration."""
+    """Return the store's format. Raise if it is too new or, without `create`, if there are no tables.
+
+    Without `create` a store is not migrated. That is for reading its runs, whose tables are the same in every format.
+    """
     found: int = database.execute("SELECT version FROM asyncdag_format")[0][0] if has_tables else 0
     if found > len(MIGRATIONS):
         raise Error(
             f"The store {database.label} has format {found}, which is newer than the format {len(MIGRATIONS)} that "
             "this release of asyncdag knows. Upgrade asyncdag."
         )
-    if found < len(MIGRATIONS) and not create:
-        problem = f"has the old format {found}" if found else "is not an asyncdag store"
-        raise Error(f"{database.label} {problem}. Give a store that asyncdag.open_store of this release has opened.")
+    if not (found or create):
+        raise Error(f"{database.label} is not an asyncdag store. Give a store that asyncdag.open_store has opened.")
     return found
 
 

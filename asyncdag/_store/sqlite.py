@@ -28,6 +28,8 @@ class SQLite(Database):
     """A file in WAL mode, which the processes of one machine can share."""
 
     _connection: sqlite3.Connection
+    _syncs = True
+    """Whether the connection is set to wait for the disk at each commit."""
 
     def __init__(self, path: str) -> None:
         self.label = path
@@ -51,7 +53,7 @@ class SQLite(Database):
             self.execute("PRAGMA journal_mode = WAL")
         self.execute("PRAGMA synchronous = FULL")
         self.execute("PRAGMA foreign_keys = ON")
-        if found < len(migrations.MIGRATIONS):
+        if create and found < len(migrations.MIGRATIONS):
             self.begin(write=True)
             migrations.migrate(self, self._format(create))  # Another process may have been quicker.
             self.execute("COMMIT")
@@ -72,7 +74,10 @@ class SQLite(Database):
     def execute(self, statement: str, *parameters: object) -> list[Row]:
         return self._connection.execute(_translate(statement), parameters).fetchall()
 
-    def begin(self, write: bool) -> None:
+    def begin(self, write: bool, sync: bool = True) -> None:
+        if write and sync != self._syncs:
+            self._connection.execute("PRAGMA synchronous = FULL" if sync else "PRAGMA synchronous = NORMAL")
+            self._syncs = sync
         self._connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
 
     def reset(self) -> None:

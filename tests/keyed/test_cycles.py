@@ -30,7 +30,9 @@ def searches(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("way", ["await", "gather", "task group", "stream", "key", "actor", "remote", "graph", "batch"])
+@pytest.mark.parametrize(
+    "way", ["await", "gather", "shield", "wait", "task group", "stream", "key", "actor", "remote", "graph", "batch"]
+)
 async def test_a_call_that_waits_for_its_own_key_fails_and_changes_nothing(quick, worker, way):
     class Batcher(asyncdag.Actor):
         @asyncdag.batch(max_size=1, max_wait=0)
@@ -44,6 +46,11 @@ async def test_a_call_that_waits_for_its_own_key_fails_and_changes_nothing(quick
             await itself.add(2)
         elif way == "gather":
             await asyncio.gather(itself.add(2), asyncio.sleep(0))
+        elif way == "shield":
+            await asyncio.shield(itself.add(2))
+        elif way == "wait":
+            await asyncio.wait([task := start(itself.add(2))])
+            task.result()
         elif way == "task group":
             try:
                 async with asyncio.TaskGroup() as tasks:

@@ -22,6 +22,7 @@ from ..._wire.addresses import Address
 from ..._wire.failures import Failure
 from ..._worker.actor_process import locate
 from ..admission import Admission
+from ..identity import Identity
 
 _REMEMBERED_LOSSES = 32
 """For how many earlier incarnations `Endpoint.in_flight_at_loss` is kept."""
@@ -71,9 +72,7 @@ class Callee(abc.ABC):
         self.alias = str(key)
         """The callee's name in the step ids of calls to it. If a node made it, the name is the same at every
         attempt."""
-        self.identity = spec.name
-        """The callee's name in the step ids inside a durable run. An actor that is started in the same way by a later
-        process has the same one."""
+        self.identity = Identity(spec.name)
         self.spec = spec
         self.executors: dict[Hashable, Closable] = {}
         """The cached executors of direct calls. They are closed when this object is collected."""
@@ -104,7 +103,7 @@ class Callee(abc.ABC):
 
     @abc.abstractmethod
     async def started(self) -> Sequence[Endpoint]:
-        """Wait until each serving replica is up or dead, except for those that a pool can do without. Return those."""
+        """Wait until each serving replica is up or dead. Return any that a pool has given up waiting for."""
 
     async def catch_up(self) -> None:
         """Wait until a new copy of a pool has its current members."""
@@ -194,7 +193,7 @@ class Endpoint(Callee):
         self.link_in_doubt = False
         """Whether a link to the actor has been lost for a reason that is not known yet. Pools avoid such a replica."""
         self.busy = 0
-        """How many of this process's attempts pools have given the actor and are still counting. This is its load."""
+        """The actor's load: how many unfinished attempts this process's pools have given it."""
         self.dependants: WeakTable[int, Dependant] = WeakTable()
         """The deployments that use the actor, by port."""
         self._gates: WeakTable[int, Gate] = WeakTable()

@@ -151,7 +151,7 @@ class Binder:
                 inputs += map(self._ref_of, gaps, itertools.repeat(use))
                 form += GAP * len(gaps)
         if self._work is not None:
-            self._work = digest_work(use.target and use.target.identity, args, kwargs, _places(inputs))
+            self._work = digest_work(use.target and str(use.target.identity), args, kwargs, _places(inputs))
         if after:
             after_refs = self._after_refs(after, use)
             inputs += after_refs
@@ -187,10 +187,6 @@ class Binder:
         if self._work is not None:
             target = f"{target}/{self._work}"
         return int(cast(Parent, self.as_parent()).name_child(f"node {target}")[:15], 16)
-
-    def number_in_order(self) -> None:
-        """Number the nodes by a counter. This is for the execution that only runs one node of a durable run."""
-        self._work = None
 
     def set_key(self, node: Node, key: int | OpenKey | None) -> None:
         """Give the node that has just been bound its routing key. If the key is invalid, undo the bind and raise."""
@@ -315,8 +311,8 @@ def _value_of(template: Template) -> Any:
     """Rebuild the argument that a template was made from, with its nodes back in their places."""
     nodes: list[Any] = []
 
-    def slot(hole: Hole) -> InletPart:
+    def part_for(hole: Hole) -> InletPart:
         nodes.append(hole.node)
         return InletPart(0, len(nodes) - 1)
 
-    return fill(substitute(template, slot), [nodes])
+    return fill(substitute(template, part_for), [nodes])

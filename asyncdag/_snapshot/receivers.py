@@ -1,6 +1,6 @@
-"""Base classes through which higher layers show what the engine does not know of.
+"""Base classes by which a hub's `Receiver` shows its calls in a snapshot, if the engine does not make those calls.
 
-A receiver in a hub's ports may make or serve calls of its own kind, and an actor may be a host of keyed actors.
+The client and the server of remote objects use them. `HostsKeys` is for an actor that is a host of keyed actors.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ class ServedCall(NamedTuple):
 
 
 class ServesCalls:
+    """Base class of the receivers that answer calls."""
+
     def served_calls(self) -> Iterable[ServedCall]:
         """Return the calls that have not been answered. This is called from another thread."""
         raise NotImplementedError
@@ -56,6 +58,8 @@ class HostsKeys:
 
 
 class MakesCalls:
+    """Base class of the receivers that send calls and wait for the answers."""
+
     def awaited_calls(self) -> Iterable[tuple[asyncio.Future[None], CallKey]]:
-        """Return each unanswered call's key, after the future that awaits it. This is called from another thread."""
+        """Return the future and the key of each unanswered call. This is called from another thread."""
         raise NotImplementedError
