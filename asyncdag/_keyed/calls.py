@@ -195,7 +195,8 @@ class KeyedCall:
         ancestry = self._ancestry
         is_repeat = bool(self._attempt or ancestry.run or (ancestry.retriers and ancestry.is_repeat))
         request: Request = self._key, self._form, self._args, self._kwargs, self._digest, is_repeat, self._callers
-        send = _Send(call_executor(endpoint, self._method, None, False), (endpoint,), (request,))
+        executor = call_executor(endpoint, self._method, None, self._method.readonly, False)
+        send = _Send(executor, (endpoint,), (request,))
         send.ancestry, send.number, send.count = ancestry, self._number, self._attempt
         send.holder = self._directory.identity.host_name(number), self._form, ancestry.identity
         return send

@@ -23,7 +23,7 @@ _SIMPLE_KEYS = frozenset([str, int, bytes])
 
 
 class _Target(NamedTuple):
-    identity: tuple[str, bytes | None]
+    identity: str
 
 
 class KeyHandle:
@@ -51,7 +51,7 @@ class KeyHandle:
     @property
     def _target(self) -> _Target:
         """What `digest_work` tells handles apart by."""
-        return _Target((self._directory.identity.name, self._form))
+        return _Target(f"{self._directory.identity.name} {(self._form or b'').hex()}")
 
     def __dir__(self) -> list[str]:
         return list(self._directory.identity.spec.methods)
@@ -89,6 +89,8 @@ class KeyedMethod:
         return f"<method {self._handle._directory.identity.describe(self._handle._key)}.{self._spec.name}>"
 
     def __reduce__(self) -> tuple[object, ...]:
+        if self._after:
+            raise TypeError(f"after= orders the nodes of a graph, so {self._name} cannot be copied with it. Bind it.")
         return getattr, (self._handle, self._spec.name)
 
     @property
@@ -98,7 +100,7 @@ class KeyedMethod:
     @property
     def _target(self) -> _Target:
         """What `digest_work` tells methods apart by."""
-        return _Target((f"{self._handle._directory.identity.name}.{self._spec.name}", self._handle._form))
+        return _Target(f"{self._handle._target.identity} {self._spec.name}")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the method. Return a coroutine for its result or, for a generator method, a stream of its items."""
