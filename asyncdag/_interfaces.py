@@ -259,6 +259,10 @@ class Backend(ForeignGraphs, abc.ABC):
         """Return the id of the `.remote()` call that the task with this context is serving."""
 
     @abc.abstractmethod
+    def cluster_id(self) -> str:
+        """Return a string that is the same in all the processes of this cluster, and in no other."""
+
+    @abc.abstractmethod
     def socket_folder(self) -> str:
         """Return the folder in which actors on this machine create their Unix sockets."""
 

@@ -423,6 +423,9 @@ class LocalBackend(Backend):
 
         return dags.adopt(node, inputs, resolve)
 
+    def cluster_id(self) -> str:
+        return os.path.basename(self._folder)
+
     def socket_folder(self) -> str:
         return self._folder
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._observe.meters import GraphMeter
 from .._observe.observers import Observer
 from .._plan.shapes import BINDER
-from .._runtime.context import CURRENT, OPEN_SCOPE
+from .._runtime.context import CURRENT, KEYED_ACTOR, OPEN_SCOPE
 from .._runtime.propagation import Propagated
 from .._runtime.steps import Parent
 from .._runtime.threads import THREAD_PARENT
@@ -79,7 +79,10 @@ class Inheritance(NamedTuple):
         # Only the barriers of a block's scope are broken. A node or an awaiting function may catch the failure of an
         # execution that it starts, so the barriers of its own scope are left alone.
         in_block = scope is not None and scope is OPEN_SCOPE.get() and not (binder and binder.owns(scope))
-        return cls(scope, outer, parent.start_child(target) if parent else None, in_block)
+        ancestry = parent.start_child(target) if parent else None
+        if ancestry is not None and ancestry.key_holders and (keyed := KEYED_ACTOR.get()) is not None:
+            ancestry = keyed.mark(ancestry)
+        return cls(scope, outer, ancestry, in_block)
 
 
 class Execution:

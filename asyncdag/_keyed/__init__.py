@@ -26,6 +26,7 @@ In the caller:
     actors       the public `keyed` and `KeyedActors`
     handles      `carts[key]`, and its methods
     calls        one call, through as many sends as it takes
+    waits        tells hosts of the waits that they cannot see
     directory    where this process finds the hosts
     keeper       starts the hosts, and keeps them alive
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import inspect
+import logging
 from collections.abc import AsyncIterator, Coroutine, Generator
 from typing import Any, Generic, Self, TypeVar, cast
 
@@ -15,6 +16,7 @@ from .._engine.recorder import refuse_in_a_run
 from .._errors import Error
 from .._plan.callables import signature_of
 from .._plan.specs import ActorSpec, MethodSpec, describe_class
+from .._runtime.limiter import UNLIMITED
 from .._store import values
 from .._store.committer import Committer
 from .._store.store import Store, committer_of
@@ -28,10 +30,12 @@ from .protocol import DELETE, Identity, Layout
 A = TypeVar("A")
 
 _DELETE = MethodSpec(DELETE, inspect.Signature(), None, False, None, False, range(1))
-_DEFAULT_LIMIT = 1000
 _POLL_SECONDS = 0.02
 _NAMING = ("name", "namespace", "get_if_exists", "lifetime")
 _PLACING = ("scheduling_strategy", "placement_group")
+_TAKEN_SECONDS = 0.25
+
+logger = logging.getLogger("asyncdag")
 
 
 class KeyedActors(Generic[A]):
@@ -204,7 +208,7 @@ class KeyedActors(Generic[A]):
         """
         keeper, committer = self._original("resize")
         name = self._directory.identity.name
-        layout = await committer.write(tables.resize, (name, check_count("hosts", hosts)))
+        layout = await _resize(committer, name, check_count("hosts", hosts))
         while True:
             self._directory.learn(layout)
             keeper.prompt()
@@ -371,7 +375,7 @@ def _describe(cls: type[Actor]) -> ActorSpec:
         raise TypeError(
             f"{cls.__name__} cannot be keyed: a key runs one call at a time, so it has no concurrency groups."
         )
-    spec = describe_class(cls, {None: options.get("max_concurrency", _DEFAULT_LIMIT)}, restarts=True)
+    spec = describe_class(cls, {None: options.get("max_concurrency", UNLIMITED)}, restarts=True)
     if batches := [method.name for method in spec.methods.values() if method.batching]:
         raise TypeError(
             f"{cls.__name__} cannot be keyed: a key runs one call at a time, so {batches[0]} cannot be a batch method. "
@@ -400,6 +404,21 @@ def _is_file(committer: Committer) -> bool:
     return "://" not in committer.location
 
 
+async def _resize(committer: Committer, name: str, hosts: int) -> Layout:
+    """Store a number of hosts, once no other cluster is serving the name."""
+    wanted, is_logged = (name, hosts, current_inventory().backend.cluster_id()), False
+    while (layout := await committer.write(tables.resize, wanted)) is None:
+        if not is_logged:
+            logger.warning(
+                "The keyed actors %s wait for another cluster's hosts, which still have leases in the store %s. Only "
+                "one cluster at a time can serve keyed actors of one name.",
+                *(name, committer.label),
+            )
+        is_logged = True
+        await asyncio.sleep(_TAKEN_SECONDS)
+    return layout
+
+
 async def _open(
     cls: type[Actor], spec: ActorSpec, options: dict[str, object], store: Store, hosts: int, name: str, idle: float
 ) -> KeyedActors[Any]:
@@ -411,7 +430,7 @@ async def _open(
     place = committer.location if _is_file(committer) else committer.label.rpartition("/")[2]
     identity = Identity(name, hashlib.sha256(f"{id} {place}".encode(errors="replace")).hexdigest()[:12], spec)
     if layout.hosts != hosts and await find_host(identity.host_name(0)) is None:
-        layout = await committer.write(tables.resize, (name, hosts))
+        layout = await _resize(committer, name, hosts)
     directory = directory_of(identity, layout)
     keeper = Keeper(Recipe(cls, directory, committer.location, committer.lease_seconds, idle), options)
     actors = KeyedActors[Any](directory, (keeper, store))

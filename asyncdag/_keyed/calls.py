@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Sequence
 from typing import Any, cast
 
 from .._api.remote_calls import call_executor
@@ -28,12 +28,14 @@ from .._wire.contexts import IN_A_BATCH, Ancestry, KeyHolder, Retrier
 from .._wire.failures import Cause
 from .._wire.payloads import Payload
 from .directory import Directory, control
-from .protocol import Moved, Request
+from .protocol import Ending, Moved, Request
 from .suspects import Suspicion
-from .turns import Turn
+from .turns import MARK, READ, Turn
+from .waits import Reading, open_streams, reporting
 
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.25
 """A call is sent again at once the first time. Each further time it waits this much longer, up to the limit."""
+_NO_ITEM = object()
 
 
 class KeyedCall:
@@ -91,7 +93,7 @@ class KeyedCall:
                 send = self._send_at_once() or await self._send()
                 try:
                     # A caller that kept its slot could fill its host with calls that wait for calls on the same host.
-                    result = await (wait_without_slot(send.run(), self._name) if self._turn else send.run())
+                    result = await (self._wait_for(send.run()) if self._callers else send.run())
                 except Exception as error:
                     if not await self._recover(send, error):
                         send.break_barriers()
@@ -103,26 +105,43 @@ class KeyedCall:
         finally:
             self._end()
 
-    async def stream(self) -> AsyncGenerator[Any, None]:
-        """Yield the items. Unless the call is a node, first yield `None` once the call has been sent."""
+    def _wait_for(self, waited: Awaitable[Any], is_item: bool = False) -> Awaitable[Any]:
+        """Have the calls that wait for this one give up their slots, and let hosts see the waits of readers."""
+        if self._turn is not None:
+            waited = waited if is_item else wait_without_slot(waited, self._name)
+            if len(self._callers) == 1:
+                return waited
+        lenders = () if self._turn else tuple([one for one in self._callers if not one[2].endswith(MARK + READ)])
+        return reporting(waited, self._ancestry.identity, lenders)
+
+    async def stream(self, reading: Reading | None = None) -> AsyncGenerator[Any, None]:
+        """Yield the items. Unless the call is a node, first yield `None` once the call has been sent.
+
+        There is no `reading` if a graph or a durable run takes the items, which it does ahead of their reader.
+        """
         has_started, has_items = self._is_node, False
         try:
             self._begin()
             while True:
                 send = await self._send()
+                if reading is not None:
+                    reading.holder = *send.holder[:2], send.holder[2] + MARK + READ
                 try:
                     async with contextlib.aclosing(send.stream(None)) as items:
                         await anext(items)
                         if not has_started:
                             has_started = True
                             yield None
-                            self._note_task()
-                        async for item in items:
+                            self._note_task(reading)
+                        while (item := await self._next(items)) is not _NO_ITEM:
+                            if type(item) is Ending:
+                                await self._take_end(send, reading)
+                                continue
                             if self._is_node and send.has_returned and send.has_ended:
                                 raise Return(item)
                             has_items = True
                             yield item
-                            self._note_task()
+                            self._note_task(reading)
                     return
                 except Exception as error:
                     if has_items or not await self._recover(send, error):
@@ -133,7 +152,23 @@ class KeyedCall:
                             ) from None
                         raise
         finally:
+            if reading is not None:
+                reading.end()
             self._end()
+
+    def _next(self, items: AsyncGenerator[Any, None]) -> Awaitable[Any]:
+        return self._wait_for(anext(items, _NO_ITEM), True) if self._callers else anext(items, _NO_ITEM)
+
+    async def _take_end(self, send: _Send, reading: Reading | None) -> None:
+        """Tell the host that the reader has asked for the item after the last, so that the state may be stored."""
+        if reading is None:
+            raise Error(
+                f"The stream {self._name} has changed its state, and the change has been undone: a graph or a durable "
+                "run reads a stream ahead, so there is no telling whether the reader gets every item. Call the stream "
+                "directly in an actor's method, or make the change in a method that is no stream."
+            )
+        with contextlib.suppress(Gone):  # The stream then fails too.
+            await cast(Endpoint, send.runner.targets[0]).ref.ask(control, "take_end", *send.holder[1:], patient=True)
 
     def _begin(self) -> None:
         """Give the call its id, and note what may repeat it and what may be waiting for it."""
@@ -145,6 +180,7 @@ class KeyedCall:
         if (turn := cast("Turn | None", KEYED_ACTOR.get())) is not None:
             self._turn, self._callers = (turn, (turn.as_holder(),)) if turn.is_open else (None, ())
             self._note_task()
+        self._callers += open_streams()
 
     def _inherit(self, parent: Parent) -> None:
         work = self._directory.identity.name, self._form, self._method.name
@@ -165,7 +201,9 @@ class KeyedCall:
         if (activity := CURRENT.get()) is not None and activity.task is not None:
             self._callers = parent.key_holders
 
-    def _note_task(self) -> None:
+    def _note_task(self, reading: Reading | None = None) -> None:
+        if reading is not None:
+            reading.note_reader()
         if self._turn is not None and (task := asyncio.current_task()) is not None:
             self._turn.children[self._ancestry.identity] = task
 
@@ -186,9 +224,10 @@ class KeyedCall:
         number, endpoint = await self._directory.find(self._form)
         if (suspicion := self._suspicion) is not None and suspicion.needs_admission:
             admission = self._ancestry.identity, suspicion.goes_alone, suspicion.seconds
+            is_isolated = False
             with contextlib.suppress(Gone):  # The send then fails without having run.
-                await endpoint.ref.ask(control, "admit", *admission, patient=True)
-            suspicion.note_admitted()
+                is_isolated = await endpoint.ref.ask(control, "admit", *admission, patient=True)
+            suspicion.note_admitted(is_isolated)
         return self._send_to(number, endpoint)
 
     def _send_to(self, number: int, endpoint: Endpoint) -> _Send:

@@ -7,7 +7,10 @@ is waiting for that call or its key? If the search comes back to where it began,
 Every waiter on a cycle searches, but only through the waiters whose ids are lower than its own. So exactly one fails.
 
 A call waits for another if its task does, in a way that `Tasks` can follow. A call that was made by way of a
-graph or an ordinary actor cannot be traced to a task, so there it is enough that the holder awaits such work.
+graph or an ordinary actor names the holder's task that started that work, and the task must be awaiting such work.
+
+A call also names the streams that were open where it was made. A stream that is waiting for its reader waits for the
+calls that the reader does, which the reader's process reports (see `waits`).
 """
 
 from __future__ import annotations
@@ -21,10 +24,11 @@ from .._snapshot.waits import WaitFinder
 from .._wire.contexts import KeyHolder
 from .directory import ask_by_name
 from .residents import Resident
-from .turns import Turn
+from .turns import MARK, READ, Turn
 
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.1, 3.2
 """The first and the longest interval between a waiter's searches."""
+_READER = " -> the reader of its stream"
 
 
 class Waiters(NamedTuple):
@@ -44,49 +48,65 @@ async def wait_for_key(turn: Turn, resident: Resident, name: str) -> None:
     while turn.callers and not granted.done():
         holder = resident.holder
         await asyncio.wait([granted], timeout=pause)
-        if resident.holder is holder and (cycle := await _search(turn)) and resident.holder is holder:
+        if resident.holder is holder and (cycle := await _search(turn, resident)) and resident.holder is holder:
+            advice = "Call the method on self, or put work over several keys in a durable run."
+            if any(one.endswith(_READER) for one in cycle):
+                advice = "A stream holds its key, so read the stream to its end, or close it, before this call."
             raise Error(
                 f"{name} would wait for ever, as a key runs one call at a time and these wait for each other: "
-                f"{' -> '.join([*cycle, cycle[0]])}. Call the method on self, or put work over several keys in a "
-                "durable run."
+                f"{' -> '.join([*cycle, cycle[0].removesuffix(_READER)])}. {advice}"
             )
         pause = min(2 * pause, _LONGEST_SECONDS) if resident.holder is holder else _FIRST_SECONDS
     await granted
 
 
-async def _search(turn: Turn) -> list[str]:
+async def _search(turn: Turn, resident: Resident) -> list[str]:
     """Return the keyed actors of a cycle on which this turn is the waiter with the highest id, if there is one."""
-    edges = [(caller, turn.id, list[str]()) for caller in turn.callers]
+    queue = [one.id for one in resident.waiters or () if one.callers]
+    edges = [(caller, turn.id, queue, list[str]()) for caller in turn.callers]
     seen = set()
-    for (host, form, holder), child, path in edges:
+    for (host, form, holder), child, fellows, path in edges:
         if (holder, child) in seen:
             continue
         seen.add((holder, child))
-        waiters: Waiters | None = await ask_by_name(host, "waiters_of", form, holder, child)
+        waiters: Waiters | None = await ask_by_name(host, "waiters_of", form, holder, child, fellows)
         if waiters is None:
             continue
-        longer = [waiters.actor, *path]
+        longer, queue = [waiters.actor, *path], list(waiters.queued)
         if turn.id in waiters.queued:
             return longer
-        edges += [(caller, holder, longer) for caller in waiters.callers]
+        edges += [(caller, holder.partition(MARK)[0], [], longer) for caller in waiters.callers]
         for queued, callers in waiters.queued.items():
-            edges += [(caller, queued, longer) for caller in callers if queued < turn.id]
+            edges += [(caller, queued, queue, longer) for caller in callers if queued < turn.id]
     return []
 
 
-def waiters_of(resident: Resident, actor: str, holder: str, child: str) -> Waiters | None:
-    """Return who waits at a key, if the call `holder` holds that key and is waiting for the call `child`."""
-    turn = resident.holder
-    if turn is None or turn.id != holder or not _awaits(turn, child):
+def waiters_of(resident: Resident, actor: str, holder: str, child: str, fellows: list[str]) -> Waiters | None:
+    """Return who waits at a key, if the call `holder` holds that key and is waiting for the call `child`.
+
+    `fellows` are the calls that are in the same queue as `child`.
+    """
+    if (turn := resident.held_by(holder)) is None:
+        return None
+    if turn.waits_for_reader and child in turn.reader_waits_for:
+        actor += _READER
+    elif holder.endswith(MARK + READ) or not _awaits(turn, holder.partition(MARK)[2], child, fellows):
         return None
     return Waiters(actor, turn.callers, {one.id: one.callers for one in resident.waiters or () if one.callers})
 
 
-def _awaits(turn: Turn, child: str) -> bool:
+def _awaits(turn: Turn, mark: str, child: str, fellows: list[str]) -> bool:
     if turn.task is None:
         return False
-    if (task := turn.children.get(child)) is not None:
-        return task is turn.task or task in Tasks(through_shields=True).beneath(turn.task)
+    if (task := turn.children.get(child)) is turn.task:
+        return True
+    tasks = Tasks(through_shields=True)
+    awaited = tasks.beneath(turn.task, {turn.children[one] for one in fellows if one in turn.children})
+    if task is not None:
+        return task in awaited
+    if mark:
+        if (starter := turn.starter(mark)) is None:
+            return False
+        awaited &= tasks.beneath(starter)
     calls = WaitFinder()
-    others = Tasks(through_shields=True).beneath(turn.task).difference(map(awaited_by, turn.children.values()))
-    return any(future in calls for future in others)
+    return any(future in calls for future in awaited.difference(map(awaited_by, turn.children.values())))

@@ -18,6 +18,7 @@ from .._plan.templates import Hole
 from .calls import KeyedCall
 from .directory import Directory
 from .protocol import form_of
+from .waits import Reading
 
 _SIMPLE_KEYS = frozenset([str, int, bytes])
 
@@ -117,7 +118,7 @@ class KeyedMethod:
             arguments = directory.identity.name, handle._key, *args
             return recorder.call(self._name, _Caller(directory, spec, False), arguments, kwargs, spec.streams)
         call = KeyedCall(directory, spec, handle._key, handle._form, args, kwargs)
-        return Stream(call.stream(), self._name) if spec.streams else call.run()
+        return Stream(call.stream(Reading()), self._name) if spec.streams else call.run()
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Any:
         """Make a node that calls this method, in a function that is given to `compile`."""

@@ -20,6 +20,7 @@ from . import cycles
 from .directory import Directory
 from .protocol import DELETE, Layout, show
 from .server import Server
+from .turns import Turn
 
 HEARTBEAT_SECONDS = 1.0
 MISSED_HEARTBEATS = 15
@@ -174,14 +175,40 @@ class Host:
     async def layout(self) -> Layout:
         return self.server.tenure.layout
 
-    async def admit(self, call: str, alone: bool, seconds: float) -> None:
-        await self.server.suspects.admit(call, alone, seconds)
+    async def admit(self, call: str, alone: bool, seconds: float) -> bool:
+        return await self.server.suspects.admit(call, alone, seconds)
 
-    async def waiters_of(self, form: bytes, holder: str, child: str) -> cycles.Waiters | None:
+    async def waiters_of(self, form: bytes, holder: str, child: str, fellows: list[str]) -> cycles.Waiters | None:
         resident = self.server.residents.by_form.get(form)
         if resident is None or resident.holder is None:
             return None
-        return cycles.waiters_of(resident, self._recipe.directory.identity.describe(resident.holder.key), holder, child)
+        actor = self._recipe.directory.identity.describe(resident.holder.key)
+        return cycles.waiters_of(resident, actor, holder, child, fellows)
+
+    async def take_end(self, form: bytes, holder: str) -> None:
+        """Let a stream store its state, as its reader has taken every item and has asked for more."""
+        if (turn := self._turn(form, holder)) is not None and turn.ending is not None:
+            turn.ending.set()
+
+    async def note_reader_waits(self, form: bytes, holder: str, child: str) -> None:
+        if (turn := self._turn(form, holder)) is not None:
+            turn.reader_waits_for |= {child}
+
+    async def lend_slot(self, form: bytes, holder: str, child: str) -> bool:
+        """Have a call give up its slot while the nested call `child` lasts. Return whether it has."""
+        turn = self._turn(form, holder)
+        if turn is None or "max_concurrency" not in self._recipe.cls.__asyncdag_options__:
+            return False
+        turn.lend_slot(child)
+        return True
+
+    async def retake_slot(self, form: bytes, holder: str, child: str) -> None:
+        if (turn := self._turn(form, holder)) is not None:
+            await turn.retake_slot(child)
+
+    def _turn(self, form: bytes, holder: str) -> Turn | None:
+        resident = self.server.residents.by_form.get(form)
+        return resident.held_by(holder) if resident else None
 
 
 async def _repeat(committer: Committer, chore: Callable[[Committer], Awaitable[Any]], seconds: float) -> None:

@@ -73,6 +73,11 @@ class Moved(Exception):
         self.layout, self.has_run = layout, has_run
 
 
+class Ending:
+    """Follows the items of a stream that has changed its state. The host stores that state only if the caller then
+    says, with `Host.take_end`, that the reader has asked for more."""
+
+
 def form_of(key: object) -> bytes:
     """Return a key's *form*: the bytes by which it is routed and stored, which are the same for equal keys."""
     if key is None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from .._transport import service
 from .objects import KeyedObject
-from .turns import Turn
+from .turns import MARK, Turn
 
 MAX_OBJECTS = 20_000
 MAX_BYTES = 256 << 20
@@ -33,16 +33,27 @@ class Resident:
         self.size = 0
         self.used = 0.0
 
+    def held_by(self, holder: str) -> Turn | None:
+        """Return the turn that holds the key, if it is the one that a `KeyHolder` names."""
+        return self.holder if self.holder is not None and self.holder.id == holder.partition(MARK)[0] else None
+
 
 class Residents:
     """Gives each key to one turn at a time, and drops objects between turns."""
 
     def __init__(self, idle: float) -> None:
-        self.by_form: OrderedDict[bytes, Resident] = OrderedDict()
-        """The least recently used key comes first."""
+        self.by_form: dict[bytes, Resident] = {}
+        self._unheld: OrderedDict[Resident, None] = OrderedDict()
+        """The keys that no turn holds. The least recently used comes first."""
+        self._leaving = 0
+        """How many objects are leaving their lifespans."""
         self._idle = idle
         self._bytes = 0
         self._freed = asyncio.Event()
+
+    @property
+    def is_quiet(self) -> bool:
+        return len(self._unheld) == len(self.by_form)
 
     def join(self, turn: Turn) -> Resident:
         """Give a turn its key, or else put it in the key's queue and set `Turn.granted`. `leave` must follow."""
@@ -50,6 +61,7 @@ class Residents:
             resident = self.by_form[turn.form] = Resident(turn.form)
         if resident.holder is None:
             resident.holder = turn
+            self._unheld.pop(resident, None)
         else:
             resident.waiters = resident.waiters or OrderedDict()
             resident.waiters[turn] = None
@@ -76,8 +88,9 @@ class Residents:
         resident.size = size
         if lifespan is not None:
             resident.holder = turn = lifespan.turn
+            self._leaving += 1
             lifespan.leave()
-            lifespan.task.add_done_callback(lambda _: self.leave(resident, turn))
+            lifespan.task.add_done_callback(lambda _: self._end_lifespan(resident, turn))
         elif resident.waiters:
             resident.holder = resident.waiters.popitem(last=False)[0]
             assert resident.holder.granted is not None
@@ -87,28 +100,27 @@ class Residents:
             self._freed.set()
         else:
             resident.used = time.monotonic()
-            self.by_form.move_to_end(resident.form)
+            self._unheld[resident] = None
+
+    def _end_lifespan(self, resident: Resident, turn: Turn) -> None:
+        self._leaving -= 1
+        self.leave(resident, turn)
 
     def drop(self, resident: Resident) -> None:
         """Drop a key's object, at once or when the call that is using it ends."""
         resident.is_stale = True
         if resident.holder is None:
+            self._unheld.pop(resident, None)
             self._pass_on(resident)
 
     def evict(self) -> None:
         """Drop the objects that have been idle for too long, and those for which there is no room."""
-        cutoff, excess = time.monotonic() - self._idle, len(self.by_form) - MAX_OBJECTS
-        bytes_over, evicted = self._bytes - MAX_BYTES, []
-        for resident in self.by_form.values():
-            if resident.holder is None:
-                if resident.used > cutoff and excess <= 0 and bytes_over <= 0:
-                    break
-                evicted.append(resident)
-                excess, bytes_over = excess - 1, bytes_over - resident.size
-            elif resident.object is None and resident.holder.call is None:
-                excess -= 1  # It is leaving its lifespan already.
-        for resident in evicted:
-            self.drop(resident)
+        cutoff = time.monotonic() - self._idle
+        while self._unheld:
+            oldest = next(iter(self._unheld))
+            if oldest.used > cutoff and len(self.by_form) - self._leaving <= MAX_OBJECTS and self._bytes <= MAX_BYTES:
+                break
+            self.drop(oldest)
 
     async def give_up(self, keeps: Callable[[bytes], bool], grace: float) -> None:
         """Drop all the keys but those that the host `keeps`. Calls that run for `grace` more seconds are aborted."""

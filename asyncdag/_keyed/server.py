@@ -27,7 +27,7 @@ from .attempts import Attempts
 from .directory import Directory
 from .handles import KeyHandle
 from .objects import KeyedObject
-from .protocol import DELETE, Moved, Request
+from .protocol import DELETE, Ending, Moved, Request
 from .residents import Resident, Residents
 from .suspects import Suspects
 from .tables import Answer, Refusal, Repeat, Save
@@ -43,9 +43,9 @@ class Server:
 
     def __init__(self, cls: type[Actor], directory: Directory, number: int, idle: float) -> None:
         self.residents = Residents(idle)
-        self.tenure = Tenure(directory.identity.name, number, self.residents)
+        self.tenure = Tenure(directory.identity.name, number, directory.backend.cluster_id(), self.residents)
         self.answers = Answers(directory.identity.name)
-        self.suspects = Suspects()
+        self.suspects = Suspects(self.residents)
         self._attempts = Attempts()
         self.lifespans: set[asyncio.Task[None]] = set()
         self._cls, self._identity = cls, directory.identity
@@ -56,6 +56,8 @@ class Server:
 
     async def call(self, method: str, request: Request) -> Any:
         _, _, args, kwargs, digest, is_repeat, _ = request
+        if self.suspects.alone is not None:
+            await self._make_way(request)
         turn, resident = self._arrive(request)
         try:
             if turn.granted is not None or is_repeat or digest or not self.tenure.serves(turn.form):
@@ -89,6 +91,8 @@ class Server:
 
     async def stream(self, method: str, request: Request) -> AsyncGenerator[Any, None]:
         _, _, args, kwargs, digest, is_repeat, _ = request
+        if self.suspects.alone is not None:
+            await self._make_way(request)
         turn, resident = self._arrive(request)
         try:
             if (answer := await self._wait_to_start(turn, resident, method, digest, is_repeat)) is not None:
@@ -96,6 +100,8 @@ class Server:
                 return
             loaded = resident.object or await self._load(turn, resident)
             self._start(turn, loaded)
+            if (state := loaded.changed_state(turn)) is not None:  # An item may show a default such as `uuid4()`.
+                await self._store(turn, loaded, state, None)
             kind, result, task = EMPTY_STREAM, None, turn.task
             try:
                 items = items_of(getattr(loaded.instance, method)(*args, **kwargs), f"{loaded.name}.{method}")
@@ -111,6 +117,9 @@ class Server:
             if (state := loaded.changed_state(turn)) is not None:
                 kind = RETURN if result and kind is EMPTY_STREAM else kind
                 stored = values.dump(result[0] if result else None, f"The result of {loaded.name}.{method}")
+                turn.ending = asyncio.Event()
+                yield Ending()
+                await cast(Call, turn.call).wait_without_slot(turn.ending.wait(), "its reader to take its end")
                 await self._store(turn, loaded, state, Answer(digest, kind, stored))
             await self._check_lease(turn)
             if result:
@@ -119,6 +128,12 @@ class Server:
             await self._fail(turn, resident, error)
         finally:
             self._leave(turn, resident, is_repeat)
+
+    async def _make_way(self, request: Request) -> None:
+        """Wait while a suspect runs alone, unless a keyed actor, which may be that suspect, has made this call."""
+        if not request[-1]:
+            call = cast(Call, CURRENT.get())
+            await call.wait_without_slot(self.suspects.hold_back(call.ancestry().identity), "a suspect to run alone")
 
     def _arrive(self, request: Request) -> tuple[Turn, Resident]:
         key, form, _, _, _, _, callers = request
@@ -202,13 +217,15 @@ class Server:
                 variable.set(value)
             parts[Propagation].apply(cast(Call, turn.call).propagated)
 
-    async def _store(self, turn: Turn, loaded: KeyedObject | None, state: bytes | None, answer: Answer) -> None:
-        """Store an object's new state with the call's answer. With no object, delete the key."""
+    async def _store(self, turn: Turn, loaded: KeyedObject | None, state: bytes | None, answer: Answer | None) -> None:
+        """Store an object's new state with the call's answer, if it has one yet. With no object, delete the key."""
         turn.has_run = True
         if turn.is_aborted:
             raise self._moved(turn)
         ancestry, version = cast(Call, turn.call).ancestry(), next(self._versions)
         repeat, old_version = self._repeat_of(ancestry), loaded.version if loaded else 0
+        if answer is None:  # A write needs an id that has no answer, and the call's own is needed later.
+            repeat, answer = repeat._replace(call=f"{repeat.call} {version}"), Answer("", RESULT, b"")
         key = values.dump(turn.key, f"The key of {loaded.name}") if loaded and not old_version else b""
         save = Save(repeat, answer, turn.form, old_version, version, key, state)
         if loaded is not None:

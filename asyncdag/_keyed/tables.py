@@ -41,12 +41,27 @@ def enrol(database: Database, wanted: list[tuple[str, int]]) -> list[tuple[str, 
     return results
 
 
-def resize(database: Database, wanted: list[tuple[str, int]]) -> list[Layout]:
+def resize(database: Database, wanted: list[tuple[str, int, str]]) -> list[Layout | None]:
+    """Set each name's number of hosts for a cluster. Return the layout, or `None` if another cluster has the name."""
     statement = (
         "UPDATE asyncdag_keyed SET generation = generation + CASE WHEN hosts = ? THEN 0 ELSE 1 END, hosts = ? "
         "WHERE name = ? RETURNING generation, hosts"
     )
-    return [Layout(*database.execute(statement, hosts, hosts, name)[0]) for name, hosts in wanted]
+    results: list[Layout | None] = []
+    for name, hosts, cluster in wanted:
+        _lock(database, name)
+        is_taken = database.execute(
+            "SELECT 1 FROM asyncdag_hosts JOIN asyncdag_leases ON lease = id "
+            "WHERE name = ? AND cluster <> ? AND expires >= {now}",
+            *(name, cluster),
+        )
+        results.append(None if is_taken else Layout(*database.execute(statement, hosts, hosts, name)[0]))
+    return results
+
+
+def _lock(database: Database, name: str) -> None:
+    """Make the changes to a name's layout and seats take turns, so that of any two, the later one sees the other."""
+    database.execute("UPDATE asyncdag_keyed SET hosts = hosts WHERE name = ?", name)
 
 
 def standing(database: Database, name: str) -> tuple[Layout, list[int]]:
@@ -65,24 +80,27 @@ class Seat(NamedTuple):
     actor: str
     restarts: int
     lease: str
+    cluster: str
 
 
 def take_seat(database: Database, wanted: list[tuple[Seat, str]]) -> list[bool]:
-    """Write each host's row, unless another host's lease holds it. Return whether it was written.
+    """Write each host's row, unless another host holds it or another cluster has a row. Return whether it was.
 
     The lease of an earlier incarnation is ended, and so is that of the actor, known to be dead, that follows the seat.
     """
     results = []
     for seat, dead in wanted:
-        # This lock makes hosts take their seats in turn, so that of any two, the later one sees the other's row.
-        database.execute("UPDATE asyncdag_keyed SET hosts = hosts WHERE name = ?", seat.name)
+        _lock(database, seat.name)
+        if database.execute("SELECT 1 FROM asyncdag_hosts WHERE name = ? AND cluster <> ?", seat.name, seat.cluster):
+            results.append(False)
+            continue
         database.execute(
             "DELETE FROM asyncdag_leases WHERE id <> ? AND id IN (SELECT lease FROM asyncdag_hosts "
             "WHERE name = ? AND number = ? AND (actor = ? OR (actor = ? AND restarts <= ?)))",
             *(seat.lease, seat.name, seat.number, dead, seat.actor, seat.restarts),
         )
         written = database.execute(
-            "INSERT INTO asyncdag_hosts AS old VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (name, number) "
+            "INSERT INTO asyncdag_hosts AS old VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (name, number) "
             "DO UPDATE SET generation = excluded.generation WHERE old.lease = excluded.lease RETURNING 1",
             *seat,
         )

@@ -29,13 +29,13 @@ class Tenure:
     committer: Committer
     """It is set by `follow`, before any key is served."""
 
-    def __init__(self, name: str, number: int, residents: Residents) -> None:
+    def __init__(self, name: str, number: int, cluster: str, residents: Residents) -> None:
         self.lease = Lease()
         self.layout = NO_LAYOUT
         self.dead_actor = ""
         """An earlier actor that had this host's number, and that the backend has confirmed to be dead."""
         self.has_ended = False
-        self._name, self._number, self._residents = name, number, residents
+        self._name, self._number, self._cluster, self._residents = name, number, cluster, residents
         self._adopted = NO_LAYOUT
         """The layout that this host's row in the store names."""
         self._trusted: list[Layout] = []
@@ -120,7 +120,8 @@ class Tenure:
             await self._residents.give_up(self._owns, GRACE_SECONDS)
         if self._adopted != layout:
             # This write follows those of the calls that were aborted, so the keys' next hosts see what they stored.
-            seat = tables.Seat(self._name, self._number, layout.generation, actor.id, actor.restarts, self.lease.id)
+            holder = actor.id, actor.restarts, self.lease.id, self._cluster
+            seat = tables.Seat(self._name, self._number, layout.generation, *holder)
             if await self.committer.write(tables.take_seat, (seat, self.dead_actor), self.lease):
                 self._adopted = layout
                 self.prompt()

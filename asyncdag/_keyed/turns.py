@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import secrets
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .._wire.contexts import KeyHolder
+from .._wire.contexts import Ancestry, KeyHolder
 from .._worker.call import Call
+
+MARK = "#"
+"""In a `KeyHolder`, this separates the call's id from the mark of one of its tasks."""
+READ = "reader"
+"""The mark that stands for a stream's reader."""
 
 
 class Turn:
@@ -18,9 +24,11 @@ class Turn:
     __slots__ = (
         "_handle_of",
         "_id",
+        "_starters",
         "call",
         "callers",
         "children",
+        "ending",
         "form",
         "granted",
         "has_run",
@@ -28,6 +36,8 @@ class Turn:
         "is_aborted",
         "is_open",
         "key",
+        "loans",
+        "reader_waits_for",
         "task",
     )
 
@@ -50,6 +60,15 @@ class Turn:
         """By id, the unfinished calls that the user's code has made to keyed actors, with the task that awaits each."""
         self.granted: asyncio.Future[None] | None = None
         """If the turn has had to wait, this is resolved when it holds the key."""
+        self.ending: asyncio.Event | None = None
+        """If a stream has had to wait for its reader to take its end, this is set when the reader has."""
+        self.reader_waits_for: frozenset[str] = frozenset()
+        """The calls of keyed actors that a stream's reader has been seen to wait for."""
+        self.loans: dict[str, tuple[asyncio.Event, asyncio.Task[object]]] | None = None
+        """For each nested call for which this one has given up its slot: the event that ends that, and the task that
+        then takes the slot back."""
+        self._starters: weakref.WeakKeyDictionary[asyncio.Task[Any], str] | None = None
+        """The mark of each task of the user's code that has started an execution."""
         self.has_run = self.is_aborted = False
         self.is_open = True
         self._id = ""
@@ -64,6 +83,40 @@ class Turn:
 
     def as_holder(self) -> KeyHolder:
         return self.host, self.form, self.id
+
+    def mark(self, ancestry: Ancestry) -> Ancestry:
+        """Add, to the holder's id in the ancestry of an execution, a mark of the task that is starting it."""
+        if ancestry.key_holders != (self.as_holder(),) or not asyncio._get_running_loop():
+            return ancestry
+        if (task := asyncio.current_task()) is None:
+            return ancestry
+        if self._starters is None:
+            self._starters = weakref.WeakKeyDictionary()
+        if (mark := self._starters.get(task)) is None:
+            mark = self._starters[task] = secrets.token_hex(4)
+        return ancestry._replace(key_holders=((self.host, self.form, f"{self.id}{MARK}{mark}"),))
+
+    def starter(self, mark: str) -> asyncio.Task[Any] | None:
+        return next((task for task, one in (self._starters or {}).items() if one == mark), None)
+
+    @property
+    def waits_for_reader(self) -> bool:
+        """Whether this is a stream that can go no further until its reader has taken more."""
+        if self.ending is not None:
+            return not self.ending.is_set()
+        return self.task is None and self.call is not None and self.call.waits > 0
+
+    def lend_slot(self, child: str) -> None:
+        """Give up the call's slot until `retake_slot`, as it is waiting for the nested call `child`."""
+        self.loans = self.loans or {}
+        if self.call is not None and child not in self.loans:
+            ended = asyncio.Event()
+            self.loans[child] = ended, asyncio.create_task(self.call.wait_without_slot(ended.wait(), "a keyed actor"))
+
+    async def retake_slot(self, child: str) -> None:
+        if self.loans and (loan := self.loans.pop(child, None)):
+            loan[0].set()
+            await asyncio.wait([loan[1]])
 
     def successor(self) -> Turn:
         """Return a turn at the same key, in which to leave the lifespan."""
@@ -80,3 +133,5 @@ class Turn:
         """Drop what a task that outlives the turn would otherwise keep alive."""
         self.call = self.task = self.granted = None
         self.is_open = False
+        while self.loans:
+            self.loans.popitem()[1][0].set()

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import anyio
 
-from .._wire.contexts import ScopeName
+from .._wire.contexts import Ancestry, ScopeName
 from .limiter import Limiter
 from .propagation import Propagated
 from .resources import ActorIdentity, LoopResources
@@ -57,6 +57,8 @@ class KeyedActor(Protocol):
     key: object
 
     def handle(self) -> object: ...
+
+    def mark(self, ancestry: Ancestry) -> Ancestry: ...
 
 
 Around: TypeAlias = Callable[[CallInfo], AbstractContextManager[object]]

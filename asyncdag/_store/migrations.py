@@ -72,6 +72,7 @@ CREATE TABLE asyncdag_hosts (
     actor TEXT NOT NULL,
     restarts INTEGER NOT NULL,
     lease TEXT NOT NULL REFERENCES asyncdag_leases ON DELETE CASCADE,
+    cluster TEXT NOT NULL,
     PRIMARY KEY (name, number)
 );
 CREATE TABLE asyncdag_states (

@@ -93,7 +93,8 @@ class BatchItem(NamedTuple):
 
 
 KeyHolder: TypeAlias = tuple[str, bytes, str]
-"""A call that holds a keyed actor's key: the name of its host, the key's canonical bytes, and the call's id."""
+"""A call that holds a keyed actor's key: the name of its host, the key's canonical bytes, and the call's id. The id
+may be followed by a mark of the call's task that has started the nested work."""
 
 IN_A_BATCH = "batch"
 """In place of `Ancestry.run`, for the work of a batch that has items from durable runs."""

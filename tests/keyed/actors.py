@@ -41,6 +41,9 @@ class Cell(asyncdag.Actor):
             async for item in items:
                 yield item
 
+    def each(self, items):
+        yield from items
+
     def add_each(self, items):
         for item in items:
             self.items.append(item)

@@ -21,8 +21,8 @@ def searches(monkeypatch):
 
     found, search = [], cycles._search
 
-    async def listed(turn):
-        found.append(cycle := await search(turn))
+    async def listed(*args):
+        found.append(cycle := await search(*args))
         return cycle
 
     monkeypatch.setattr(cycles, "_search", listed)
@@ -31,7 +31,11 @@ def searches(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "way", ["await", "gather", "shield", "wait", "task group", "stream", "key", "actor", "remote", "graph", "batch"]
+    "way",
+    [
+        *["await", "gather", "shield", "wait", "as_completed", "as_completed twice", "task group", "stream", "key"],
+        *["actor", "remote", "graph", "batch"],
+    ],
 )
 async def test_a_call_that_waits_for_its_own_key_fails_and_changes_nothing(quick, worker, way):
     class Batcher(asyncdag.Actor):
@@ -51,6 +55,12 @@ async def test_a_call_that_waits_for_its_own_key_fails_and_changes_nothing(quick
         elif way == "wait":
             await asyncio.wait([task := start(itself.add(2))])
             task.result()
+        elif way.startswith("as_completed"):
+            tasks = [start(itself.read() if "twice" in way else quick["b"].read()), start(itself.add(2))]
+            for each in asyncio.as_completed(tasks):
+                with contextlib.suppress(asyncdag.Error):
+                    await each
+            await tasks[1]
         elif way == "task group":
             try:
                 async with asyncio.TaskGroup() as tasks:

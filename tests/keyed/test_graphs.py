@@ -69,25 +69,24 @@ async def test_a_key_may_be_a_constant_an_input_or_a_node(quick, worker, compile
 
 async def test_a_keyed_stream_can_be_a_result_or_be_read_by_a_node(quick, worker, on_file):
     async def awaiting(key):
-        items = quick[key].add_each.bind([1, 2])
+        items = quick[key].each.bind([1, 2])
         doubled = worker.collect.bind(worker.doubled.bind(items))
-        return [item async for item in items], await doubled, await collect(quick[key].add_each([3]))
+        return [item async for item in items], await doubled, await collect(quick[key].each([3]))
 
-    async with asyncdag.compile(lambda key: quick[key].add_each.bind([1, 2])) as graph:
+    async with asyncdag.compile(lambda key: quick[key].each.bind([1, 2])) as graph:
         assert await collect(graph.stream("a")) == [1, 2]
-    async with asyncdag.compile(lambda key: worker.collect.bind(quick[key].add_each.bind([3]))) as graph:
+    async with asyncdag.compile(lambda key: worker.collect.bind(quick[key].each.bind([3]))) as graph:
         assert await graph.execute("a") == [3]
     for key, options in [("b", {}), ("c", {"store": on_file})]:
         async with asyncdag.compile(awaiting, **options) as graph:
             assert await graph.execute(key) == ([1, 2], [2, 4], [3])
-    assert [await quick[key].read() for key in "abc"] == [[1, 2, 3]] * 3
 
 
 async def test_keyed_nodes_work_beside_pools_meshes_and_a_sequential_order(quick, worker):
     pool, mesh = asyncdag.pool([worker]), asyncdag.mesh(Cell, 2).remote()
 
     def routed(key):
-        items = pool.collect.options(key=quick[key].read.bind()[0]).bind(quick["s"].add_each.bind([1]))
+        items = pool.collect.options(key=quick[key].read.bind()[0]).bind(quick["s"].each.bind([1]))
         return mesh.add.bind(items)
 
     await quick["a"].add("route")

@@ -214,6 +214,9 @@ class RayBackend(Backend):
     def served_reference(self, context: contextvars.Context) -> ReferenceId | None:
         return private.served_task(context)
 
+    def cluster_id(self) -> str:
+        return private.cluster_id()
+
     def socket_folder(self) -> str:
         # The one-letter name keeps our socket paths no longer than Ray's own, which Ray has checked against the
         # system's limit.

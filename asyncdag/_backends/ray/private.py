@@ -95,6 +95,10 @@ def handles_sigterm() -> bool:
     return getattr(signal.getsignal(signal.SIGTERM), "__module__", None) in (worker.__name__, node.__name__)
 
 
+def cluster_id() -> str:
+    return str(worker.global_worker.gcs_client.cluster_id.hex())
+
+
 def sockets_folder() -> str:
     """Return the folder that holds Ray's own Unix sockets on this Ray node."""
     return str(worker._global_node.get_sockets_dir_path())

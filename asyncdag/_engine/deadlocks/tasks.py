@@ -29,6 +29,8 @@ class Tasks:
         waits."""
         self._shielded: dict[AnyFuture, set[AnyFuture]] = defaultdict(set)
         """The work behind each `shield` and `wait`, by the future on which the waiting task is suspended."""
+        self._alternatives: dict[AnyFuture, set[AnyFuture]] = {}
+        """The unfinished work of each `as_completed`, by the future that any one piece of that work will resolve."""
         expected: dict[AnyFuture, int] = {}
         tasks = asyncio.all_tasks(loop)
         # Python 3.11 does not expose a task's context, but the callback that will wake the task has it.
@@ -42,6 +44,8 @@ class Tasks:
                 elif through_shields and future is not None and (found := _shield_behind(callback)):
                     waiter, expected[waiter] = found
                     self._shielded[waiter].add(future)
+                elif through_shields:
+                    self._alternatives.update(_as_completed_behind(callback))
         for waiter, count in expected.items():
             if len(self._shielded[waiter]) != count:  # It also waits for a future that no task is suspended on.
                 del self._shielded[waiter]
@@ -71,8 +75,12 @@ class Tasks:
                 pending += [child for child in children if not child.done()] or [None]
         return found
 
-    def beneath(self, task: AnyFuture) -> set[AnyFuture]:
-        """Return a task, and all that it has to wait for in the ways that `stuck_on` follows."""
+    def beneath(self, task: AnyFuture, fellows: Container[AnyFuture] = ()) -> set[AnyFuture]:
+        """Return a task, and all that it has to wait for in the ways that `stuck_on` follows.
+
+        This also follows an `as_completed` that has one piece of work left, or has only `fellows`, which are tasks
+        that all wait for the same thing.
+        """
         found: set[AnyFuture] = set()
         pending: list[AnyFuture | None] = [task]
         for future in pending:
@@ -80,6 +88,9 @@ class Tasks:
                 found.add(future)
                 pending += [awaited_by(future), *self._groups.get(future, ()), *getattr(future, "_children", ())]
                 pending += self._shielded.get(future, ())
+                alternatives = self._alternatives.get(future, ())
+                if len(alternatives) == 1 or all(one in fellows for one in alternatives):
+                    pending += alternatives
         return found
 
 
@@ -88,12 +99,9 @@ def _shield_behind(callback: object) -> tuple[AnyFuture, int] | None:
 
     A `wait` counts only if it has no timeout, and cannot return before all of its remaining work has ended.
     """
-    if not inspect.isfunction(callback) or callback.__module__ != "asyncio.tasks":
+    if not inspect.isfunction(callback):
         return None
-    variables = {}
-    for name, cell in zip(callback.__code__.co_freevars, callback.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The loop's thread has yet to set the variable.
-            variables[name] = cell.cell_contents
+    variables = _closure_of(callback)
     if callback.__name__ == "_inner_done_callback" and "outer" in variables:
         return variables["outer"], 1
     if callback.__name__ == "_on_completion" and {"waiter", "counter", "timeout_handle"} <= variables.keys():
@@ -101,6 +109,28 @@ def _shield_behind(callback: object) -> tuple[AnyFuture, int] | None:
         if needs_all and variables["timeout_handle"] is None:
             return variables["waiter"], variables["counter"]
     return None
+
+
+def _as_completed_behind(callback: object) -> dict[AnyFuture, set[AnyFuture]]:
+    """If an `as_completed` with no timeout has added this done callback, return its work by each waiting future."""
+    owner = getattr(callback, "__self__", None)
+    if type(owner).__name__ == "_AsCompletedIterator":  # Python 3.13 and later have this in place of a closure.
+        variables = {name.lstrip("_"): value for name, value in vars(owner).items()}
+    else:
+        variables = _closure_of(callback)
+    if not {"done", "todo"} <= variables.keys() or variables.get("timeout_handle") is not None:
+        return {}
+    return dict.fromkeys(list(getattr(variables["done"], "_getters", ())), variables["todo"])
+
+
+def _closure_of(callback: object) -> dict[str, Any]:
+    """Return the free variables of a callback, if it is a function of `asyncio.tasks`."""
+    variables = {}
+    if inspect.isfunction(callback) and callback.__module__ == "asyncio.tasks":
+        for name, cell in zip(callback.__code__.co_freevars, callback.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The loop's thread has yet to set the variable.
+                variables[name] = cell.cell_contents
+    return variables
 
 
 def awaited_by(task: AnyFuture) -> AnyFuture | None:

@@ -1,0 +1,102 @@
+"""What a caller tells hosts about its waits, where a host cannot see them for itself.
+
+A stream that waits for its reader still holds its key, so whatever the reader waits for can close a cycle. And a call
+that waits for a keyed actor by way of a graph or an ordinary actor has to give up its slot, as a direct caller does.
+Nothing is sent unless a call is slow.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable
+from contextvars import ContextVar
+from typing import TypeVar
+
+from .._engine.deadlocks.tasks import Tasks
+from .._interfaces import Gone
+from .._wire.contexts import KeyHolder
+from .directory import ask_by_name, control, find_host
+
+T = TypeVar("T")
+
+_FIRST_SECONDS, _LONGEST_SECONDS = 0.1, 3.2
+"""The first and the longest interval between a slow call's reports."""
+_MAX_READINGS = 32
+"""How many of the latest open streams a call names."""
+
+_READINGS: ContextVar[tuple[Reading, ...]] = ContextVar("asyncdag.readings", default=())
+
+
+class Reading:
+    """The reader's end of a stream that was called directly."""
+
+    def __init__(self) -> None:
+        self.holder: KeyHolder | None = None
+        """The stream's call, from when it has been sent until it has ended."""
+        self.has_ended = False
+        self._maker = self._task = asyncio.current_task() if asyncio._get_running_loop() else None
+        self._enter_context()
+
+    def note_reader(self) -> None:
+        """Record that the running task is asking for an item."""
+        if (task := asyncio.current_task()) is not self._task:
+            self._task = task
+            self._enter_context()
+
+    def _enter_context(self) -> None:
+        others = [one for one in _READINGS.get() if not one.has_ended and one is not self]
+        _READINGS.set((*others, self)[-_MAX_READINGS:])
+
+    def end(self) -> None:
+        self.holder = self._maker = self._task = None
+        self.has_ended = True
+
+    @property
+    def reader(self) -> asyncio.Task[object] | None:
+        """The task that last asked for an item. If that has ended, as one of `wait_for` does, the stream's maker."""
+        return self._task if self._task is not None and not self._task.done() else self._maker
+
+
+def open_streams() -> tuple[KeyHolder, ...]:
+    """Return the streams whose readers may be waiting for the running code."""
+    readings = _READINGS.get()
+    return tuple([one.holder for one in readings if one.holder]) if readings else ()
+
+
+async def reporting(waited: Awaitable[T], call: str, lenders: tuple[KeyHolder, ...]) -> T:
+    """Await a keyed call. If it is slow, have `lenders` give up their slots, and tell streams whose readers wait."""
+    task, lent, reports = asyncio.current_task(), list[KeyHolder](), list[asyncio.Task[None]]()
+    timer = asyncio.get_running_loop().call_later(
+        _FIRST_SECONDS, lambda: reports.append(asyncio.create_task(_report(task, call, lenders, lent)))
+    )
+    try:
+        return await waited
+    finally:
+        timer.cancel()
+        if reports:
+            reports[0].cancel()
+            await asyncio.wait(reports)
+        for name, form, holder in lent:
+            with contextlib.suppress(Gone):
+                if (host := await find_host(name)) is not None:
+                    await host.ask(control, "retake_slot", form, holder, call, patient=True)
+
+
+async def _report(task: object, call: str, lenders: tuple[KeyHolder, ...], lent: list[KeyHolder]) -> None:
+    pause, lenders_left = _FIRST_SECONDS, list(lenders)
+    while lenders_left or open_streams():
+        for lender in lenders_left.copy():
+            if lender not in lent:
+                lent.append(lender)
+            if (has_lent := await ask_by_name(lender[0], "lend_slot", *lender[1:], call)) is not None:
+                lenders_left.remove(lender)
+                if not has_lent:
+                    lent.remove(lender)
+        tasks = Tasks(through_shields=True) if open_streams() else None
+        readers = [(one.holder, one.reader) for one in _READINGS.get()]
+        waiting = [stream for stream, reader in readers if tasks and reader and task in tasks.beneath(reader)]
+        for name, form, holder in filter(None, waiting):
+            await ask_by_name(name, "note_reader_waits", form, holder, call)
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_SECONDS)
