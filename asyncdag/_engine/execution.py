@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._observe.meters import GraphMeter
 from .._observe.observers import Observer
 from .._plan.shapes import BINDER
-from .._runtime.context import CURRENT, KEYED_ACTOR, OPEN_SCOPE
+from .._runtime.context import CURRENT, KEYED_ACTOR, KEYED_STREAMS, OPEN_SCOPE
 from .._runtime.propagation import Propagated
 from .._runtime.steps import Parent
 from .._runtime.threads import THREAD_PARENT
@@ -25,7 +25,7 @@ from .retry_budget import RetryBudget
 from .scopes import Scopes
 
 _activity, _open_scope = CURRENT.get, OPEN_SCOPE.get  # Bound once, to save making a bound method at each call.
-_thread_parent = THREAD_PARENT.get
+_thread_parent, _keyed_streams = THREAD_PARENT.get, KEYED_STREAMS.get
 _new_tuple = tuple.__new__  # Faster than a named tuple's own `__new__`, which is written in Python.
 _HERE = LoopAddress()
 """The empty `ScopeName.via`, for a scope that this process owns."""
@@ -83,6 +83,18 @@ class Inheritance(NamedTuple):
         if ancestry is not None and ancestry.key_holders and (keyed := KEYED_ACTOR.get()) is not None:
             ancestry = keyed.mark(ancestry)
         return cls(scope, outer, ancestry, in_block)
+
+
+def _name_keyed_streams(inherited: Inheritance | None, number: int) -> Inheritance | None:
+    """Add the open streams of keyed actors to an execution's ancestry, as they hold keys while their readers wait."""
+    streams = tuple([stream for stream in KEYED_STREAMS.get() if not stream.has_ended])
+    KEYED_STREAMS.set(streams)
+    holders = tuple(filter(None, [stream.mark(number) for stream in streams]))
+    if not holders:
+        return inherited
+    inherited = inherited or Inheritance(None, None, None)
+    ancestry = inherited.ancestry or Ancestry(f"{service.PROCESS}-{number}")
+    return inherited._replace(ancestry=ancestry._replace(key_holders=ancestry.key_holders + holders))
 
 
 class Execution:
@@ -145,7 +157,7 @@ class Execution:
             self.meter = executor.meter or observers.meter_for(executor, targets)
             self.meter.started += 1
             self.began = perf_counter()
-        is_nested = _activity() or _open_scope() or _thread_parent()
+        is_nested = _activity() or _open_scope() or _thread_parent() or _keyed_streams()
         self.is_plain = not (is_nested or executor.propagation.variables or observers.start)
         if not self.is_plain:
             self._inherit()
@@ -156,6 +168,8 @@ class Execution:
         executor, activity = self.executor, _activity()
         if activity or _open_scope() or _thread_parent():
             self.inherited = Inheritance.here(executor.scopes, executor.target_name)
+        if _keyed_streams():
+            self.inherited = _name_keyed_streams(self.inherited, self.number)
         self.propagated = executor.propagation.gather(activity.propagated if activity else ())
         if executor.observers.start is not None:
             self.observer = executor.observers.start(executor.plan.name, f"{service.PROCESS}-{self.number}")

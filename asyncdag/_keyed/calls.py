@@ -111,7 +111,7 @@ class KeyedCall:
             waited = waited if is_item else wait_without_slot(waited, self._name)
             if len(self._callers) == 1:
                 return waited
-        lenders = () if self._turn else tuple([one for one in self._callers if not one[2].endswith(MARK + READ)])
+        lenders = () if self._turn else tuple([one for one in self._callers if MARK + READ not in one[2]])
         return reporting(waited, self._ancestry.identity, lenders)
 
     async def stream(self, reading: Reading | None = None) -> AsyncGenerator[Any, None]:

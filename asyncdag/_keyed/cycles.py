@@ -88,9 +88,9 @@ def waiters_of(resident: Resident, actor: str, holder: str, child: str, fellows:
     """
     if (turn := resident.held_by(holder)) is None:
         return None
-    if turn.waits_for_reader and child in turn.reader_waits_for:
+    if turn.waits_for_reader and (child in turn.reader_waits_for or holder in turn.reader_waits_for):
         actor += _READER
-    elif holder.endswith(MARK + READ) or not _awaits(turn, holder.partition(MARK)[2], child, fellows):
+    elif MARK + READ in holder or not _awaits(turn, holder.partition(MARK)[2], child, fellows):
         return None
     return Waiters(actor, turn.callers, {one.id: one.callers for one in resident.waiters or () if one.callers})
 

@@ -28,6 +28,8 @@ MISSED_HEARTBEATS = 15
 CLOSING_SECONDS = 5.0
 """How long a host that is about to exit gives its calls and its objects' lifespans."""
 _REVIEW_SECONDS = 0.25
+_MAX_WAITS = 1000
+"""How many of the waits of its reader a stream remembers. A wait that lasts is reported again."""
 
 logger = logging.getLogger("asyncdag")
 
@@ -190,9 +192,9 @@ class Host:
         if (turn := self._turn(form, holder)) is not None and turn.ending is not None:
             turn.ending.set()
 
-    async def note_reader_waits(self, form: bytes, holder: str, child: str) -> None:
+    async def note_reader_waits(self, form: bytes, holder: str, work: list[str]) -> None:
         if (turn := self._turn(form, holder)) is not None:
-            turn.reader_waits_for |= {child}
+            turn.reader_waits_for = (*turn.reader_waits_for, *work)[-_MAX_WAITS:]
 
     async def lend_slot(self, form: bytes, holder: str, child: str) -> bool:
         """Have a call give up its slot while the nested call `child` lasts. Return whether it has."""

@@ -14,7 +14,7 @@ from .._worker.call import Call
 MARK = "#"
 """In a `KeyHolder`, this separates the call's id from the mark of one of its tasks."""
 READ = "reader"
-"""The mark that stands for a stream's reader."""
+"""The mark that stands for a stream's reader. The number of an execution that the reader has started may follow."""
 
 
 class Turn:
@@ -62,8 +62,8 @@ class Turn:
         """If the turn has had to wait, this is resolved when it holds the key."""
         self.ending: asyncio.Event | None = None
         """If a stream has had to wait for its reader to take its end, this is set when the reader has."""
-        self.reader_waits_for: frozenset[str] = frozenset()
-        """The calls of keyed actors that a stream's reader has been seen to wait for."""
+        self.reader_waits_for: tuple[str, ...] = ()
+        """The ids of the keyed calls, and the marks of the executions, that a stream's reader has waited for."""
         self.loans: dict[str, tuple[asyncio.Event, asyncio.Task[object]]] | None = None
         """For each nested call for which this one has given up its slot: the event that ends that, and the task that
         then takes the slot back."""

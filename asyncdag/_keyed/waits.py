@@ -10,11 +10,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Awaitable
-from contextvars import ContextVar
-from typing import TypeVar
+from contextvars import Context, ContextVar
+from typing import TypeVar, cast
 
 from .._engine.deadlocks.tasks import Tasks
+from .._engine.scopes import Scopes
 from .._interfaces import Gone
+from .._parts import parts
+from .._runtime.context import KEYED_STREAMS
+from .._snapshot.waits import WaitFinder
 from .._wire.contexts import KeyHolder
 from .directory import ask_by_name, control, find_host
 
@@ -22,10 +26,11 @@ T = TypeVar("T")
 
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.1, 3.2
 """The first and the longest interval between a slow call's reports."""
+_WATCH_SECONDS = 0.5
 _MAX_READINGS = 32
 """How many of the latest open streams a call names."""
 
-_READINGS: ContextVar[tuple[Reading, ...]] = ContextVar("asyncdag.readings", default=())
+_READINGS = cast("ContextVar[tuple[Reading, ...]]", KEYED_STREAMS)
 
 
 class Reading:
@@ -36,7 +41,38 @@ class Reading:
         """The stream's call, from when it has been sent until it has ended."""
         self.has_ended = False
         self._maker = self._task = asyncio.current_task() if asyncio._get_running_loop() else None
+        self._starters: dict[int, asyncio.Task[object]] = {}
+        """By its number, the task that started each execution of the reader's, until it is seen to have ended."""
+        self._watch: asyncio.Task[None] | None = None
         self._enter_context()
+
+    def mark(self, execution: int) -> KeyHolder | None:
+        """Return the stream's name in the ancestry of an execution that the running task is starting."""
+        holder, reader, loop = self.holder, self.reader, asyncio._get_running_loop()
+        if holder is None or reader is None or reader.get_loop() is not loop or not (task := asyncio.current_task()):
+            return None
+        self._starters[execution] = task
+        self._watch = self._watch or asyncio.create_task(self._report_executions(), context=Context())
+        return holder[0], holder[1], f"{holder[2]} {execution}"
+
+    async def _report_executions(self) -> None:
+        """Tell the stream's host of the executions that the reader is waiting for."""
+        while self._starters:
+            await asyncio.sleep(_WATCH_SECONDS)
+            is_open = parts[Scopes].broken.__contains__
+            self._starters = {number: task for number, task in self._starters.items() if is_open(number)}
+            if self.holder is not None and (waits := self._awaited_executions()):
+                name, form, holder = self.holder
+                await ask_by_name(name, "note_reader_waits", form, holder, [f"{holder} {one}" for one in waits])
+        self._watch = None
+
+    def _awaited_executions(self) -> list[int]:
+        if not self._starters or (reader := self.reader) is None:
+            return []
+        tasks, calls = Tasks(through_shields=True), WaitFinder()
+        awaited = tasks.beneath(reader)
+        starters = [(number, task) for number, task in self._starters.items() if task in awaited]
+        return [number for number, task in starters if any(future in calls for future in tasks.beneath(task))]
 
     def note_reader(self) -> None:
         """Record that the running task is asking for an item."""
@@ -50,7 +86,9 @@ class Reading:
 
     def end(self) -> None:
         self.holder = self._maker = self._task = None
-        self.has_ended = True
+        self.has_ended, self._starters = True, {}
+        if self._watch is not None:
+            self._watch.cancel()
 
     @property
     def reader(self) -> asyncio.Task[object] | None:
@@ -84,7 +122,7 @@ async def reporting(waited: Awaitable[T], call: str, lenders: tuple[KeyHolder, .
 
 
 async def _report(task: object, call: str, lenders: tuple[KeyHolder, ...], lent: list[KeyHolder]) -> None:
-    pause, lenders_left = _FIRST_SECONDS, list(lenders)
+    pause, lenders_left, loop = _FIRST_SECONDS, list(lenders), asyncio.get_running_loop()
     while lenders_left or open_streams():
         for lender in lenders_left.copy():
             if lender not in lent:
@@ -95,8 +133,9 @@ async def _report(task: object, call: str, lenders: tuple[KeyHolder, ...], lent:
                     lent.remove(lender)
         tasks = Tasks(through_shields=True) if open_streams() else None
         readers = [(one.holder, one.reader) for one in _READINGS.get()]
+        readers = [(stream, reader) for stream, reader in readers if reader and reader.get_loop() is loop]
         waiting = [stream for stream, reader in readers if tasks and reader and task in tasks.beneath(reader)]
         for name, form, holder in filter(None, waiting):
-            await ask_by_name(name, "note_reader_waits", form, holder, call)
+            await ask_by_name(name, "note_reader_waits", form, holder, [call])
         await asyncio.sleep(pause)
         pause = min(2 * pause, _LONGEST_SECONDS)

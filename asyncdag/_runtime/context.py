@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import anyio
 
-from .._wire.contexts import Ancestry, ScopeName
+from .._wire.contexts import Ancestry, KeyHolder, ScopeName
 from .limiter import Limiter
 from .propagation import Propagated
 from .resources import ActorIdentity, LoopResources
@@ -59,6 +59,14 @@ class KeyedActor(Protocol):
     def handle(self) -> object: ...
 
     def mark(self, ancestry: Ancestry) -> Ancestry: ...
+
+
+class KeyedStream(Protocol):
+    """A keyed actor's stream, as its reader has it. `_keyed/waits.py` implements this."""
+
+    has_ended: bool
+
+    def mark(self, execution: int) -> KeyHolder | None: ...
 
 
 Around: TypeAlias = Callable[[CallInfo], AbstractContextManager[object]]
@@ -195,6 +203,8 @@ OPEN_SCOPE: ContextVar[ScopeName | None] = ContextVar("asyncdag.scope", default=
 """The scope of the innermost `open_state` block or awaiting function around the running code."""
 KEYED_ACTOR: ContextVar[KeyedActor | None] = ContextVar("asyncdag.keyed_actor", default=None)
 """The keyed actor whose `__init__`, `lifespan` or method the running code belongs to."""
+KEYED_STREAMS: ContextVar[tuple[KeyedStream, ...]] = ContextVar("asyncdag.keyed_streams", default=())
+"""The streams of keyed actors whose readers may be waiting for the running code."""
 
 
 def current() -> CallInfo:

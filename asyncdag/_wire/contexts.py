@@ -114,7 +114,8 @@ class Ancestry(NamedTuple):
     """The innermost durable run that the execution is nested in, which may repeat it after a crash: the run's key, a
     space, and the lease under which the run has started the work."""
     key_holders: tuple[KeyHolder, ...] = ()
-    """The innermost call of a keyed actor that the execution is nested in. A batch has one for each such item."""
+    """The innermost call of a keyed actor that the execution is nested in. A batch has one for each such item. The
+    streams of keyed actors whose readers have started the work are here too."""
 
     @property
     def is_repeat(self) -> bool:

@@ -42,8 +42,8 @@ async def test_a_stream_that_is_read_ahead_by_a_graph_or_a_run_cannot_change_its
     assert await quick["a"].read() == []
 
 
-@pytest.mark.parametrize("way", ["await", "gather", "stream", "key", "long", "keyed reader"])
-async def test_a_reader_that_calls_its_streams_key_fails(quick, way):
+@pytest.mark.parametrize("way", ["await", "gather", "stream", "key", "actor", "graph", "long", "keyed reader"])
+async def test_a_reader_that_calls_its_streams_key_fails(quick, worker, way):
     async def read(*_):
         cell = quick["a"]
         async with cell.each(range(10**5)) if way == "long" else cell.add_each([1]) as stream:
@@ -52,6 +52,11 @@ async def test_a_reader_that_calls_its_streams_key_fails(quick, way):
                     await asyncio.gather(cell.read(), asyncio.sleep(0))
                 elif way == "stream":
                     await collect(cell.each([1]))
+                elif way == "actor":
+                    await worker.apply(cell.read)
+                elif way == "graph":
+                    async with asyncdag.compile(lambda: cell.read.bind()) as graph:
+                        await graph.execute()
                 elif way == "key":
                     await quick["b"].run(lambda self: cell.read())
                 else:
