@@ -13,7 +13,7 @@ One call:
 3. If the call may be a repeat, the `Server` looks for a stored *answer* under its id, and returns that if there is one.
 4. The server loads the object if need be, and runs the method. If the state has changed, one write stores the state and
    the answer. The write needs the host's lease, the state's version, and an id that has no answer yet.
-5. If anything raises and the object has changed, the object is dropped, so the next call loads the stored state.
+5. If anything raises once the method has begun, the object is dropped, so the next call loads the stored state.
 
 If the host dies, its link is lost or it raises `Moved`, the caller sends the call again under the same id. To the work
 that the method starts, the caller is therefore one more *retrier*, so that work takes effect once too.
@@ -36,6 +36,7 @@ In a host:
     turns        one call's hold on a key
     residents    the keys that are in memory: their queues, and eviction
     objects      one user's object: its state and its lifespan
+    states       checks that a state misses nothing, and will load again
     tenure       the host's lease, and the keys that it may serve
     answers      deletes the stored answers that no repeat can ask for
     attempts     refuses a call that a retry of it has overtaken

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import AsyncIterator, Coroutine, Generator
 from typing import Any, Generic, Self, TypeVar, cast
 
-from .._api.actor import Actor, check_count
+from .._api.actor import Actor, Launcher, check_count
 from .._api.inventory import current_inventory
 from .._durable.tables import check_text
 from .._engine.recorder import refuse_in_a_run
@@ -18,7 +18,7 @@ from .._plan.specs import ActorSpec, MethodSpec, describe_class
 from .._store import values
 from .._store.committer import Committer
 from .._store.store import Store, committer_of
-from . import tables
+from . import states, tables
 from .directory import Directory, directory_of, find_host
 from .handles import KeyedMethod, KeyHandle
 from .host import Recipe
@@ -131,7 +131,8 @@ class KeyedActors(Generic[A]):
             Each key, once.
 
         Raises:
-            Error: This is a copy that was passed on, it has been closed, or a stored key no longer loads.
+            Error: This is a copy that was passed on, it has been closed, or a stored key no longer loads. That
+                last error comes after all the other keys.
 
         Example:
             ```python
@@ -154,14 +155,21 @@ class KeyedActors(Generic[A]):
             ```
         """
         (_, committer), name, form = self._original("keys"), self._directory.identity.name, b""
+        first_flaw, flaws = "", 0
         while page := await committer.read(tables.keys_after, (name, form)):
             form = page[-1][0]
-            for _, stored in page:
+            for its_form, stored in page:
                 try:
-                    key = values.load(stored, f"A key of {name}")
+                    key = values.load(stored, f"The key of {name} that is stored as {its_form!r}")
                 except values.Unreadable as error:
-                    raise Error(*error.args) from None
-                yield key
+                    first_flaw, flaws = first_flaw or str(error), flaws + 1
+                else:
+                    yield key
+        if flaws:
+            raise Error(
+                f"{first_flaw} All but {flaws:,} of the keys have been given. An enum member is stored by its class's "
+                "name and its own, so restore those names to reach or delete the key."
+            )
 
     async def resize(self, hosts: int) -> None:
         """Change the number of hosts, for every process, and wait until the keys have moved.
@@ -307,7 +315,8 @@ def keyed(cls: type[A], *, store: Store, hosts: int = 1, name: str | None = None
     Cancelling the wait for the hosts closes them.
 
     Args:
-        cls: A subclass of `Actor` whose `__init__` needs no arguments. It may have no batches or concurrency groups.
+        cls: A subclass of `Actor` whose `__init__` needs no arguments. It may have no batches or concurrency groups,
+            and a mutable class attribute must be a `ClassVar` or be named in capitals.
         store: Where the state is kept, from `open_store`. With SQLite, the hosts run on this machine.
         hosts: How many hosts to start. If they are running already, their number stays as it is: use `resize`.
         name: The name under which the state is stored. It defaults to the class's name.
@@ -348,8 +357,15 @@ def keyed(cls: type[A], *, store: Store, hosts: int = 1, name: str | None = None
         ```
     """
     refuse_in_a_run("asyncdag.keyed was called")
+    if isinstance(cast(object, cls), Launcher):
+        raise TypeError(
+            "keyed takes a class, not the result of .options(). Put the options in the class statement, as in "
+            "class Cart(asyncdag.Actor, num_cpus=1), or in that of a subclass."
+        )
     if not (isinstance(cls, type) and issubclass(cls, Actor)):
         raise TypeError(f"keyed takes a subclass of asyncdag.Actor, not {cls!r}.")
+    if name == "":
+        raise ValueError("name must be at least one character long. Leave it out to use the class's name.")
     if not isinstance(idle, int | float) or not idle >= 0:
         raise ValueError(f"idle must be a number of seconds, 0 or more, not {idle!r}.")
     spec, name = _describe(cls), check_text("name", cls.__name__ if name is None else name)
@@ -360,6 +376,7 @@ def keyed(cls: type[A], *, store: Store, hosts: int = 1, name: str | None = None
 def _describe(cls: type[Actor]) -> ActorSpec:
     """Return the spec of a class's hosts, or raise if the class cannot be keyed."""
     options = cls.__asyncdag_options__
+    states.check_class(cls)
     try:
         signature_of(cls, follow_wrapped=False).bind()
     except TypeError as error:

@@ -21,12 +21,12 @@ from .._wire.contexts import Ancestry
 from .._worker.call import Call
 from .._worker.error_reports import find_return
 from .._worker.generators import items_of
-from . import cycles, tables
+from . import cycles, states, tables
 from .answers import Answers
 from .attempts import Attempts
 from .directory import Directory
 from .handles import KeyHandle
-from .objects import KeyedObject
+from .objects import KeyedClass, KeyedObject
 from .protocol import DELETE, Moved, Request
 from .residents import Resident, Residents
 from .suspects import Suspects
@@ -48,7 +48,7 @@ class Server:
         self.suspects = Suspects()
         self._attempts = Attempts()
         self.lifespans: set[asyncio.Task[None]] = set()
-        self._cls, self._identity = cls, directory.identity
+        self._class, self._identity = KeyedClass(cls, states.script_names(), set()), directory.identity
         self._host_name = directory.identity.host_name(number)
         self._handle_of = lambda key: KeyHandle(directory, key)
         self._versions = itertools.count(1 + secrets.randbits(62))
@@ -175,7 +175,7 @@ class Server:
 
     async def _load(self, turn: Turn, resident: Resident) -> KeyedObject:
         version, stored = await self.tenure.committer.read(tables.state_of, (self._identity.name, turn.form))
-        resident.object = loaded = KeyedObject(self._cls, self._identity.describe(turn.key), turn, version, stored)
+        resident.object = loaded = KeyedObject(self._class, self._identity.describe(turn.key), turn, version, stored)
         if loaded.lifespan is not None:
 
             def on_end(task: asyncio.Task[None]) -> None:
@@ -211,8 +211,6 @@ class Server:
         repeat, old_version = self._repeat_of(ancestry), loaded.version if loaded else 0
         key = values.dump(turn.key, f"The key of {loaded.name}") if loaded and not old_version else b""
         save = Save(repeat, answer, turn.form, old_version, version, key, state)
-        if loaded is not None:
-            loaded.is_in_doubt = True
         try:
             refusal = await self.tenure.committer.write(tables.save, save, self.tenure.lease)
         except LeaseLost:
@@ -237,7 +235,7 @@ class Server:
     async def _fail(self, turn: Turn, resident: Resident, error: BaseException) -> NoReturn:
         """Undo whatever a call has changed in memory, and raise what its caller is to get."""
         try:
-            if turn.has_run and resident.object is not None and not resident.object.is_intact():
+            if turn.has_run:  # Even an unchanged object goes, as the call's tasks and threads may yet change it.
                 resident.is_stale = True
             if turn.is_aborted and isinstance(error, Exception | asyncio.CancelledError):
                 raise self._moved(turn) from None

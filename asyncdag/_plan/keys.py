@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import hashlib
+import math
 import numbers
 import uuid
 from collections.abc import Callable, Sequence
@@ -71,7 +72,10 @@ def canonical_bytes(key: Any) -> bytes:
     if type(key) is int or isinstance(key, numbers.Integral):
         return b"i%x" % int(key)
     if isinstance(key, numbers.Real):
-        return canonical_bytes(int(real)) if (real := float(key)).is_integer() else b"f" + real.hex().encode()
+        if (real := float(key)) != key and math.isfinite(real) and hasattr(key, "as_integer_ratio"):
+            top, bottom = key.as_integer_ratio()  # As a float, it would be one key with its neighbours.
+            return b"i%x" % top if bottom == 1 else b"r%x/%x" % (top, bottom)
+        return canonical_bytes(int(real)) if real.is_integer() else b"f" + real.hex().encode()
     if isinstance(key, uuid.UUID):
         return b"u" + key.bytes
     if isinstance(key, enum.Enum):
@@ -80,8 +84,10 @@ def canonical_bytes(key: Any) -> bytes:
         return b"t" + b"".join(b"%d:%b" % (len(form), form) for form in map(canonical_bytes, key))
     if key is None:
         return b"n"
+    kind = type(key)
+    name = f"numpy.{kind.__name__}" if kind.__module__ == "numpy" else kind.__name__  # NumPy has a `bool` of its own.
     raise TypeError(
-        f"A {type(key).__name__} cannot be a key, as it has no form that is the same in every process. "
+        f"A {name} cannot be a key, as it has no form that is the same in every process. "
         "Use a str, bytes, an int, a float, a UUID, an enum member or a tuple of those."
     )
 

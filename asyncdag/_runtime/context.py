@@ -263,7 +263,8 @@ def persist(variable: ContextVar[T], value: T) -> None:
         value: Its new value.
 
     Raises:
-        RuntimeError: The code is not in a call. In `__init__` and `lifespan`, use `variable.set` instead.
+        RuntimeError: The code is not in a call, or is a keyed actor's. In `__init__` and `lifespan`, use `variable.set`
+            instead.
 
     Example:
         ```python
@@ -291,6 +292,11 @@ def persist(variable: ContextVar[T], value: T) -> None:
         42
         ```
     """
+    if KEYED_ACTOR.get() is not None:
+        raise RuntimeError(
+            "asyncdag.persist() does not work in a keyed actor, as every key on its host would see the value. "
+            "Keep the value in an attribute, or set the variable in lifespan."
+        )
     _running_activity("persist").resources.persist(variable, value)
     variable.set(value)
 

@@ -11,6 +11,7 @@ import pickle
 import traceback
 from collections.abc import Mapping
 from contextvars import ContextVar
+from types import FunctionType
 from typing import Any, cast
 
 from .._errors import Error, RemoteTraceback
@@ -21,6 +22,7 @@ from .._wire.references import belongs_to_a_process
 MAX_BYTES = 64 << 20
 _PROTOCOL = 5
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
+_DEFINITIONS = (type, FunctionType)
 
 STATE_OWNER: ContextVar[object] = ContextVar("asyncdag.state_owner")
 """The keyed actor whose state is being loaded."""
@@ -48,6 +50,7 @@ def state_owner() -> object:
 
 class _Pickler(pickle.Pickler):
     owner: object = None
+    definitions: list[Any] | None = None
 
     def reducer_override(self, value: Any) -> Any:
         if value is self.owner:
@@ -64,19 +67,22 @@ class _Pickler(pickle.Pickler):
             return library_class, (name,)
         if isinstance(value, BaseException) and isinstance(reduction := exceptions.reduce(value), tuple):
             return new_exception, reduction[1], reduction[2], None, None, fill_exception
+        if self.definitions is not None and issubclass(kind, _DEFINITIONS):
+            self.definitions.append(value)
         return NotImplemented
 
 
-def dump(value: object, what: str, owner: object = None) -> bytes:
+def dump(value: object, what: str, owner: object = None, definitions: list[Any] | None = None) -> bytes:
     """Return a value's stored form. If it has none, raise an `Error` that starts with `what`.
 
-    If the value is the state of an `owner`, any reference back to that object loads as the `STATE_OWNER`.
+    If the value is the state of an `owner`, any reference back to that object loads as the `STATE_OWNER`. The
+    classes and functions that the stored form names are appended to `definitions`.
     """
     if type(value) in _ATOMS:
         data = pickle.dumps(value, _PROTOCOL)
     else:
         pickler = _Pickler(file := io.BytesIO(), _PROTOCOL)
-        pickler.owner = owner
+        pickler.owner, pickler.definitions = owner, definitions
         try:
             pickler.dump(value)
         except Exception as error:

@@ -47,7 +47,8 @@ class BlockedLoopMonitor:
         if culprit not in self._warned:
             self._warned.add(culprit)
             logger.warning(
-                "%s has blocked its actor's default loop for over a second, and every other call there waits. Give it "
-                "a loop of its own, with @asyncdag.method(concurrency_group=...), or await asyncio.to_thread(...).",
+                "%s has blocked its actor's default loop for over a second, and every other call there waits. Await "
+                "asyncio.to_thread(...) or, unless the actor is keyed, give the method a loop of its own, with "
+                "@asyncdag.method(concurrency_group=...).",
                 culprit,
             )

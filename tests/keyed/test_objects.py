@@ -65,7 +65,7 @@ async def test_a_host_with_too_many_objects_evicts_the_least_recently_used(on_fi
         assert await cells["b"].run(lambda self: len(self.data)) == 1000
 
 
-async def test_an_object_that_a_failed_call_has_changed_leaves_before_the_next_is_made(on_file, key):
+async def test_an_object_whose_call_has_failed_leaves_before_the_next_is_made(on_file, key):
     async with asyncdag.keyed(Logged, store=on_file) as cells:
         await cells[key].add(1)
         with pytest.raises(ZeroDivisionError):
@@ -73,7 +73,7 @@ async def test_an_object_that_a_failed_call_has_changed_leaves_before_the_next_i
         with pytest.raises(Boom):
             await cells[key].add_and_fail(2)
         assert await cells[key].add(3) == 2
-        assert EVENTS[key] == [("enter", []), "leave", ("enter", [1])]
+        assert EVENTS[key] == [("enter", []), "leave", ("enter", [1]), "leave", ("enter", [1])]
 
 
 async def test_an_object_whose_background_task_fails_is_made_again(on_file, key, caplog):

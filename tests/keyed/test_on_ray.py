@@ -26,7 +26,13 @@ import asyncdag
 class Item:
     name: str
 
+@dataclasses.dataclass
+class Stranger:
+    name: str
+
 class Cart(asyncdag.Actor):
+    uses = (Item,)
+
     def __init__(self):
         self.items = []
 
@@ -37,6 +43,10 @@ class Cart(asyncdag.Actor):
 async def main():
     store = await asyncdag.open_store(sys.argv[1], lease=3600)
     carts = await asyncdag.keyed(Cart, store=store)
+    try:
+        await carts["ann"].add(Stranger("unnamed"))
+    except asyncdag.Error as error:
+        assert "the script's Stranger, which a new host would lack" in str(error), error
     for line in sys.stdin:
         print("added", *await carts["ann"].add(Item(line.strip())), flush=True)
 

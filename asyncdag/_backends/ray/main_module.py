@@ -62,7 +62,7 @@ class MainModule(ProcessPart):
         """Replace `__main__` with a new module. Ray's has globals, such as `parser`, that could hide a script's."""
         if self._replaced is None:
             self._replaced, module = sys.modules["__main__"], types.ModuleType("__main__")
-            vars(module).update(__getattr__=self.find, __spec__=spec)
+            vars(module).update(__getattr__=self.find, __dir__=self._names, __spec__=spec)
             if hasattr(self._replaced, "__file__"):  # Libraries expect a class's module to have a `__file__`.
                 module.__file__ = self._replaced.__file__
             sys.modules["__main__"] = module
@@ -88,6 +88,11 @@ class MainModule(ProcessPart):
 
     def definitions(self) -> list[Any]:
         return [definition for name in list(self._named) for definition in self._alive(name)]
+
+    def _names(self) -> list[str]:
+        """Return the module's attributes, with the definitions that have arrived. This method is its `__dir__`."""
+        arrived = [name for name in list(self._named) if "." not in name and self._alive(name)]
+        return list({*vars(sys.modules["__main__"]), *arrived})
 
     def _alive(self, name: str) -> list[Any]:
         return [definition for each in self._named.get(name, [])[:] if (definition := each()) is not None]
