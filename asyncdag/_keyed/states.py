@@ -7,6 +7,7 @@ import collections
 import copyreg
 import re
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from types import FrameType, MappingProxyType
@@ -124,8 +125,9 @@ def uses_chance(cls: type, make: Callable[[], object]) -> bool:
 
     def watch(frame: FrameType, event: str, builtin: Any) -> None:
         nonlocal found
-        if event == "c_call" and builtin.__qualname__ in _CHANCE and frame.f_globals.get("__name__") != "logging":
-            found = True
+        if event == "c_call" and builtin.__qualname__ in _CHANCE:
+            # Every log record reads the clock, perhaps in a factory or a handler from another package.
+            found |= all(caller.f_globals.get("__name__") != "logging" for caller, _ in traceback.walk_stack(frame))
 
     sys.setprofile(watch)
     try:
