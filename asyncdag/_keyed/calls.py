@@ -19,7 +19,7 @@ from .._interfaces import Gone
 from .._parts import parts
 from .._plan.digests import digest_work
 from .._plan.specs import MethodSpec
-from .._runtime.context import CURRENT, KEYED_ACTOR, wait_without_slot
+from .._runtime.context import CURRENT, KEYED_ACTOR, KEYED_STREAMS, wait_without_slot
 from .._runtime.edges import Envelope
 from .._runtime.steps import Parent
 from .._transport import service
@@ -284,7 +284,11 @@ class _Send(FixedDriver):
     holder: KeyHolder
 
     def begin(self) -> bool:
-        admitted = self.execution.begin(self.runner.targets)
+        token = KEYED_STREAMS.set(())  # The request names them, so the execution need not.
+        try:
+            admitted = self.execution.begin(self.runner.targets)
+        finally:
+            KEYED_STREAMS.reset(token)
         self._inherited, self.execution.is_plain = self.execution.inherited, False
         if self._inherited is not None:  # A failure that is followed by another send breaks no barriers.
             self.execution.inherited = self._inherited._replace(breaks_barriers=False)

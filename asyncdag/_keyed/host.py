@@ -192,6 +192,11 @@ class Host:
         if (turn := self._turn(form, holder)) is not None and turn.ending is not None:
             turn.ending.set()
 
+    async def holds_up(self, form: bytes, holder: str) -> bool:
+        """Return whether a stream is waiting for its reader, while other calls wait for its key."""
+        turn = self._turn(form, holder)
+        return turn is not None and turn.waits_for_reader and bool(self.server.residents.by_form[form].waiters)
+
     async def note_reader_waits(self, form: bytes, holder: str, work: list[str]) -> None:
         if (turn := self._turn(form, holder)) is not None:
             turn.reader_waits_for = (*turn.reader_waits_for, *work)[-_MAX_WAITS:]

@@ -26,7 +26,6 @@ T = TypeVar("T")
 
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.1, 3.2
 """The first and the longest interval between a slow call's reports."""
-_WATCH_SECONDS = 0.5
 _MAX_READINGS = 32
 """How many of the latest open streams a call names."""
 
@@ -57,14 +56,27 @@ class Reading:
 
     async def _report_executions(self) -> None:
         """Tell the stream's host of the executions that the reader is waiting for."""
+        pause = _FIRST_SECONDS
         while self._starters:
-            await asyncio.sleep(_WATCH_SECONDS)
+            await asyncio.sleep(pause := min(2 * pause, _LONGEST_SECONDS))
             is_open = parts[Scopes].broken.__contains__
             self._starters = {number: task for number, task in self._starters.items() if is_open(number)}
-            if self.holder is not None and (waits := self._awaited_executions()):
-                name, form, holder = self.holder
+            if self._starters and (stream := await self._holding_up()) and (waits := self._awaited_executions()):
+                name, form, holder = stream
                 await ask_by_name(name, "note_reader_waits", form, holder, [f"{holder} {one}" for one in waits])
         self._watch = None
+
+    async def report_call(self, task: object, call: str) -> None:
+        """Tell the stream's host of a keyed call, if the reader is waiting for the task that awaits that call."""
+        if (stream := await self._holding_up()) is None or (reader := self.reader) is None:
+            return
+        if reader.get_loop() is asyncio.get_running_loop() and task in Tasks(through_shields=True).beneath(reader):
+            await ask_by_name(stream[0], "note_reader_waits", *stream[1:], [call])
+
+    async def _holding_up(self) -> KeyHolder | None:
+        """Return the stream's call if it holds up others. Only then is it worth looking at all the loop's tasks."""
+        stream = self.holder
+        return stream if stream is not None and await ask_by_name(stream[0], "holds_up", *stream[1:]) else None
 
     def _awaited_executions(self) -> list[int]:
         if not self._starters or (reader := self.reader) is None:
@@ -122,7 +134,7 @@ async def reporting(waited: Awaitable[T], call: str, lenders: tuple[KeyHolder, .
 
 
 async def _report(task: object, call: str, lenders: tuple[KeyHolder, ...], lent: list[KeyHolder]) -> None:
-    pause, lenders_left, loop = _FIRST_SECONDS, list(lenders), asyncio.get_running_loop()
+    pause, lenders_left = _FIRST_SECONDS, list(lenders)
     while lenders_left or open_streams():
         for lender in lenders_left.copy():
             if lender not in lent:
@@ -131,11 +143,7 @@ async def _report(task: object, call: str, lenders: tuple[KeyHolder, ...], lent:
                 lenders_left.remove(lender)
                 if not has_lent:
                     lent.remove(lender)
-        tasks = Tasks(through_shields=True) if open_streams() else None
-        readers = [(one.holder, one.reader) for one in _READINGS.get()]
-        readers = [(stream, reader) for stream, reader in readers if reader and reader.get_loop() is loop]
-        waiting = [stream for stream, reader in readers if tasks and reader and task in tasks.beneath(reader)]
-        for name, form, holder in filter(None, waiting):
-            await ask_by_name(name, "note_reader_waits", form, holder, [call])
+        for reading in _READINGS.get():
+            await reading.report_call(task, call)
         await asyncio.sleep(pause)
         pause = min(2 * pause, _LONGEST_SECONDS)
