@@ -7,12 +7,13 @@ heartbeat. A host that gets no heartbeats exits.
 
 One call:
 
-1. `KeyedCall` gives the call an id, which is derived from its caller's step id if it has a caller, and sends it to the
-   key's host as an ordinary direct call. A node of a graph does the same from the loop that runs the graph.
+1. `KeyedCall` gives the call an id, which is derived from its caller's step id if that caller may be repeated, and
+   sends it to the key's host as an ordinary direct call. A node does the same from the loop that runs its graph.
 2. On the host, the call's `Turn` waits until it holds the key, and until the host's `Tenure` allows serving that key.
 3. If the call may be a repeat, the `Server` looks for a stored *answer* under its id, and returns that if there is one.
 4. The server loads the object if need be, and runs the method. If the state has changed, one write stores the state and
-   the answer. The write needs the host's lease, the state's version, and an id that has no answer yet.
+   the answer. The write needs the host's lease, the state's version, and an id that has no answer yet. If the state is
+   as it was, the answer is stored only if other code may repeat the call.
 5. If anything raises and the object has changed, the object is dropped, so the next call loads the stored state.
 
 If the host dies, its link is lost or it raises `Moved`, the caller sends the call again under the same id. To the work
@@ -37,6 +38,7 @@ In a host:
     residents    the keys that are in memory: their queues, and eviction
     objects      one user's object: its state and its lifespan
     tenure       the host's lease, and the keys that it may serve
+    outcomes     makes the answer of a call that has changed nothing, and replays answers
     answers      deletes the stored answers that no repeat can ask for
     attempts     refuses a call that a retry of it has overtaken
     cycles       finds cycles of waits between keys

@@ -5,7 +5,7 @@ The answer of a call inside a durable run goes when that run has ended. The stor
 Any other answer goes when all the call's retriers have ended after a single attempt, which the host learns by asking
 their processes. If one was retried, an earlier attempt may be held up somewhere and repeat the call late, and if a
 process does not answer, it may only be paused. Such an answer is kept for a week, and then *lapses*: the store notes
-the retriers, and refuses their later repeats.
+the outermost retrier, and for a year refuses any call within it that has no answer.
 """
 
 from __future__ import annotations
@@ -21,21 +21,31 @@ from .._wire.addresses import LoopAddress
 from .._wire.contexts import Retrier
 from . import tables
 from .tables import Repeat
+from .tenure import Tenure
 
 LAPSE_SECONDS = 7 * 86400
 _MAX_ROUTES = 1024
+_MAX_HOST = 2**31 - 1
+_ANSWERS_PER_SKIP, _MAX_SKIPS = 20, 600
+"""After a pass that has deleted nothing, a host skips one review for each so many answers, up to the limit."""
 
 
 class Answers:
-    """Reviews each answer that this host writes once, soon afterwards, and all the stored ones page by page."""
+    """Reviews each answer that this host writes once, soon afterwards, and its stored ones page by page.
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    The last host also reviews the answers of the hosts that a resize has removed.
+    """
+
+    def __init__(self, name: str, host: int, tenure: Tenure) -> None:
+        self._name, self.host, self._tenure = name, host, tenure
         self._new: dict[str, Repeat] = {}
         self._routes: OrderedDict[str, bytes] = OrderedDict()
         """For each of the latest processes: a loop that it has a link to. Addresses hold secrets, so none is stored."""
         self._reviewed_to = ""
         """The last call of the latest page."""
+        self._skips = 0
+        self._unreleased: int | None = 0
+        """How many answers the present pass has read, or `None` once it has deleted any."""
 
     def note(self, repeat: Repeat, retriers: Iterable[Retrier]) -> None:
         """Record an answer that has just been stored."""
@@ -53,10 +63,18 @@ class Answers:
 
     async def review_stored(self, committer: Committer) -> None:
         """Review the next page, and further ones for as long as they have answers to delete."""
+        if self._skips:
+            self._skips -= 1
+            return
+        hosts = self.host, self.host if self.host + 1 < self._tenure.layout.hosts else _MAX_HOST
         while True:
-            page = await committer.read(tables.answers_after, (self._name, self._reviewed_to))
+            page = await committer.read(tables.answers_after, (self._name, self._reviewed_to, *hosts))
             self._reviewed_to = page[-1][0].call if len(page) == tables.PAGE else ""
-            if not (await self._review(committer, page) and self._reviewed_to):
+            has_released = await self._review(committer, page)
+            self._unreleased = None if has_released or self._unreleased is None else self._unreleased + len(page)
+            if not self._reviewed_to:
+                self._skips, self._unreleased = min((self._unreleased or 0) // _ANSWERS_PER_SKIP, _MAX_SKIPS), 0
+            if not (has_released and self._reviewed_to):
                 return
 
     async def _review(self, committer: Committer, answers: list[tuple[Repeat, float]]) -> bool:
@@ -64,15 +82,14 @@ class Answers:
         runs = {repeat.run for repeat, _ in answers if repeat.run}
         ended_runs = await committer.read(tables.ended_runs, runs) if runs else runs
         fates = await self._fates({retrier for repeat, _ in answers if not repeat.run for retrier in repeat.retriers})
-        released, lapses, cutoff = [], dict[str, int](), time.time() - LAPSE_SECONDS
-        for (_, call, run, retriers, _), written in answers:
+        released, lapses, cutoff = [], set[tuple[str, int]](), time.time() - LAPSE_SECONDS
+        for (_, call, run, retriers, *_), written in answers:
             found = {fates.get(retrier) for retrier in retriers}
             if run in ended_runs if run else found == {Fate.ENDED}:
                 released.append(call)
             elif not run and written < cutoff and Fate.OPEN not in found:
                 released.append(call)
-                for process, execution in retriers:
-                    lapses[process] = max(execution, lapses.get(process, 0))
+                lapses.add(retriers[0])
         if released:
             await committer.write(tables.release, (self._name, released, lapses))
         return bool(released)

@@ -1,15 +1,17 @@
 """`Attempts`, with which a host refuses a call that a retry of the same call has overtaken. This module does no I/O.
 
-A retry that changes nothing stores no answer. If the earlier attempt's call came later and took effect, the caller
-would have been told of an outcome other than the true one. Inside a durable run the store prevents that. Elsewhere the
-host remembers its latest repeats, in memory only, since a call that changes nothing must write nothing.
+A call from the top level that is sent again and changes nothing stores no answer. If the earlier send came later and
+took effect, the caller would have been told of an outcome other than the true one. So the host remembers its latest
+repeats, in memory only. That is enough, since a send that is held up on its way is lost with its host.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
+from typing import cast
 
-from .._wire.contexts import Ancestry
+from .._wire.contexts import ANCESTRY, Ancestry, Packed
+from .._worker.call import Call
 
 _MAX_CALLS = 10_000
 
@@ -18,6 +20,12 @@ class Attempts:
     def __init__(self) -> None:
         self._latest: OrderedDict[str, list[int]] = OrderedDict()
         """By the id of a call that has been repeated: the attempt numbers of its retriers, outermost first."""
+
+    def is_resent(self, call: Call) -> bool:
+        """Return whether an earlier send of a call may have run, or a later one has. This is on every call's path."""
+        identity, retriers, *_ = cast(Packed, call.packed_context)[ANCESTRY]
+        _, _, attempt, _ = retriers[-1]
+        return attempt > 0 or identity in self._latest
 
     def is_overtaken(self, ancestry: Ancestry) -> bool:
         """Record a call's attempt, and return whether a later attempt has come before it."""

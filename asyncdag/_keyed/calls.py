@@ -25,10 +25,12 @@ from .._runtime.steps import Parent
 from .._transport import service
 from .._wire.addresses import Address, LoopAddress
 from .._wire.contexts import IN_A_BATCH, Ancestry, KeyHolder, Retrier
-from .._wire.failures import Cause
+from .._wire.failures import Cause, unsendable
 from .._wire.payloads import Payload
+from .._wire.values import capture
+from .._worker.call import Call
 from .directory import Directory, control
-from .protocol import Moved, Request
+from .protocol import Moved, Request, Terms
 from .suspects import Suspicion
 from .turns import Turn
 
@@ -47,16 +49,18 @@ class KeyedCall:
         "_args",
         "_attempt",
         "_callers",
-        "_digest",
         "_directory",
         "_form",
         "_is_node",
+        "_is_step",
         "_key",
         "_kwargs",
         "_method",
         "_number",
+        "_request",
         "_resends",
         "_suspicion",
+        "_terms",
         "_turn",
     )
 
@@ -69,12 +73,16 @@ class KeyedCall:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         is_node: bool = False,
+        is_step: bool = False,
     ) -> None:
+        """`is_step` says that the call is one of a durable run's own steps."""
         self._directory, self._method, self._key, self._form = directory, method, key, form
-        self._args, self._kwargs, self._is_node = args, kwargs, is_node
+        self._args, self._kwargs, self._is_node, self._is_step = args, kwargs, is_node, is_step
         self._attempt = self._resends = self._number = 0
         """How many sends may have run the method, how many have failed in all, and the call's execution number."""
-        self._digest = ""
+        self._terms: Terms | None = None
+        self._request: Payload = None
+        """The `Request`, with the arguments as they were when the call began."""
         self._callers: tuple[KeyHolder, ...] = ()
         self._turn: Turn | None = None
         """The turn whose code makes this call, if there is one."""
@@ -136,20 +144,45 @@ class KeyedCall:
             self._end()
 
     def _begin(self) -> None:
-        """Give the call its id, and note what may repeat it and what may be waiting for it."""
+        """Give the call its id, note what may repeat it and what may be waiting for it, and capture its arguments."""
         self._number = parts[Scopes].open()
-        if (parent := current_parent()) is None:
+        if (parent := current_parent()) is None or not (parent.may_be_repeated or parent.run):
             self._ancestry = Ancestry(f"{service.PROCESS}-{self._number}")
         else:
             self._inherit(parent)
         if (turn := cast("Turn | None", KEYED_ACTOR.get())) is not None:
             self._turn, self._callers = (turn, (turn.as_holder(),)) if turn.is_open else (None, ())
             self._note_task()
+        self._capture()
+
+    def _capture(self) -> None:
+        ancestry = self._ancestry
+        is_repeat = bool(ancestry.run or (ancestry.retriers and ancestry.is_repeat))
+        request: Request = self._key, self._form, self._args, self._kwargs, self._terms, is_repeat, self._callers
+        try:
+            self._request = capture(request)
+        except Exception as error:
+            raise unsendable(
+                f"An argument of {self._directory.identity.spec.name}.{self._method.name}", error
+            ) from error
+        self._args, self._kwargs = (), {}
 
     def _inherit(self, parent: Parent) -> None:
         work = self._directory.identity.name, self._form, self._method.name
-        # A node makes one call, whatever its key. So a retry of the node that has another key is found out.
-        self._ancestry = parent.start_child("keyed" if self._is_node else digest_work(*work))
+        digest, place, retry = digest_work(*work, self._args, self._kwargs), "", 0
+        activity = CURRENT.get()
+        if self._is_node:
+            # A node makes one call, whatever its key. So a retry of the node that has another key is found out.
+            self._ancestry = parent.start_child("keyed")
+            retry = parent.retriers[-1].attempt if cast(Call, activity).node.partition.may_be_retried else 0
+        elif parent.names_by_work:
+            # Tasks may race, and call in another order after a crash. The order of the caller's own task is fixed,
+            # so in that task a repeat with other arguments is still found out.
+            self._ancestry = parent.start_child(digest)
+            if activity is not None and activity.task is asyncio.current_task():
+                place = parent.name_child(digest_work(*work))
+        else:
+            self._ancestry = parent.start_child(digest_work(*work))
         if parent.run == IN_A_BATCH:
             raise Error(
                 f"{self._name} was called by a batch that serves a durable run. A batch has no step id, so the call "
@@ -161,8 +194,8 @@ class KeyedCall:
                 "telling whether the call has taken effect already. Make the call from a method that is no batch."
             )
         if parent.retriers or parent.run:
-            self._digest = digest_work(*work, self._args, self._kwargs)
-        if (activity := CURRENT.get()) is not None and activity.task is not None:
+            self._terms = Terms(digest, not self._is_step, retry, place)
+        if activity is not None and activity.task is not None:
             self._callers = parent.key_holders
 
     def _note_task(self) -> None:
@@ -193,10 +226,9 @@ class KeyedCall:
 
     def _send_to(self, number: int, endpoint: Endpoint) -> _Send:
         ancestry = self._ancestry
-        is_repeat = bool(self._attempt or ancestry.run or (ancestry.retriers and ancestry.is_repeat))
-        request: Request = self._key, self._form, self._args, self._kwargs, self._digest, is_repeat, self._callers
         executor = call_executor(endpoint, self._method, None, self._method.readonly, False)
-        send = _Send(executor, (endpoint,), (request,))
+        send = _Send(executor, (endpoint,), ())
+        send.feeds = [self._request]
         send.ancestry, send.number, send.count = ancestry, self._number, self._attempt
         send.holder = self._directory.identity.host_name(number), self._form, ancestry.identity
         return send

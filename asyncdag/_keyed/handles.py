@@ -115,7 +115,7 @@ class KeyedMethod:
             raise TypeError(f"{reason}, so {self._name} must be used with .bind(...).")
         if (recorder := RECORDER.get()) is not None:
             arguments = directory.identity.name, handle._key, *args
-            return recorder.call(self._name, _Caller(directory, spec, False), arguments, kwargs, spec.streams)
+            return recorder.call(self._name, _Caller(directory, spec, False, True), arguments, kwargs, spec.streams)
         call = KeyedCall(directory, spec, handle._key, handle._form, args, kwargs)
         return Stream(call.stream(), self._name) if spec.streams else call.run()
 
@@ -128,7 +128,7 @@ class KeyedMethod:
         except TypeError as error:
             raise BindError(str(error)) from None
         actors = f"keyed {identity.name} {identity.store}"
-        caller = _Caller(directory, spec, True)
+        caller = _Caller(directory, spec, True, RECORDER.get() is not None and TRACE.get() is None)
         callee = ForeignCallee(actors, identity.spec.name, name, caller, spec.streams, "keyed actors")
         args = identity.name, self._handle._key, *args
         if (binder := BINDER.get()) is not None and TRACE.get() is None:
@@ -165,11 +165,11 @@ class _Caller:
     Its first arguments are the keyed actors' name and the key, so that a run's replay checks those too.
     """
 
-    def __init__(self, directory: Directory, spec: MethodSpec, is_node: bool) -> None:
-        self._directory, self._spec, self._is_node = directory, spec, is_node
+    def __init__(self, directory: Directory, spec: MethodSpec, is_node: bool, is_step: bool) -> None:
+        self._directory, self._spec, self._is_node, self._is_step = directory, spec, is_node, is_step
 
     def __call__(self, _: str, key: object, /, *args: Any, **kwargs: Any) -> Any:
-        call = KeyedCall(self._directory, self._spec, key, form_of(key), args, kwargs, self._is_node)
+        call = KeyedCall(self._directory, self._spec, key, form_of(key), args, kwargs, self._is_node, self._is_step)
         if not self._spec.streams:
             return call.run()
         items: AsyncGenerator[Any, None] = call.stream()

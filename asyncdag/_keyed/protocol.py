@@ -20,11 +20,25 @@ _MASK = 2**64 - 1
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 60
 
-Request: TypeAlias = tuple[Any, bytes, tuple[Any, ...], dict[str, Any], str, bool, tuple[KeyHolder, ...]]
-"""The one argument of a call to a host.
 
-It has the key, the key's form, `args`, `kwargs`, a digest of those if other code may repeat the call, whether the call
-may be a repeat, and the calls of keyed actors that made it. The call's id and its retriers are in its `Ancestry`.
+class Terms(NamedTuple):
+    """What a host must know of a call that other code may repeat: a retried node, a durable run or a keyed call."""
+
+    digest: str
+    """The digest of the key, the method and the arguments."""
+    keeps_any_outcome: bool
+    """Whether the answer is stored even if the state stays as it was. A run's history does that for its own steps."""
+    retry: int
+    """For a node: how often its own graph has retried. Such a retry runs a call that has raised again."""
+    place: str
+    """If the call's id depends on its arguments, and its place among its caller's calls is fixed: an id for that."""
+
+
+Request: TypeAlias = tuple[Any, bytes, tuple[Any, ...], dict[str, Any], Terms | None, bool, tuple[KeyHolder, ...]]
+"""The one argument of a call to a host, which is the same at every send.
+
+It has the key, the key's form, `args`, `kwargs`, the `Terms` if other code may repeat the call, whether that code may
+be doing so now, and the calls of keyed actors that made it. The call's id and its retriers are in its `Ancestry`.
 """
 
 

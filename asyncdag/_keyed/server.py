@@ -11,7 +11,7 @@ from types import CoroutineType
 from typing import Any, NoReturn, cast
 
 from .._api.actor import Actor
-from .._errors import Error, RecoveryFailed, Return
+from .._errors import RecoveryFailed, Return
 from .._parts import parts
 from .._runtime.context import CURRENT, KEYED_ACTOR
 from .._runtime.propagation import Propagation
@@ -27,15 +27,13 @@ from .attempts import Attempts
 from .directory import Directory
 from .handles import KeyHandle
 from .objects import KeyedObject
-from .protocol import DELETE, Moved, Request
+from .outcomes import EMPTY_STREAM, RESULT, RETURN, STREAM, Outcome, replay, replay_items
+from .protocol import DELETE, Moved, Request, Terms
 from .residents import Resident, Residents
 from .suspects import Suspects
-from .tables import Answer, Refusal, Repeat, Save
+from .tables import Answer, Change, Refusal, Repeat, Save
 from .tenure import Tenure
 from .turns import Turn
-
-RESULT, RETURN, STREAM, EMPTY_STREAM = "result", "return", "stream", "empty stream"
-"""The kinds of stored answer. `RETURN` has the value of a `Return`, and a stream's items are not stored."""
 
 
 class Server:
@@ -44,7 +42,7 @@ class Server:
     def __init__(self, cls: type[Actor], directory: Directory, number: int, idle: float) -> None:
         self.residents = Residents(idle)
         self.tenure = Tenure(directory.identity.name, number, self.residents)
-        self.answers = Answers(directory.identity.name)
+        self.answers = Answers(directory.identity.name, number, self.tenure)
         self.suspects = Suspects()
         self._attempts = Attempts()
         self.lifespans: set[asyncio.Task[None]] = set()
@@ -55,16 +53,17 @@ class Server:
         """A key's versions never repeat, even if it is deleted and made again."""
 
     async def call(self, method: str, request: Request) -> Any:
-        _, _, args, kwargs, digest, is_repeat, _ = request
+        _, _, args, kwargs, terms, is_repeat, _ = request
         turn, resident = self._arrive(request)
+        is_repeat = is_repeat or self._attempts.is_resent(cast(Call, turn.call))
         try:
-            if turn.granted is not None or is_repeat or digest or not self.tenure.serves(turn.form):
-                answer = await self._wait_to_start(turn, resident, method, digest, is_repeat)
+            if turn.granted is not None or is_repeat or terms or not self.tenure.serves(turn.form):
+                answer = await self._wait_to_start(turn, resident, method, terms, is_repeat)
                 if answer is not None:
-                    return self._replay(turn, method, answer)
+                    return replay(answer, f"{self._identity.describe(turn.key)}.{method}")
             if method == DELETE:
                 resident.is_stale = True
-                return await self._store(turn, None, None, Answer(digest, RESULT, values.dump(None, "None")))
+                return await self._store(turn, None, None, terms, RESULT, values.dump(None, "None"))
             loaded = resident.object or await self._load(turn, resident)
             self._start(turn, loaded)
             kind = RESULT
@@ -76,7 +75,9 @@ class Server:
                 kind, result = RETURN, _value_of_return(error)
             if (state := loaded.changed_state(turn)) is not None:
                 stored = values.dump(result, f"The result of {loaded.name}.{method}, which changed the state,")
-                await self._store(turn, loaded, state, Answer(digest, kind, stored))
+                await self._store(turn, loaded, state, terms, kind, stored)
+            elif turn.outcome is not None:
+                await self._save(turn, terms, turn.outcome.of_result(kind, result))
             elif turn.is_aborted or not self.tenure.lease.is_certain:
                 await self._check_lease(turn)
             if kind is RETURN:
@@ -88,11 +89,16 @@ class Server:
             self._leave(turn, resident, is_repeat)
 
     async def stream(self, method: str, request: Request) -> AsyncGenerator[Any, None]:
-        _, _, args, kwargs, digest, is_repeat, _ = request
+        _, _, args, kwargs, terms, is_repeat, _ = request
         turn, resident = self._arrive(request)
+        is_repeat = is_repeat or self._attempts.is_resent(cast(Call, turn.call))
         try:
-            if (answer := await self._wait_to_start(turn, resident, method, digest, is_repeat)) is not None:
-                self._replay(turn, method, answer)
+            if (answer := await self._wait_to_start(turn, resident, method, terms, is_repeat)) is not None:
+                name = f"{self._identity.describe(turn.key)}.{method}"
+                turn.task = None
+                for item in replay_items(answer, name):
+                    yield item
+                replay(answer, name)
                 return
             loaded = resident.object or await self._load(turn, resident)
             self._start(turn, loaded)
@@ -102,6 +108,8 @@ class Server:
                 async with contextlib.aclosing(items):
                     async for item in items:
                         await self._check_lease(turn)
+                        if turn.outcome is not None:
+                            turn.outcome.add(item)
                         kind, turn.task = STREAM, None
                         yield item
                         turn.task = task
@@ -111,7 +119,10 @@ class Server:
             if (state := loaded.changed_state(turn)) is not None:
                 kind = RETURN if result and kind is EMPTY_STREAM else kind
                 stored = values.dump(result[0] if result else None, f"The result of {loaded.name}.{method}")
-                await self._store(turn, loaded, state, Answer(digest, kind, stored))
+                await self._store(turn, loaded, state, terms, kind, stored)
+            elif turn.outcome is not None:
+                ending = (RETURN, result[0]) if result else (RESULT, None)
+                await self._save(turn, terms, turn.outcome.of_result(*ending))
             await self._check_lease(turn)
             if result:
                 raise Return(result[0])
@@ -131,7 +142,7 @@ class Server:
         self.residents.leave(resident, turn)
 
     async def _wait_to_start(
-        self, turn: Turn, resident: Resident, method: str, digest: str, is_repeat: bool
+        self, turn: Turn, resident: Resident, method: str, terms: Terms | None, is_repeat: bool
     ) -> Answer | None:
         """Wait until a turn holds its key, and this host may serve that key. Return the call's answer if it has one."""
         call, name = cast(Call, turn.call), f"{self._identity.describe(turn.key)}.{method}"
@@ -141,37 +152,29 @@ class Server:
             is_served = await call.wait_without_slot(self.tenure.wait_to_serve(turn.form), "its host's lease")
             if not is_served or not self.tenure.serves(turn.form):
                 raise Moved(self.tenure.layout, False)
-        is_overtaken = bool(digest) and self._attempts.is_overtaken(call.ancestry())
+        found = await self._find_answer(call.ancestry(), name, terms, is_repeat) if is_repeat or terms else None
+        if found is None and terms is not None and terms.keeps_any_outcome:
+            turn.outcome = Outcome(terms, name)
+        return found
+
+    async def _find_answer(self, ancestry: Ancestry, name: str, terms: Terms | None, is_repeat: bool) -> Answer | None:
+        is_overtaken = self._attempts.is_overtaken(ancestry)
         if not (is_repeat or is_overtaken):
             return None
-        found = await self.tenure.committer.read(tables.answer_to, self._repeat_of(call.ancestry()))
+        found = await self.tenure.committer.read(tables.answer_to, self._repeat_of(ancestry, terms))
         if found is None and is_overtaken:
             raise RecoveryFailed(f"{name} is refused, as a later attempt at the same work has made this call already.")
         if isinstance(found, Refusal):
-            raise _cannot_tell(name, found)
-        if found is not None and found.digest != digest:
-            raise RecoveryFailed(
-                f"{name} repeats a call that has taken effect, but with another key, method or arguments. Make the "
-                "work that is retried give the same values each time."
-            )
+            raise _refused(name, found)
+        if found is not None and found.digest != (terms.digest if terms else ""):
+            raise _refused(name, Refusal.DIFFERENT)
         return found
 
-    def _repeat_of(self, ancestry: Ancestry) -> Repeat:
+    def _repeat_of(self, ancestry: Ancestry, terms: Terms | None) -> Repeat:
         retriers = [(retrier.owner, retrier.execution) for retrier in ancestry.retriers]
         run, _, lease = ancestry.run.partition(" ")
-        return Repeat(self._identity.name, ancestry.identity, run, retriers, lease)
-
-    def _replay(self, turn: Turn, method: str, answer: Answer) -> Any:
-        name = f"{self._identity.describe(turn.key)}.{method}"
-        if answer.kind == STREAM:
-            raise RecoveryFailed(f"The stream {name} has taken effect, but its items were lost on the way.")
-        try:
-            value = values.load(answer.value, f"{name} has taken effect, but its stored result")
-        except values.Unreadable as error:
-            raise Error(*error.args) from None
-        if answer.kind == RETURN:
-            raise Return(value)
-        return value
+        retry, place = (terms.retry, terms.place) if terms else (0, "")
+        return Repeat(self._identity.name, ancestry.identity, run, retriers, lease, retry, place)
 
     async def _load(self, turn: Turn, resident: Resident) -> KeyedObject:
         version, stored = await self.tenure.committer.read(tables.state_of, (self._identity.name, turn.form))
@@ -202,28 +205,37 @@ class Server:
                 variable.set(value)
             parts[Propagation].apply(cast(Call, turn.call).propagated)
 
-    async def _store(self, turn: Turn, loaded: KeyedObject | None, state: bytes | None, answer: Answer) -> None:
+    async def _store(
+        self, turn: Turn, loaded: KeyedObject | None, state: bytes | None, terms: Terms | None, kind: str, value: bytes
+    ) -> None:
         """Store an object's new state with the call's answer. With no object, delete the key."""
         turn.has_run = True
-        if turn.is_aborted:
-            raise self._moved(turn)
-        ancestry, version = cast(Call, turn.call).ancestry(), next(self._versions)
-        repeat, old_version = self._repeat_of(ancestry), loaded.version if loaded else 0
+        old_version, version = loaded.version if loaded else 0, next(self._versions)
         key = values.dump(turn.key, f"The key of {loaded.name}") if loaded and not old_version else b""
-        save = Save(repeat, answer, turn.form, old_version, version, key, state)
         if loaded is not None:
             loaded.is_in_doubt = True
+        answer = Answer(terms.digest if terms else "", kind, value)
+        await self._save(turn, terms, answer, Change(turn.form, old_version, version, key, state))
+        if loaded is not None and state is not None:
+            loaded.note_stored(version, state)
+
+    async def _save(self, turn: Turn, terms: Terms | None, answer: Answer, change: Change | None = None) -> None:
+        """Store a call's answer, together with its change of the state if it has made one."""
+        turn.outcome = None
+        if turn.is_aborted:
+            raise self._moved(turn)
+        ancestry = cast(Call, turn.call).ancestry()
+        save = Save(self._repeat_of(ancestry, terms), answer, self.answers.host, change)
         try:
             refusal = await self.tenure.committer.write(tables.save, save, self.tenure.lease)
         except LeaseLost:
             raise self._moved(turn) from None
-        if refusal is Refusal.ORPHAN:
-            raise _cannot_tell(f"A call of {self._identity.describe(turn.key)}", refusal)
+        if refusal in (Refusal.ORPHAN, Refusal.LAPSED):
+            raise _refused(f"A call of {self._identity.describe(turn.key)}", refusal)
         if refusal is not None:  # When the call is sent again, it finds the stored answer or the stored state.
+            turn.has_run = True
             raise self._moved(turn)
-        self.answers.note(repeat, ancestry.retriers)
-        if loaded is not None and state is not None:
-            loaded.note_stored(version, state)
+        self.answers.note(save.repeat, ancestry.retriers)
 
     async def _check_lease(self, turn: Turn) -> None:
         """Raise unless what a call has seen of its object may be shown to its caller."""
@@ -241,6 +253,8 @@ class Server:
                 resident.is_stale = True
             if turn.is_aborted and isinstance(error, Exception | asyncio.CancelledError):
                 raise self._moved(turn) from None
+            if turn.outcome is not None and isinstance(error, Exception) and not isinstance(error, Moved):
+                await self._save(turn, turn.outcome.terms, turn.outcome.of_error(error))
             if turn.has_run and isinstance(error, Exception) and not isinstance(error, Moved):
                 await self._check_lease(turn)
             raise error
@@ -262,13 +276,18 @@ def _value_of_return(error: BaseException) -> Any:
         del error  # Break the reference cycle through this frame.
 
 
-def _cannot_tell(name: str, refusal: Refusal) -> RecoveryFailed:
+def _refused(name: str, refusal: Refusal) -> RecoveryFailed:
+    if refusal is Refusal.DIFFERENT:
+        return RecoveryFailed(
+            f"{name} repeats a call that has taken effect, but with another key, method or arguments. Make the "
+            "work that is retried give the same values each time."
+        )
     if refusal is Refusal.ORPHAN:
         return RecoveryFailed(
             f"{name} is refused, as it comes from a durable run that has ended, has gone on without it, or is in "
             "another store. Keep the run and the keyed actors in one store, and await such calls in their step."
         )
     return RecoveryFailed(
-        f"{name} is refused, as there is no telling whether it has taken effect already: the process that repeats it "
-        "has been out of reach for over a week."
+        f"{name} is refused, as there is no telling whether it has taken effect already: the work that it belongs to "
+        "was retried, or lost from sight, over a week ago."
     )

@@ -18,9 +18,11 @@ from .protocol import Layout
 
 PAGE = 1000
 """How many keys or answers one operation reads."""
+LAPSES_SECONDS = 365 * 86400
+"""How long the store remembers that an execution's answers have lapsed."""
 
 Retriers: TypeAlias = Sequence[tuple[str, int]]
-"""The process and the number of each execution that may repeat a call."""
+"""The process and the number of each execution that may repeat a call, outermost first."""
 
 
 # Layouts and hosts
@@ -107,11 +109,15 @@ def keys_after(database: Database, key: tuple[str, bytes]) -> list[tuple[bytes, 
 
 
 class Answer(NamedTuple):
-    """The outcome of a call that has changed its key's state."""
+    """The outcome of a call."""
 
     digest: str
     kind: str
     value: bytes
+    items: bytes | None = None
+    """The items of a stream that has changed nothing."""
+    raised_at: int | None = None
+    """For a call that has raised: its `Repeat.retry`. A higher retry runs the call again, and replaces this answer."""
 
 
 class Repeat(NamedTuple):
@@ -124,15 +130,16 @@ class Repeat(NamedTuple):
     retriers: Retriers
     lease: str = ""
     """The lease under which that run has made the call."""
+    retry: int = 0
+    place: str = ""
+    """These two are from the call's `Terms`."""
 
     def is_orphan(self, holders: Mapping[str, str | None]) -> bool:
         """Return whether the call's run is no longer held as it was, given the lease of each run that is live."""
         return bool(self.run) and holders.get(self.run) != self.lease
 
 
-class Save(NamedTuple):
-    repeat: Repeat
-    answer: Answer
+class Change(NamedTuple):
     form: bytes
     old_version: int
     new_version: int
@@ -140,6 +147,14 @@ class Save(NamedTuple):
     """The stored key, which is needed only if `old_version` is 0."""
     state: bytes | None
     """It is `None` to delete the key, whatever its version."""
+
+
+class Save(NamedTuple):
+    repeat: Repeat
+    answer: Answer
+    host: int
+    """The number of the host that is to review the answer."""
+    change: Change | None
 
 
 class Refusal(enum.Enum):
@@ -153,40 +168,52 @@ class Refusal(enum.Enum):
     """Its durable run has ended, has left the process that made the call, or is not in this store."""
     LAPSED = enum.auto()
     """An earlier answer may have been deleted because of its age."""
+    DIFFERENT = enum.auto()
+    """It repeats a call that had other arguments."""
 
 
 def save(database: Database, saves: list[Save]) -> list[Refusal | None]:
-    """Store each state together with its answer, or else neither. All the saves have one name."""
-    name, now = saves[0].repeat.name, time.time()
+    """Store each answer together with its change, or else neither. All the saves have one name."""
+    name, now, repeats = saves[0].repeat.name, time.time(), [each.repeat for each in saves]
+    for repeat in repeats:
+        if repeat.retry:
+            statement = "DELETE FROM asyncdag_answers WHERE name = ? AND call = ? AND raised_at < ?"
+            database.execute(statement, name, repeat.call, repeat.retry)
     added = database.execute_rows(
         "INSERT INTO asyncdag_answers {rows} ON CONFLICT DO NOTHING RETURNING call",
         [
-            (name, call, digest, run, "" if run else json.dumps(retriers), now, kind, value)
-            for (_, call, run, retriers, _), (digest, kind, value), *_ in saves
+            (name, call, place or None, host, run, "" if run else json.dumps(retriers), now, *answer)
+            for (_, call, run, retriers, _, _, place), answer, host, _ in saves
         ],
     )
     new = {call for (call,) in added}
-    # The runs are read after the answers are added. So if an answer had been deleted, its run is seen to have ended.
-    live = _live_runs(database, {each.repeat.run for each in saves})
+    # These are read after the answers are added. So if an answer had been deleted, the reason for that is seen.
+    live = _live_runs(database, {repeat.run for repeat in repeats})
+    # A call with no retrier but itself cannot be a week late, unless it was sent again and has asked `answer_to`.
+    lapsed = _lapsed(database, {repeat.retriers[0] for repeat in repeats if not repeat.run and repeat.retriers[1:]})
     refusals: list[Refusal | None] = []
-    for each in saves:
-        is_new = each.repeat.call in new
-        refusals.append(Refusal.ANSWERED if not is_new else Refusal.ORPHAN if each.repeat.is_orphan(live) else None)
-        new.discard(each.repeat.call)
-    written = _write_states(database, name, [each for each, no in zip(saves, refusals, strict=True) if no is None])
-    undone = []
-    for index, each in enumerate(saves):
-        if refusals[index] is None and each.state is not None and each.new_version not in written:
+    for repeat in repeats:
+        if repeat.call not in new:
+            refusals.append(Refusal.ANSWERED)
+        elif repeat.run:
+            refusals.append(Refusal.ORPHAN if repeat.is_orphan(live) else None)
+        else:
+            refusals.append(Refusal.LAPSED if repeat.retriers[0] in lapsed else None)
+        new.discard(repeat.call)
+    changes = [each.change for each, no in zip(saves, refusals, strict=True) if each.change and no is None]
+    written, undone = _write_states(database, name, changes), []
+    for index, (repeat, _, _, change) in enumerate(saves):
+        if refusals[index] is None and change and change.state is not None and change.new_version not in written:
             refusals[index] = Refusal.OUTDATED
-        if refusals[index] in (Refusal.OUTDATED, Refusal.ORPHAN):
-            undone.append(each.repeat.call)
+        if refusals[index] not in (None, Refusal.ANSWERED):
+            undone.append(repeat.call)
     _delete_answers(database, name, undone)
     return refusals
 
 
-def _write_states(database: Database, name: str, saves: list[Save]) -> set[int]:
+def _write_states(database: Database, name: str, changes: list[Change]) -> set[int]:
     """Return the new versions of the states that have passed the check of their old versions."""
-    stored = [each for each in saves if each.state is not None]
+    stored = [each for each in changes if each.state is not None]
     written = database.execute_rows(
         "INSERT INTO asyncdag_states {rows} ON CONFLICT DO NOTHING RETURNING version",
         [(name, each.form, each.new_version, each.key, each.state) for each in stored if not each.old_version],
@@ -196,7 +223,7 @@ def _write_states(database: Database, name: str, saves: list[Save]) -> set[int]:
         "WHERE name = new.column1 AND form = new.column2 AND version = new.column3 RETURNING version",
         [(name, each.form, each.old_version, each.new_version, each.state) for each in stored if each.old_version],
     )
-    deleted = [(each.form,) for each in saves if each.state is None]
+    deleted = [(each.form,) for each in changes if each.state is None]
     database.execute_rows("DELETE FROM asyncdag_states WHERE name = ? AND form IN ({rows})", deleted, name)
     return {version for (version,) in written}
 
@@ -206,21 +233,29 @@ def _write_states(database: Database, name: str, saves: list[Save]) -> set[int]:
 
 def answer_to(database: Database, repeat: Repeat) -> Answer | Refusal | None:
     """Return a call's stored answer. Without one, return `None` if it is certain that the call has not had any."""
-    statement = "SELECT digest, kind, value FROM asyncdag_answers WHERE name = ? AND call = ?"
-    if rows := database.execute(statement, repeat.name, repeat.call):
+    if rows := database.execute(
+        "SELECT digest, kind, value, items, raised_at FROM asyncdag_answers "
+        "WHERE name = ? AND call = ? AND (raised_at IS NULL OR raised_at >= ?)",
+        *(repeat.name, repeat.call, repeat.retry),
+    ):
         return Answer(*rows[0])
-    if repeat.run:
-        return Refusal.ORPHAN if repeat.is_orphan(_live_runs(database, {repeat.run})) else None
-    for retrier in repeat.retriers:
-        if database.execute("SELECT 1 FROM asyncdag_lapses WHERE process = ? AND execution >= ?", *retrier):
-            return Refusal.LAPSED
-    return None
+    if not repeat.run:
+        return Refusal.LAPSED if _lapsed(database, {repeat.retriers[0]}) else None
+    if repeat.is_orphan(_live_runs(database, {repeat.run})):
+        return Refusal.ORPHAN
+    # The call itself is left out, as an earlier send may have stored its answer since the statement above.
+    statement = "SELECT 1 FROM asyncdag_answers WHERE place = ? AND call <> ?"
+    return Refusal.DIFFERENT if repeat.place and database.execute(statement, repeat.place, repeat.call) else None
 
 
-def answers_after(database: Database, after: tuple[str, str]) -> list[tuple[Repeat, float]]:
-    """Return a page of a name's answers after a given call, each with the time at which it was written."""
+def answers_after(database: Database, after: tuple[str, str, int, int]) -> list[tuple[Repeat, float]]:
+    """Return a page of a name's answers after a given call, each with the time at which it was written.
+
+    Only the answers of the hosts from a lowest to a highest number are read.
+    """
     rows = database.execute(
-        "SELECT call, run, retriers, written FROM asyncdag_answers WHERE name = ? AND call > ? ORDER BY call LIMIT ?",
+        "SELECT call, run, retriers, written FROM asyncdag_answers "
+        "WHERE name = ? AND call > ? AND host BETWEEN ? AND ? ORDER BY call LIMIT ?",
         *after,
         PAGE,
     )
@@ -234,16 +269,25 @@ def ended_runs(database: Database, runs: set[str]) -> set[str]:
     return runs.difference(_live_runs(database, runs))
 
 
-def release(database: Database, items: list[tuple[str, list[str], dict[str, int]]]) -> list[None]:
-    """Delete the answers of some calls. Each item also has the highest execution of each process that has lapsed."""
+def release(database: Database, items: list[tuple[str, list[str], set[tuple[str, int]]]]) -> list[None]:
+    """Delete the answers of some calls. Each item also has the outermost retriers of the answers that have lapsed."""
+    now = time.time()
     for name, calls, lapses in items:
         _delete_answers(database, name, calls)
-        database.execute_rows(
-            "INSERT INTO asyncdag_lapses AS old {rows} ON CONFLICT (process) "
-            "DO UPDATE SET execution = excluded.execution WHERE old.execution < excluded.execution",
-            sorted(lapses.items()),
-        )
+        if lapses:
+            database.execute("DELETE FROM asyncdag_lapses WHERE noted < ?", now - LAPSES_SECONDS)
+            rows = [(*retrier, now) for retrier in sorted(lapses)]
+            database.execute_rows("INSERT INTO asyncdag_lapses {rows} ON CONFLICT DO NOTHING", rows)
     return [None] * len(items)
+
+
+def _lapsed(database: Database, retriers: set[tuple[str, int]]) -> set[tuple[str, int]]:
+    """Return those of some outermost retriers that have had an answer lapse."""
+    statement = (
+        "SELECT process, execution FROM ({rows}) AS asked "
+        "JOIN asyncdag_lapses ON process = asked.column1 AND execution = asked.column2"
+    )
+    return {(process, execution) for process, execution in database.execute_rows(statement, [*retriers])}
 
 
 def _delete_answers(database: Database, name: str, calls: list[str]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from .._wire.contexts import KeyHolder
 from .._worker.call import Call
+from .outcomes import Outcome
 
 
 class Turn:
@@ -28,6 +29,7 @@ class Turn:
         "is_aborted",
         "is_open",
         "key",
+        "outcome",
         "task",
     )
 
@@ -50,6 +52,8 @@ class Turn:
         """By id, the unfinished calls that the user's code has made to keyed actors, with the task that awaits each."""
         self.granted: asyncio.Future[None] | None = None
         """If the turn has had to wait, this is resolved when it holds the key."""
+        self.outcome: Outcome | None = None
+        """Set while the call has yet to store an answer that it must store even if it changes nothing."""
         self.has_run = self.is_aborted = False
         self.is_open = True
         self._id = ""
@@ -78,5 +82,5 @@ class Turn:
 
     def end(self) -> None:
         """Drop what a task that outlives the turn would otherwise keep alive."""
-        self.call = self.task = self.granted = None
+        self.call = self.task = self.granted = self.outcome = None
         self.is_open = False

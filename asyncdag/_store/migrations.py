@@ -85,15 +85,23 @@ CREATE TABLE asyncdag_states (
 CREATE TABLE asyncdag_answers (
     name TEXT NOT NULL,
     call TEXT NOT NULL,
-    digest TEXT NOT NULL,
+    place TEXT,
+    host INTEGER NOT NULL,
     run TEXT NOT NULL,
     retriers TEXT NOT NULL,
     written REAL NOT NULL,
+    digest TEXT NOT NULL,
     kind TEXT NOT NULL,
     value BLOB NOT NULL,
+    items BLOB,
+    raised_at INTEGER,
     PRIMARY KEY (name, call)
 );
-CREATE TABLE asyncdag_lapses (process TEXT PRIMARY KEY, execution INTEGER NOT NULL)
+CREATE INDEX asyncdag_answers_place ON asyncdag_answers (place) WHERE place IS NOT NULL;
+CREATE TABLE asyncdag_lapses (
+    process TEXT NOT NULL, execution INTEGER NOT NULL, noted REAL NOT NULL, PRIMARY KEY (process, execution)
+);
+CREATE INDEX asyncdag_lapses_noted ON asyncdag_lapses (noted)
 """
 
 MIGRATIONS = [_FORMAT_1, _FORMAT_2]

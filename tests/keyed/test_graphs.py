@@ -213,8 +213,7 @@ async def test_an_earlier_attempt_cannot_take_effect_after_its_retry_has_changed
         assert await graph.execute() is None
     await quick["a"].add(1)
     await worker.open(key)
-    with pytest.raises(asyncdag.RecoveryFailed, match="a later attempt"):
-        await worker.run(outcome)
+    assert await worker.run(outcome) is None
     assert await quick["a"].read() == [1]
 
 
