@@ -10,6 +10,7 @@ from typing import Any
 
 from .._wire.contexts import Ancestry, KeyHolder
 from .._worker.call import Call
+from .outcomes import Outcome
 
 MARK = "#"
 """In a `KeyHolder`, this separates the call's id from the mark of one of its tasks."""
@@ -37,6 +38,7 @@ class Turn:
         "is_open",
         "key",
         "loans",
+        "outcome",
         "reader_waits_for",
         "task",
     )
@@ -69,6 +71,8 @@ class Turn:
         then takes the slot back."""
         self._starters: weakref.WeakKeyDictionary[asyncio.Task[Any], str] | None = None
         """The mark of each task of the user's code that has started an execution."""
+        self.outcome: Outcome | None = None
+        """Set while the call has yet to store an answer that it must store even if it changes nothing."""
         self.has_run = self.is_aborted = False
         self.is_open = True
         self._id = ""
@@ -131,7 +135,7 @@ class Turn:
 
     def end(self) -> None:
         """Drop what a task that outlives the turn would otherwise keep alive."""
-        self.call = self.task = self.granted = None
+        self.call = self.task = self.granted = self.outcome = None
         self.is_open = False
         while self.loans:
             self.loans.popitem()[1][0].set()

@@ -61,7 +61,8 @@ async def test_a_host_with_too_many_objects_evicts_the_least_recently_used(on_fi
     async with asyncdag.keyed(Cell, store=on_file) as cells:
         for key in "abacadae":
             await cells[key].run(lambda self: setattr(self, "data", bytes(1000)))
-        assert list(inside_host(cells, "a").server.residents.by_form) == [b"sd", b"sa", b"se"]
+        residents = inside_host(cells, "a").server.residents
+        assert [one.form for one in residents._unheld] == [b"sd", b"sa", b"se"] and len(residents.by_form) == 3
         assert await cells["b"].run(lambda self: len(self.data)) == 1000
 
 
