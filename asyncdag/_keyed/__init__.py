@@ -14,7 +14,7 @@ One call:
 4. The server loads the object if need be, and runs the method. If the state has changed, one write stores the state and
    the answer. The write needs the host's lease, the state's version, and an id that has no answer yet. If the state is
    as it was, the answer is stored only if other code may repeat the call.
-5. If anything raises and the object has changed, the object is dropped, so the next call loads the stored state.
+5. If anything raises once the method has begun, the object is dropped, so the next call loads the stored state.
 
 If the host dies, its link is lost or it raises `Moved`, the caller sends the call again under the same id. To the work
 that the method starts, the caller is therefore one more *retrier*, so that work takes effect once too.
@@ -27,6 +27,7 @@ In the caller:
     actors       the public `keyed` and `KeyedActors`
     handles      `carts[key]`, and its methods
     calls        one call, through as many sends as it takes
+    waits        tells hosts of the waits that they cannot see
     directory    where this process finds the hosts
     keeper       starts the hosts, and keeps them alive
 
@@ -37,6 +38,7 @@ In a host:
     turns        one call's hold on a key
     residents    the keys that are in memory: their queues, and eviction
     objects      one user's object: its state and its lifespan
+    states       checks that a state misses nothing, and will load again
     tenure       the host's lease, and the keys that it may serve
     outcomes     makes the answer of a call that has changed nothing, and replays answers
     answers      deletes the stored answers that no repeat can ask for

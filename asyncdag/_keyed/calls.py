@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Sequence
 from typing import Any, cast
 
 from .._api.remote_calls import call_executor
@@ -19,7 +19,7 @@ from .._interfaces import Gone
 from .._parts import parts
 from .._plan.digests import digest_work
 from .._plan.specs import MethodSpec
-from .._runtime.context import CURRENT, KEYED_ACTOR, wait_without_slot
+from .._runtime.context import CURRENT, KEYED_ACTOR, KEYED_STREAMS, wait_without_slot
 from .._runtime.edges import Envelope
 from .._runtime.steps import Parent
 from .._transport import service
@@ -30,12 +30,14 @@ from .._wire.payloads import Payload
 from .._wire.values import capture
 from .._worker.call import Call
 from .directory import Directory, control
-from .protocol import Moved, Request, Terms
+from .protocol import Ending, Moved, Request, Terms
 from .suspects import Suspicion
-from .turns import Turn
+from .turns import MARK, READ, Turn
+from .waits import Reading, open_streams, reporting
 
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.25
 """A call is sent again at once the first time. Each further time it waits this much longer, up to the limit."""
+_NO_ITEM = object()
 
 
 class KeyedCall:
@@ -99,7 +101,7 @@ class KeyedCall:
                 send = self._send_at_once() or await self._send()
                 try:
                     # A caller that kept its slot could fill its host with calls that wait for calls on the same host.
-                    result = await (wait_without_slot(send.run(), self._name) if self._turn else send.run())
+                    result = await (self._wait_for(send.run()) if self._callers else send.run())
                 except Exception as error:
                     if not await self._recover(send, error):
                         send.break_barriers()
@@ -111,26 +113,43 @@ class KeyedCall:
         finally:
             self._end()
 
-    async def stream(self) -> AsyncGenerator[Any, None]:
-        """Yield the items. Unless the call is a node, first yield `None` once the call has been sent."""
+    def _wait_for(self, waited: Awaitable[Any], is_item: bool = False) -> Awaitable[Any]:
+        """Have the calls that wait for this one give up their slots, and let hosts see the waits of readers."""
+        if self._turn is not None:
+            waited = waited if is_item else wait_without_slot(waited, self._name)
+            if len(self._callers) == 1:
+                return waited
+        lenders = () if self._turn else tuple([one for one in self._callers if MARK + READ not in one[2]])
+        return reporting(waited, self._ancestry.identity, lenders)
+
+    async def stream(self, reading: Reading | None = None) -> AsyncGenerator[Any, None]:
+        """Yield the items. Unless the call is a node, first yield `None` once the call has been sent.
+
+        There is no `reading` if a graph or a durable run takes the items, which it does ahead of their reader.
+        """
         has_started, has_items = self._is_node, False
         try:
             self._begin()
             while True:
                 send = await self._send()
+                if reading is not None:
+                    reading.holder = *send.holder[:2], send.holder[2] + MARK + READ
                 try:
                     async with contextlib.aclosing(send.stream(None)) as items:
                         await anext(items)
                         if not has_started:
                             has_started = True
                             yield None
-                            self._note_task()
-                        async for item in items:
+                            self._note_task(reading)
+                        while (item := await self._next(items)) is not _NO_ITEM:
+                            if type(item) is Ending:
+                                await self._take_end(send, reading)
+                                continue
                             if self._is_node and send.has_returned and send.has_ended:
                                 raise Return(item)
                             has_items = True
                             yield item
-                            self._note_task()
+                            self._note_task(reading)
                     return
                 except Exception as error:
                     if has_items or not await self._recover(send, error):
@@ -141,7 +160,23 @@ class KeyedCall:
                             ) from None
                         raise
         finally:
+            if reading is not None:
+                reading.end()
             self._end()
+
+    def _next(self, items: AsyncGenerator[Any, None]) -> Awaitable[Any]:
+        return self._wait_for(anext(items, _NO_ITEM), True) if self._callers else anext(items, _NO_ITEM)
+
+    async def _take_end(self, send: _Send, reading: Reading | None) -> None:
+        """Tell the host that the reader has asked for the item after the last, so that the state may be stored."""
+        if reading is None:
+            raise Error(
+                f"The stream {self._name} has changed its state, and the change has been undone: a graph or a durable "
+                "run reads a stream ahead, so there is no telling whether the reader gets every item. Call the stream "
+                "directly in an actor's method, or make the change in a method that is no stream."
+            )
+        with contextlib.suppress(Gone):  # The stream then fails too.
+            await cast(Endpoint, send.runner.targets[0]).ref.ask(control, "take_end", *send.holder[1:], patient=True)
 
     def _begin(self) -> None:
         """Give the call its id, note what may repeat it and what may be waiting for it, and capture its arguments."""
@@ -150,9 +185,12 @@ class KeyedCall:
             self._ancestry = Ancestry(f"{service.PROCESS}-{self._number}")
         else:
             self._inherit(parent)
+        if parent is not None and (activity := CURRENT.get()) is not None and activity.task is not None:
+            self._callers = parent.key_holders
         if (turn := cast("Turn | None", KEYED_ACTOR.get())) is not None:
             self._turn, self._callers = (turn, (turn.as_holder(),)) if turn.is_open else (None, ())
             self._note_task()
+        self._callers += open_streams()
         self._capture()
 
     def _capture(self) -> None:
@@ -195,10 +233,10 @@ class KeyedCall:
             )
         if parent.retriers or parent.run:
             self._terms = Terms(digest, not self._is_step, retry, place)
-        if activity is not None and activity.task is not None:
-            self._callers = parent.key_holders
 
-    def _note_task(self) -> None:
+    def _note_task(self, reading: Reading | None = None) -> None:
+        if reading is not None:
+            reading.note_reader()
         if self._turn is not None and (task := asyncio.current_task()) is not None:
             self._turn.children[self._ancestry.identity] = task
 
@@ -219,9 +257,10 @@ class KeyedCall:
         number, endpoint = await self._directory.find(self._form)
         if (suspicion := self._suspicion) is not None and suspicion.needs_admission:
             admission = self._ancestry.identity, suspicion.goes_alone, suspicion.seconds
+            is_isolated = False
             with contextlib.suppress(Gone):  # The send then fails without having run.
-                await endpoint.ref.ask(control, "admit", *admission, patient=True)
-            suspicion.note_admitted()
+                is_isolated = await endpoint.ref.ask(control, "admit", *admission, patient=True)
+            suspicion.note_admitted(is_isolated)
         return self._send_to(number, endpoint)
 
     def _send_to(self, number: int, endpoint: Endpoint) -> _Send:
@@ -277,7 +316,11 @@ class _Send(FixedDriver):
     holder: KeyHolder
 
     def begin(self) -> bool:
-        admitted = self.execution.begin(self.runner.targets)
+        token = KEYED_STREAMS.set(())  # The request names them, so the execution need not.
+        try:
+            admitted = self.execution.begin(self.runner.targets)
+        finally:
+            KEYED_STREAMS.reset(token)
         self._inherited, self.execution.is_plain = self.execution.inherited, False
         if self._inherited is not None:  # A failure that is followed by another send breaks no barriers.
             self.execution.inherited = self._inherited._replace(breaks_barriers=False)

@@ -25,10 +25,10 @@ RESULT, RETURN, ERROR, STREAM, EMPTY_STREAM, LOST = "result", "return", "error",
 class Outcome:
     """What a call has given its caller so far. It becomes the call's answer if the state stays as it was."""
 
-    __slots__ = ("_items", "_name", "_size", "terms")
+    __slots__ = ("_items", "_name", "_size", "_terms")
 
     def __init__(self, terms: Terms, name: str) -> None:
-        self.terms, self._name = terms, name
+        self._terms, self._name = terms, name
         self._items: list[bytes] | None = []
         """A stream's items as stored values, or `None` once they cannot all be stored."""
         self._size = 0
@@ -47,19 +47,19 @@ class Outcome:
         try:
             return self._answer(kind, values.dump(result, "The result"), None)
         except Error:
-            return Answer(self.terms.digest, LOST, b"")
+            return Answer(self._terms.digest, LOST, b"")
 
     def of_error(self, error: Exception) -> Answer:
         try:
-            return self._answer(ERROR, values.dump_exception(error, self._name), self.terms.retry)
+            return self._answer(ERROR, values.dump_exception(error, self._name), self._terms.retry)
         except Error:
-            return Answer(self.terms.digest, LOST, b"", None, self.terms.retry)
+            return Answer(self._terms.digest, LOST, b"", None, self._terms.retry)
 
     def _answer(self, kind: str, value: bytes, raised_at: int | None) -> Answer:
         if self._items is None:
             raise Error("The items cannot be stored.")
         items = values.dump(self._items, "The items") if self._items else None
-        return Answer(self.terms.digest, kind, value, items, raised_at)
+        return Answer(self._terms.digest, kind, value, items, raised_at)
 
 
 def replay_items(answer: Answer, name: str) -> Iterator[Any]:

@@ -21,14 +21,14 @@ from .._wire.contexts import Ancestry
 from .._worker.call import Call
 from .._worker.error_reports import find_return
 from .._worker.generators import items_of
-from . import cycles, tables
+from . import cycles, states, tables
 from .answers import Answers
 from .attempts import Attempts
 from .directory import Directory
 from .handles import KeyHandle
-from .objects import KeyedObject
+from .objects import KeyedClass, KeyedObject
 from .outcomes import EMPTY_STREAM, RESULT, RETURN, STREAM, Outcome, replay, replay_items
-from .protocol import DELETE, Moved, Request, Terms
+from .protocol import DELETE, Ending, Moved, Request, Terms
 from .residents import Resident, Residents
 from .suspects import Suspects
 from .tables import Answer, Change, Refusal, Repeat, Save
@@ -41,12 +41,12 @@ class Server:
 
     def __init__(self, cls: type[Actor], directory: Directory, number: int, idle: float) -> None:
         self.residents = Residents(idle)
-        self.tenure = Tenure(directory.identity.name, number, self.residents)
+        self.tenure = Tenure(directory.identity.name, number, directory.backend.cluster_id(), self.residents)
         self.answers = Answers(directory.identity.name, number, self.tenure)
-        self.suspects = Suspects()
+        self.suspects = Suspects(self.residents)
         self._attempts = Attempts()
         self.lifespans: set[asyncio.Task[None]] = set()
-        self._cls, self._identity = cls, directory.identity
+        self._class, self._identity = KeyedClass(cls, states.script_names(), set()), directory.identity
         self._host_name = directory.identity.host_name(number)
         self._handle_of = lambda key: KeyHandle(directory, key)
         self._versions = itertools.count(1 + secrets.randbits(62))
@@ -54,6 +54,8 @@ class Server:
 
     async def call(self, method: str, request: Request) -> Any:
         _, _, args, kwargs, terms, is_repeat, _ = request
+        if self.suspects.alone is not None:
+            await self._make_way(request)
         turn, resident = self._arrive(request)
         is_repeat = is_repeat or self._attempts.is_resent(cast(Call, turn.call))
         try:
@@ -63,7 +65,7 @@ class Server:
                     return replay(answer, f"{self._identity.describe(turn.key)}.{method}")
             if method == DELETE:
                 resident.is_stale = True
-                return await self._store(turn, None, None, terms, RESULT, values.dump(None, "None"))
+                return await self._store(turn, None, None, _answer(terms, RESULT, values.dump(None, "None")))
             loaded = resident.object or await self._load(turn, resident)
             self._start(turn, loaded)
             kind = RESULT
@@ -75,9 +77,9 @@ class Server:
                 kind, result = RETURN, _value_of_return(error)
             if (state := loaded.changed_state(turn)) is not None:
                 stored = values.dump(result, f"The result of {loaded.name}.{method}, which changed the state,")
-                await self._store(turn, loaded, state, terms, kind, stored)
+                await self._store(turn, loaded, state, _answer(terms, kind, stored))
             elif turn.outcome is not None:
-                await self._save(turn, terms, turn.outcome.of_result(kind, result))
+                await self._save(turn, turn.outcome.of_result(kind, result))
             elif turn.is_aborted or not self.tenure.lease.is_certain:
                 await self._check_lease(turn)
             if kind is RETURN:
@@ -90,6 +92,8 @@ class Server:
 
     async def stream(self, method: str, request: Request) -> AsyncGenerator[Any, None]:
         _, _, args, kwargs, terms, is_repeat, _ = request
+        if self.suspects.alone is not None:
+            await self._make_way(request)
         turn, resident = self._arrive(request)
         is_repeat = is_repeat or self._attempts.is_resent(cast(Call, turn.call))
         try:
@@ -102,6 +106,8 @@ class Server:
                 return
             loaded = resident.object or await self._load(turn, resident)
             self._start(turn, loaded)
+            if (state := loaded.changed_state(turn)) is not None:  # An item may show a default such as `uuid4()`.
+                await self._store(turn, loaded, state, None)
             kind, result, task = EMPTY_STREAM, None, turn.task
             try:
                 items = items_of(getattr(loaded.instance, method)(*args, **kwargs), f"{loaded.name}.{method}")
@@ -119,10 +125,13 @@ class Server:
             if (state := loaded.changed_state(turn)) is not None:
                 kind = RETURN if result and kind is EMPTY_STREAM else kind
                 stored = values.dump(result[0] if result else None, f"The result of {loaded.name}.{method}")
-                await self._store(turn, loaded, state, terms, kind, stored)
+                turn.ending = asyncio.Event()
+                yield Ending()
+                await cast(Call, turn.call).wait_without_slot(turn.ending.wait(), "its reader to take its end")
+                await self._store(turn, loaded, state, _answer(terms, kind, stored))
             elif turn.outcome is not None:
                 ending = (RETURN, result[0]) if result else (RESULT, None)
-                await self._save(turn, terms, turn.outcome.of_result(*ending))
+                await self._save(turn, turn.outcome.of_result(*ending))
             await self._check_lease(turn)
             if result:
                 raise Return(result[0])
@@ -130,6 +139,12 @@ class Server:
             await self._fail(turn, resident, error)
         finally:
             self._leave(turn, resident, is_repeat)
+
+    async def _make_way(self, request: Request) -> None:
+        """Wait while a suspect runs alone, unless a keyed actor, which may be that suspect, has made this call."""
+        if not request[-1]:
+            call = cast(Call, CURRENT.get())
+            await call.wait_without_slot(self.suspects.hold_back(call.ancestry().identity), "a suspect to run alone")
 
     def _arrive(self, request: Request) -> tuple[Turn, Resident]:
         key, form, _, _, _, _, callers = request
@@ -152,6 +167,7 @@ class Server:
             is_served = await call.wait_without_slot(self.tenure.wait_to_serve(turn.form), "its host's lease")
             if not is_served or not self.tenure.serves(turn.form):
                 raise Moved(self.tenure.layout, False)
+        turn.terms = terms
         found = await self._find_answer(call.ancestry(), name, terms, is_repeat) if is_repeat or terms else None
         if found is None and terms is not None and terms.keeps_any_outcome:
             turn.outcome = Outcome(terms, name)
@@ -178,7 +194,7 @@ class Server:
 
     async def _load(self, turn: Turn, resident: Resident) -> KeyedObject:
         version, stored = await self.tenure.committer.read(tables.state_of, (self._identity.name, turn.form))
-        resident.object = loaded = KeyedObject(self._cls, self._identity.describe(turn.key), turn, version, stored)
+        resident.object = loaded = KeyedObject(self._class, self._identity.describe(turn.key), turn, version, stored)
         if loaded.lifespan is not None:
 
             def on_end(task: asyncio.Task[None]) -> None:
@@ -205,27 +221,25 @@ class Server:
                 variable.set(value)
             parts[Propagation].apply(cast(Call, turn.call).propagated)
 
-    async def _store(
-        self, turn: Turn, loaded: KeyedObject | None, state: bytes | None, terms: Terms | None, kind: str, value: bytes
-    ) -> None:
-        """Store an object's new state with the call's answer. With no object, delete the key."""
+    async def _store(self, turn: Turn, loaded: KeyedObject | None, state: bytes | None, answer: Answer | None) -> None:
+        """Store an object's new state with the call's answer, if it has one yet. With no object, delete the key."""
         turn.has_run = True
         old_version, version = loaded.version if loaded else 0, next(self._versions)
         key = values.dump(turn.key, f"The key of {loaded.name}") if loaded and not old_version else b""
-        if loaded is not None:
-            loaded.is_in_doubt = True
-        answer = Answer(terms.digest if terms else "", kind, value)
-        await self._save(turn, terms, answer, Change(turn.form, old_version, version, key, state))
+        await self._save(turn, answer, Change(turn.form, old_version, version, key, state))
         if loaded is not None and state is not None:
             loaded.note_stored(version, state)
 
-    async def _save(self, turn: Turn, terms: Terms | None, answer: Answer, change: Change | None = None) -> None:
+    async def _save(self, turn: Turn, answer: Answer | None, change: Change | None = None) -> None:
         """Store a call's answer, together with its change of the state if it has made one."""
-        turn.outcome = None
+        outcome, turn.outcome = turn.outcome, None
         if turn.is_aborted:
             raise self._moved(turn)
         ancestry = cast(Call, turn.call).ancestry()
-        save = Save(self._repeat_of(ancestry, terms), answer, self.answers.host, change)
+        repeat = self._repeat_of(ancestry, turn.terms)
+        if is_early := answer is None:  # A write needs an id that has no answer, and the call's own is needed later.
+            repeat = repeat._replace(call=f"{repeat.call} {cast(Change, change).new_version}", place="")
+        save = Save(repeat, answer or Answer("", RESULT, b""), self.answers.host, change)
         try:
             refusal = await self.tenure.committer.write(tables.save, save, self.tenure.lease)
         except LeaseLost:
@@ -235,7 +249,8 @@ class Server:
         if refusal is not None:  # When the call is sent again, it finds the stored answer or the stored state.
             turn.has_run = True
             raise self._moved(turn)
-        self.answers.note(save.repeat, ancestry.retriers)
+        self.answers.note(repeat, ancestry.retriers)
+        turn.outcome = outcome if is_early else None
 
     async def _check_lease(self, turn: Turn) -> None:
         """Raise unless what a call has seen of its object may be shown to its caller."""
@@ -249,12 +264,12 @@ class Server:
     async def _fail(self, turn: Turn, resident: Resident, error: BaseException) -> NoReturn:
         """Undo whatever a call has changed in memory, and raise what its caller is to get."""
         try:
-            if turn.has_run and resident.object is not None and not resident.object.is_intact():
+            if turn.has_run:  # Even an unchanged object goes, as the call's tasks and threads may yet change it.
                 resident.is_stale = True
             if turn.is_aborted and isinstance(error, Exception | asyncio.CancelledError):
                 raise self._moved(turn) from None
             if turn.outcome is not None and isinstance(error, Exception) and not isinstance(error, Moved):
-                await self._save(turn, turn.outcome.terms, turn.outcome.of_error(error))
+                await self._save(turn, turn.outcome.of_error(error))
             if turn.has_run and isinstance(error, Exception) and not isinstance(error, Moved):
                 await self._check_lease(turn)
             raise error
@@ -264,6 +279,10 @@ class Server:
             raise
         finally:
             del error  # Break the reference cycle through this frame.
+
+
+def _answer(terms: Terms | None, kind: str, value: bytes) -> Answer:
+    return Answer(terms.digest if terms else "", kind, value)
 
 
 def _value_of_return(error: BaseException) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import anyio
 
-from .._wire.contexts import ScopeName
+from .._wire.contexts import Ancestry, KeyHolder, ScopeName
 from .limiter import Limiter
 from .propagation import Propagated
 from .resources import ActorIdentity, LoopResources
@@ -57,6 +57,16 @@ class KeyedActor(Protocol):
     key: object
 
     def handle(self) -> object: ...
+
+    def mark(self, ancestry: Ancestry) -> Ancestry: ...
+
+
+class KeyedStream(Protocol):
+    """A keyed actor's stream, as its reader has it. `_keyed/waits.py` implements this."""
+
+    has_ended: bool
+
+    def mark(self, execution: int) -> KeyHolder | None: ...
 
 
 Around: TypeAlias = Callable[[CallInfo], AbstractContextManager[object]]
@@ -193,6 +203,8 @@ OPEN_SCOPE: ContextVar[ScopeName | None] = ContextVar("asyncdag.scope", default=
 """The scope of the innermost `open_state` block or awaiting function around the running code."""
 KEYED_ACTOR: ContextVar[KeyedActor | None] = ContextVar("asyncdag.keyed_actor", default=None)
 """The keyed actor whose `__init__`, `lifespan` or method the running code belongs to."""
+KEYED_STREAMS: ContextVar[tuple[KeyedStream, ...]] = ContextVar("asyncdag.keyed_streams", default=())
+"""The streams of keyed actors whose readers may be waiting for the running code."""
 
 
 def current() -> CallInfo:
@@ -263,7 +275,8 @@ def persist(variable: ContextVar[T], value: T) -> None:
         value: Its new value.
 
     Raises:
-        RuntimeError: The code is not in a call. In `__init__` and `lifespan`, use `variable.set` instead.
+        RuntimeError: The code is not in a call, or is a keyed actor's. In `__init__` and `lifespan`, use `variable.set`
+            instead.
 
     Example:
         ```python
@@ -291,6 +304,11 @@ def persist(variable: ContextVar[T], value: T) -> None:
         42
         ```
     """
+    if KEYED_ACTOR.get() is not None:
+        raise RuntimeError(
+            "asyncdag.persist() does not work in a keyed actor, as every key on its host would see the value. "
+            "Keep the value in an attribute, or set the variable in lifespan."
+        )
     _running_activity("persist").resources.persist(variable, value)
     variable.set(value)
 
