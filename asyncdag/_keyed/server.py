@@ -35,9 +35,6 @@ from .tables import Answer, Change, Refusal, Repeat, Save
 from .tenure import Tenure
 from .turns import Turn
 
-_NO_ANSWER = "none"
-"""The kind of the answer that goes with a state which is stored before a stream begins. No repeat asks for it."""
-
 
 class Server:
     """The path of a call through a host."""
@@ -68,7 +65,7 @@ class Server:
                     return replay(answer, f"{self._identity.describe(turn.key)}.{method}")
             if method == DELETE:
                 resident.is_stale = True
-                return await self._store(turn, None, None, terms, RESULT, values.dump(None, "None"))
+                return await self._store(turn, None, None, _answer(terms, RESULT, values.dump(None, "None")))
             loaded = resident.object or await self._load(turn, resident)
             self._start(turn, loaded)
             kind = RESULT
@@ -80,9 +77,9 @@ class Server:
                 kind, result = RETURN, _value_of_return(error)
             if (state := loaded.changed_state(turn)) is not None:
                 stored = values.dump(result, f"The result of {loaded.name}.{method}, which changed the state,")
-                await self._store(turn, loaded, state, terms, kind, stored)
+                await self._store(turn, loaded, state, _answer(terms, kind, stored))
             elif turn.outcome is not None:
-                await self._save(turn, terms, turn.outcome.of_result(kind, result))
+                await self._save(turn, turn.outcome.of_result(kind, result))
             elif turn.is_aborted or not self.tenure.lease.is_certain:
                 await self._check_lease(turn)
             if kind is RETURN:
@@ -110,7 +107,7 @@ class Server:
             loaded = resident.object or await self._load(turn, resident)
             self._start(turn, loaded)
             if (state := loaded.changed_state(turn)) is not None:  # An item may show a default such as `uuid4()`.
-                await self._store(turn, loaded, state, None, _NO_ANSWER, b"")
+                await self._store(turn, loaded, state, None)
             kind, result, task = EMPTY_STREAM, None, turn.task
             try:
                 items = items_of(getattr(loaded.instance, method)(*args, **kwargs), f"{loaded.name}.{method}")
@@ -131,10 +128,10 @@ class Server:
                 turn.ending = asyncio.Event()
                 yield Ending()
                 await cast(Call, turn.call).wait_without_slot(turn.ending.wait(), "its reader to take its end")
-                await self._store(turn, loaded, state, terms, kind, stored)
+                await self._store(turn, loaded, state, _answer(terms, kind, stored))
             elif turn.outcome is not None:
                 ending = (RETURN, result[0]) if result else (RESULT, None)
-                await self._save(turn, terms, turn.outcome.of_result(*ending))
+                await self._save(turn, turn.outcome.of_result(*ending))
             await self._check_lease(turn)
             if result:
                 raise Return(result[0])
@@ -170,6 +167,7 @@ class Server:
             is_served = await call.wait_without_slot(self.tenure.wait_to_serve(turn.form), "its host's lease")
             if not is_served or not self.tenure.serves(turn.form):
                 raise Moved(self.tenure.layout, False)
+        turn.terms = terms
         found = await self._find_answer(call.ancestry(), name, terms, is_repeat) if is_repeat or terms else None
         if found is None and terms is not None and terms.keeps_any_outcome:
             turn.outcome = Outcome(terms, name)
@@ -223,28 +221,25 @@ class Server:
                 variable.set(value)
             parts[Propagation].apply(cast(Call, turn.call).propagated)
 
-    async def _store(
-        self, turn: Turn, loaded: KeyedObject | None, state: bytes | None, terms: Terms | None, kind: str, value: bytes
-    ) -> None:
-        """Store an object's new state with the call's answer. With no object, delete the key."""
+    async def _store(self, turn: Turn, loaded: KeyedObject | None, state: bytes | None, answer: Answer | None) -> None:
+        """Store an object's new state with the call's answer, if it has one yet. With no object, delete the key."""
         turn.has_run = True
         old_version, version = loaded.version if loaded else 0, next(self._versions)
         key = values.dump(turn.key, f"The key of {loaded.name}") if loaded and not old_version else b""
-        answer = Answer(terms.digest if terms else "", kind, value)
-        await self._save(turn, terms, answer, Change(turn.form, old_version, version, key, state))
+        await self._save(turn, answer, Change(turn.form, old_version, version, key, state))
         if loaded is not None and state is not None:
             loaded.note_stored(version, state)
 
-    async def _save(self, turn: Turn, terms: Terms | None, answer: Answer, change: Change | None = None) -> None:
+    async def _save(self, turn: Turn, answer: Answer | None, change: Change | None = None) -> None:
         """Store a call's answer, together with its change of the state if it has made one."""
-        ancestry = cast(Call, turn.call).ancestry()
-        if answer.kind is _NO_ANSWER:  # A write needs an id that has no answer, and the call's own is needed later.
-            ancestry = ancestry._replace(identity=f"{ancestry.identity} {next(self._versions)}")
-        else:
-            turn.outcome = None
+        outcome, turn.outcome = turn.outcome, None
         if turn.is_aborted:
             raise self._moved(turn)
-        save = Save(self._repeat_of(ancestry, terms), answer, self.answers.host, change)
+        ancestry = cast(Call, turn.call).ancestry()
+        repeat = self._repeat_of(ancestry, turn.terms)
+        if is_early := answer is None:  # A write needs an id that has no answer, and the call's own is needed later.
+            repeat = repeat._replace(call=f"{repeat.call} {cast(Change, change).new_version}", place="")
+        save = Save(repeat, answer or Answer("", RESULT, b""), self.answers.host, change)
         try:
             refusal = await self.tenure.committer.write(tables.save, save, self.tenure.lease)
         except LeaseLost:
@@ -254,7 +249,8 @@ class Server:
         if refusal is not None:  # When the call is sent again, it finds the stored answer or the stored state.
             turn.has_run = True
             raise self._moved(turn)
-        self.answers.note(save.repeat, ancestry.retriers)
+        self.answers.note(repeat, ancestry.retriers)
+        turn.outcome = outcome if is_early else None
 
     async def _check_lease(self, turn: Turn) -> None:
         """Raise unless what a call has seen of its object may be shown to its caller."""
@@ -273,7 +269,7 @@ class Server:
             if turn.is_aborted and isinstance(error, Exception | asyncio.CancelledError):
                 raise self._moved(turn) from None
             if turn.outcome is not None and isinstance(error, Exception) and not isinstance(error, Moved):
-                await self._save(turn, turn.outcome.terms, turn.outcome.of_error(error))
+                await self._save(turn, turn.outcome.of_error(error))
             if turn.has_run and isinstance(error, Exception) and not isinstance(error, Moved):
                 await self._check_lease(turn)
             raise error
@@ -283,6 +279,10 @@ class Server:
             raise
         finally:
             del error  # Break the reference cycle through this frame.
+
+
+def _answer(terms: Terms | None, kind: str, value: bytes) -> Answer:
+    return Answer(terms.digest if terms else "", kind, value)
 
 
 def _value_of_return(error: BaseException) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 from .._wire.contexts import Ancestry, KeyHolder
 from .._worker.call import Call
 from .outcomes import Outcome
+from .protocol import Terms
 
 MARK = "#"
 """In a `KeyHolder`, this separates the call's id from the mark of one of its tasks."""
@@ -41,6 +42,7 @@ class Turn:
         "outcome",
         "reader_waits_for",
         "task",
+        "terms",
     )
 
     def __init__(
@@ -62,6 +64,9 @@ class Turn:
         """By id, the unfinished calls that the user's code has made to keyed actors, with the task that awaits each."""
         self.granted: asyncio.Future[None] | None = None
         """If the turn has had to wait, this is resolved when it holds the key."""
+        self.terms: Terms | None = None
+        self.outcome: Outcome | None = None
+        """Set while the call has yet to store an answer that it must store even if it changes nothing."""
         self.ending: asyncio.Event | None = None
         """If a stream has had to wait for its reader to take its end, this is set when the reader has."""
         self.reader_waits_for: tuple[str, ...] = ()
@@ -71,8 +76,6 @@ class Turn:
         then takes the slot back."""
         self._starters: weakref.WeakKeyDictionary[asyncio.Task[Any], str] | None = None
         """The mark of each task of the user's code that has started an execution."""
-        self.outcome: Outcome | None = None
-        """Set while the call has yet to store an answer that it must store even if it changes nothing."""
         self.has_run = self.is_aborted = False
         self.is_open = True
         self._id = ""
