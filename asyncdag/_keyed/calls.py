@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Sequence
 from typing import Any, cast
 
 from .._api.remote_calls import call_executor
@@ -19,21 +19,25 @@ from .._interfaces import Gone
 from .._parts import parts
 from .._plan.digests import digest_work
 from .._plan.specs import MethodSpec
-from .._runtime.context import CURRENT, KEYED_ACTOR, wait_without_slot
+from .._runtime.context import CURRENT, KEYED_ACTOR, KEYED_STREAMS, wait_without_slot
 from .._runtime.edges import Envelope
 from .._runtime.steps import Parent
 from .._transport import service
 from .._wire.addresses import Address, LoopAddress
 from .._wire.contexts import IN_A_BATCH, Ancestry, KeyHolder, Retrier
-from .._wire.failures import Cause
+from .._wire.failures import Cause, unsendable
 from .._wire.payloads import Payload
+from .._wire.values import capture
+from .._worker.call import Call
 from .directory import Directory, control
-from .protocol import Moved, Request
+from .protocol import Ending, Moved, Request, Terms
 from .suspects import Suspicion
-from .turns import Turn
+from .turns import MARK, READ, Turn
+from .waits import Reading, open_streams, reporting
 
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.25
 """A call is sent again at once the first time. Each further time it waits this much longer, up to the limit."""
+_NO_ITEM = object()
 
 
 class KeyedCall:
@@ -47,16 +51,18 @@ class KeyedCall:
         "_args",
         "_attempt",
         "_callers",
-        "_digest",
         "_directory",
         "_form",
         "_is_node",
+        "_is_step",
         "_key",
         "_kwargs",
         "_method",
         "_number",
+        "_request",
         "_resends",
         "_suspicion",
+        "_terms",
         "_turn",
     )
 
@@ -69,12 +75,16 @@ class KeyedCall:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         is_node: bool = False,
+        is_step: bool = False,
     ) -> None:
+        """`is_step` says that the call is one of a durable run's own steps."""
         self._directory, self._method, self._key, self._form = directory, method, key, form
-        self._args, self._kwargs, self._is_node = args, kwargs, is_node
+        self._args, self._kwargs, self._is_node, self._is_step = args, kwargs, is_node, is_step
         self._attempt = self._resends = self._number = 0
         """How many sends may have run the method, how many have failed in all, and the call's execution number."""
-        self._digest = ""
+        self._terms: Terms | None = None
+        self._request: Payload = None
+        """The `Request`, with the arguments as they were when the call began."""
         self._callers: tuple[KeyHolder, ...] = ()
         self._turn: Turn | None = None
         """The turn whose code makes this call, if there is one."""
@@ -91,7 +101,7 @@ class KeyedCall:
                 send = self._send_at_once() or await self._send()
                 try:
                     # A caller that kept its slot could fill its host with calls that wait for calls on the same host.
-                    result = await (wait_without_slot(send.run(), self._name) if self._turn else send.run())
+                    result = await (self._wait_for(send.run()) if self._callers else send.run())
                 except Exception as error:
                     if not await self._recover(send, error):
                         send.break_barriers()
@@ -103,26 +113,43 @@ class KeyedCall:
         finally:
             self._end()
 
-    async def stream(self) -> AsyncGenerator[Any, None]:
-        """Yield the items. Unless the call is a node, first yield `None` once the call has been sent."""
+    def _wait_for(self, waited: Awaitable[Any], is_item: bool = False) -> Awaitable[Any]:
+        """Have the calls that wait for this one give up their slots, and let hosts see the waits of readers."""
+        if self._turn is not None:
+            waited = waited if is_item else wait_without_slot(waited, self._name)
+            if len(self._callers) == 1:
+                return waited
+        lenders = () if self._turn else tuple([one for one in self._callers if MARK + READ not in one[2]])
+        return reporting(waited, self._ancestry.identity, lenders)
+
+    async def stream(self, reading: Reading | None = None) -> AsyncGenerator[Any, None]:
+        """Yield the items. Unless the call is a node, first yield `None` once the call has been sent.
+
+        There is no `reading` if a graph or a durable run takes the items, which it does ahead of their reader.
+        """
         has_started, has_items = self._is_node, False
         try:
             self._begin()
             while True:
                 send = await self._send()
+                if reading is not None:
+                    reading.holder = *send.holder[:2], send.holder[2] + MARK + READ
                 try:
                     async with contextlib.aclosing(send.stream(None)) as items:
                         await anext(items)
                         if not has_started:
                             has_started = True
                             yield None
-                            self._note_task()
-                        async for item in items:
+                            self._note_task(reading)
+                        while (item := await self._next(items)) is not _NO_ITEM:
+                            if type(item) is Ending:
+                                await self._take_end(send, reading)
+                                continue
                             if self._is_node and send.has_returned and send.has_ended:
                                 raise Return(item)
                             has_items = True
                             yield item
-                            self._note_task()
+                            self._note_task(reading)
                     return
                 except Exception as error:
                     if has_items or not await self._recover(send, error):
@@ -133,23 +160,67 @@ class KeyedCall:
                             ) from None
                         raise
         finally:
+            if reading is not None:
+                reading.end()
             self._end()
 
+    def _next(self, items: AsyncGenerator[Any, None]) -> Awaitable[Any]:
+        return self._wait_for(anext(items, _NO_ITEM), True) if self._callers else anext(items, _NO_ITEM)
+
+    async def _take_end(self, send: _Send, reading: Reading | None) -> None:
+        """Tell the host that the reader has asked for the item after the last, so that the state may be stored."""
+        if reading is None:
+            raise Error(
+                f"The stream {self._name} has changed its state, and the change has been undone: a graph or a durable "
+                "run reads a stream ahead, so there is no telling whether the reader gets every item. Call the stream "
+                "directly in an actor's method, or make the change in a method that is no stream."
+            )
+        with contextlib.suppress(Gone):  # The stream then fails too.
+            await cast(Endpoint, send.runner.targets[0]).ref.ask(control, "take_end", *send.holder[1:], patient=True)
+
     def _begin(self) -> None:
-        """Give the call its id, and note what may repeat it and what may be waiting for it."""
+        """Give the call its id, note what may repeat it and what may be waiting for it, and capture its arguments."""
         self._number = parts[Scopes].open()
-        if (parent := current_parent()) is None:
+        if (parent := current_parent()) is None or not (parent.may_be_repeated or parent.run):
             self._ancestry = Ancestry(f"{service.PROCESS}-{self._number}")
         else:
             self._inherit(parent)
+        if parent is not None and (activity := CURRENT.get()) is not None and activity.task is not None:
+            self._callers = parent.key_holders
         if (turn := cast("Turn | None", KEYED_ACTOR.get())) is not None:
             self._turn, self._callers = (turn, (turn.as_holder(),)) if turn.is_open else (None, ())
             self._note_task()
+        self._callers += open_streams()
+        self._capture()
+
+    def _capture(self) -> None:
+        ancestry = self._ancestry
+        is_repeat = bool(ancestry.run or (ancestry.retriers and ancestry.is_repeat))
+        request: Request = self._key, self._form, self._args, self._kwargs, self._terms, is_repeat, self._callers
+        try:
+            self._request = capture(request)
+        except Exception as error:
+            raise unsendable(
+                f"An argument of {self._directory.identity.spec.name}.{self._method.name}", error
+            ) from error
+        self._args, self._kwargs = (), {}
 
     def _inherit(self, parent: Parent) -> None:
         work = self._directory.identity.name, self._form, self._method.name
-        # A node makes one call, whatever its key. So a retry of the node that has another key is found out.
-        self._ancestry = parent.start_child("keyed" if self._is_node else digest_work(*work))
+        digest, place, retry = digest_work(*work, self._args, self._kwargs), "", 0
+        activity = CURRENT.get()
+        if self._is_node:
+            # A node makes one call, whatever its key. So a retry of the node that has another key is found out.
+            self._ancestry = parent.start_child("keyed")
+            retry = parent.retriers[-1].attempt if cast(Call, activity).node.partition.may_be_retried else 0
+        elif parent.names_by_work:
+            # Tasks may race, and call in another order after a crash. The order of the caller's own task is fixed,
+            # so in that task a repeat with other arguments is still found out.
+            self._ancestry = parent.start_child(digest)
+            if activity is not None and activity.task is asyncio.current_task():
+                place = parent.name_child(digest_work(*work))
+        else:
+            self._ancestry = parent.start_child(digest_work(*work))
         if parent.run == IN_A_BATCH:
             raise Error(
                 f"{self._name} was called by a batch that serves a durable run. A batch has no step id, so the call "
@@ -161,11 +232,11 @@ class KeyedCall:
                 "telling whether the call has taken effect already. Make the call from a method that is no batch."
             )
         if parent.retriers or parent.run:
-            self._digest = digest_work(*work, self._args, self._kwargs)
-        if (activity := CURRENT.get()) is not None and activity.task is not None:
-            self._callers = parent.key_holders
+            self._terms = Terms(digest, not self._is_step, retry, place)
 
-    def _note_task(self) -> None:
+    def _note_task(self, reading: Reading | None = None) -> None:
+        if reading is not None:
+            reading.note_reader()
         if self._turn is not None and (task := asyncio.current_task()) is not None:
             self._turn.children[self._ancestry.identity] = task
 
@@ -186,17 +257,17 @@ class KeyedCall:
         number, endpoint = await self._directory.find(self._form)
         if (suspicion := self._suspicion) is not None and suspicion.needs_admission:
             admission = self._ancestry.identity, suspicion.goes_alone, suspicion.seconds
+            is_isolated = False
             with contextlib.suppress(Gone):  # The send then fails without having run.
-                await endpoint.ref.ask(control, "admit", *admission, patient=True)
-            suspicion.note_admitted()
+                is_isolated = await endpoint.ref.ask(control, "admit", *admission, patient=True)
+            suspicion.note_admitted(is_isolated)
         return self._send_to(number, endpoint)
 
     def _send_to(self, number: int, endpoint: Endpoint) -> _Send:
         ancestry = self._ancestry
-        is_repeat = bool(self._attempt or ancestry.run or (ancestry.retriers and ancestry.is_repeat))
-        request: Request = self._key, self._form, self._args, self._kwargs, self._digest, is_repeat, self._callers
         executor = call_executor(endpoint, self._method, None, self._method.readonly, False)
-        send = _Send(executor, (endpoint,), (request,))
+        send = _Send(executor, (endpoint,), ())
+        send.feeds = [self._request]
         send.ancestry, send.number, send.count = ancestry, self._number, self._attempt
         send.holder = self._directory.identity.host_name(number), self._form, ancestry.identity
         return send
@@ -245,7 +316,11 @@ class _Send(FixedDriver):
     holder: KeyHolder
 
     def begin(self) -> bool:
-        admitted = self.execution.begin(self.runner.targets)
+        token = KEYED_STREAMS.set(())  # The request names them, so the execution need not.
+        try:
+            admitted = self.execution.begin(self.runner.targets)
+        finally:
+            KEYED_STREAMS.reset(token)
         self._inherited, self.execution.is_plain = self.execution.inherited, False
         if self._inherited is not None:  # A failure that is followed by another send breaks no barriers.
             self.execution.inherited = self._inherited._replace(breaks_barriers=False)

@@ -20,6 +20,7 @@ from . import cycles
 from .directory import Directory
 from .protocol import DELETE, Layout, show
 from .server import Server
+from .turns import Turn
 
 HEARTBEAT_SECONDS = 1.0
 MISSED_HEARTBEATS = 15
@@ -27,6 +28,8 @@ MISSED_HEARTBEATS = 15
 CLOSING_SECONDS = 5.0
 """How long a host that is about to exit gives its calls and its objects' lifespans."""
 _REVIEW_SECONDS = 0.25
+_MAX_WAITS = 1000
+"""How many of the waits of its reader a stream remembers. A wait that lasts is reported again."""
 
 logger = logging.getLogger("asyncdag")
 
@@ -174,14 +177,45 @@ class Host:
     async def layout(self) -> Layout:
         return self.server.tenure.layout
 
-    async def admit(self, call: str, alone: bool, seconds: float) -> None:
-        await self.server.suspects.admit(call, alone, seconds)
+    async def admit(self, call: str, alone: bool, seconds: float) -> bool:
+        return await self.server.suspects.admit(call, alone, seconds)
 
-    async def waiters_of(self, form: bytes, holder: str, child: str) -> cycles.Waiters | None:
+    async def waiters_of(self, form: bytes, holder: str, child: str, fellows: list[str]) -> cycles.Waiters | None:
         resident = self.server.residents.by_form.get(form)
         if resident is None or resident.holder is None:
             return None
-        return cycles.waiters_of(resident, self._recipe.directory.identity.describe(resident.holder.key), holder, child)
+        actor = self._recipe.directory.identity.describe(resident.holder.key)
+        return cycles.waiters_of(resident, actor, holder, child, fellows)
+
+    async def take_end(self, form: bytes, holder: str) -> None:
+        """Let a stream store its state, as its reader has taken every item and has asked for more."""
+        if (turn := self._turn(form, holder)) is not None and turn.ending is not None:
+            turn.ending.set()
+
+    async def holds_up(self, form: bytes, holder: str) -> bool:
+        """Return whether a stream is waiting for its reader, while other calls wait for its key."""
+        turn = self._turn(form, holder)
+        return turn is not None and turn.waits_for_reader and bool(self.server.residents.by_form[form].waiters)
+
+    async def note_reader_waits(self, form: bytes, holder: str, work: list[str]) -> None:
+        if (turn := self._turn(form, holder)) is not None:
+            turn.reader_waits_for = (*turn.reader_waits_for, *work)[-_MAX_WAITS:]
+
+    async def lend_slot(self, form: bytes, holder: str, child: str) -> bool:
+        """Have a call give up its slot while the nested call `child` lasts. Return whether it has."""
+        turn = self._turn(form, holder)
+        if turn is None or "max_concurrency" not in self._recipe.cls.__asyncdag_options__:
+            return False
+        turn.lend_slot(child)
+        return True
+
+    async def retake_slot(self, form: bytes, holder: str, child: str) -> None:
+        if (turn := self._turn(form, holder)) is not None:
+            await turn.retake_slot(child)
+
+    def _turn(self, form: bytes, holder: str) -> Turn | None:
+        resident = self.server.residents.by_form.get(form)
+        return resident.held_by(holder) if resident else None
 
 
 async def _repeat(committer: Committer, chore: Callable[[Committer], Awaitable[Any]], seconds: float) -> None:

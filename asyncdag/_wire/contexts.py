@@ -93,7 +93,8 @@ class BatchItem(NamedTuple):
 
 
 KeyHolder: TypeAlias = tuple[str, bytes, str]
-"""A call that holds a keyed actor's key: the name of its host, the key's canonical bytes, and the call's id."""
+"""A call that holds a keyed actor's key: the name of its host, the key's canonical bytes, and the call's id. The id
+may be followed by a mark of the call's task that has started the nested work."""
 
 IN_A_BATCH = "batch"
 """In place of `Ancestry.run`, for the work of a batch that has items from durable runs."""
@@ -113,7 +114,8 @@ class Ancestry(NamedTuple):
     """The innermost durable run that the execution is nested in, which may repeat it after a crash: the run's key, a
     space, and the lease under which the run has started the work."""
     key_holders: tuple[KeyHolder, ...] = ()
-    """The innermost call of a keyed actor that the execution is nested in. A batch has one for each such item."""
+    """The innermost call of a keyed actor that the execution is nested in. A batch has one for each such item. The
+    streams of keyed actors whose readers have started the work are here too."""
 
     @property
     def is_repeat(self) -> bool:
