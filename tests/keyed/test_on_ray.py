@@ -179,3 +179,13 @@ async def test_scripts_share_hosts_which_last_until_the_last_script_ends(file, t
             await script.communicate()
     assert sql(file, "SELECT * FROM asyncdag_hosts") == []
     assert [actor for actor in (await asyncdag.snapshot()).actors if actor.class_name == "Cart"] == []
+
+
+async def test_a_stream_waits_for_its_reader_and_a_reader_that_calls_its_key_fails(on_file, worker):
+    async with asyncdag.keyed(Cell, store=on_file) as cells:
+        assert [item async for item in cells["a"].add_each([1])] == [1]
+        with pytest.raises(asyncdag.Error, match="the reader of its stream"):
+            async with cells["a"].add_each([2]) as stream:
+                async for _ in stream:
+                    await worker.apply(cells["a"].read)
+        assert await cells["a"].read() == [1]
