@@ -264,7 +264,9 @@ class Server:
     async def _fail(self, turn: Turn, resident: Resident, error: BaseException) -> NoReturn:
         """Undo whatever a call has changed in memory, and raise what its caller is to get."""
         try:
-            if turn.has_run:  # Even an unchanged object goes, as the call's tasks and threads may yet change it.
+            # Even an unchanged object goes, as the call's tasks and threads may yet change it. A `Return` has
+            # succeeded.
+            if turn.has_run and not isinstance(error, Return):
                 resident.is_stale = True
             if turn.is_aborted and isinstance(error, Exception | asyncio.CancelledError):
                 raise self._moved(turn) from None

@@ -77,6 +77,18 @@ async def test_an_object_whose_call_has_failed_leaves_before_the_next_is_made(on
         assert EVENTS[key] == [("enter", []), "leave", ("enter", [1]), "leave", ("enter", [1])]
 
 
+async def test_an_object_whose_call_raises_return_stays(on_file, key):
+    def finish(self):
+        self.items.append(1)
+        raise asyncdag.Return("done")
+
+    async with asyncdag.keyed(Logged, store=on_file) as cells:
+        async with asyncdag.compile(lambda: cells[key].run.bind(finish)) as graph:
+            assert await graph.execute() == "done"
+        assert await cells[key].read() == [1]
+        assert EVENTS[key] == [("enter", [])]
+
+
 async def test_an_object_whose_background_task_fails_is_made_again(on_file, key, caplog):
     async def fail():
         raise Boom
