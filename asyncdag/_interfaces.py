@@ -259,6 +259,10 @@ class Backend(ForeignGraphs, abc.ABC):
         """Return the id of the `.remote()` call that the task with this context is serving."""
 
     @abc.abstractmethod
+    def cluster_id(self) -> str:
+        """Return a string that is the same in all the processes of this cluster, and in no other."""
+
+    @abc.abstractmethod
     def socket_folder(self) -> str:
         """Return the folder in which actors on this machine create their Unix sockets."""
 
@@ -277,8 +281,8 @@ class Backend(ForeignGraphs, abc.ABC):
         """Return the ids of the GPUs that this actor has been given."""
         return ()
 
-    def nearby(self) -> dict[str, object]:
-        """Return the spawn options that place an actor on this process's Ray node if that is possible."""
+    def nearby(self, *, only: bool = False) -> dict[str, object]:
+        """Return the spawn options that place an actor on this process's Ray node, if possible or `only` there."""
         return {}
 
     def tls(self, *, server: bool) -> ssl.SSLContext | None:

@@ -37,6 +37,8 @@ class Journal:
         state: State,
         on_stored: Callable[[Event], None],
     ) -> None:
+        self.holding = f"{key} {lease.id}"
+        """Names the run and this process's hold on it, as `Ancestry.run` does."""
         self.key = key
         self.length = history[-1].number + 1
         """The number of the next event. A history has a gap if a crash of the server has lost a `BEGUN`."""

@@ -149,6 +149,7 @@ class Launcher:
         if self._on_wait is None:  # An eager task has just blocked the run.
             return
         parent = StepParent(self._journal.key, step, self._journal.committer, self._admission, self._on_wait)
+        parent.run = self._journal.holding
         if streams := [source for source, _ in work.gaps if source.parts is not None]:
             self._feeds[step] = {source: Feed(source, self._on_request) for source in streams}
         work.context.run(_enter, parent)

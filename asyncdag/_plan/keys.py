@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import hashlib
+import math
 import numbers
 import uuid
 from collections.abc import Callable, Sequence
@@ -56,29 +57,37 @@ def _replace(key: object, chosen: Callable[[object], bool], new: Callable[[Any],
 
 def digest(key: object) -> int | None:
     """Return a key's 64-bit digest, which is the same for equal keys. `None` means no key, and has no digest."""
-    return None if key is None else int.from_bytes(hashlib.blake2b(_canonical_bytes(key), digest_size=8).digest())
+    return None if key is None else int.from_bytes(hashlib.blake2b(canonical_bytes(key), digest_size=8).digest())
 
 
-def _canonical_bytes(key: Any) -> bytes:
-    """Encode a key in a way that is the same in every process, and for equal numbers such as `1` and `1.0`."""
+def canonical_bytes(key: Any) -> bytes:
+    """Encode a key in a way that is the same in every process, and for equal numbers such as `1` and `1.0`.
+
+    Keyed actors are stored under this encoding, so it must never change.
+    """
     if isinstance(key, str):
         return b"s" + key.encode(errors="surrogatepass")
     if isinstance(key, bytes):
         return b"b" + key
-    if isinstance(key, numbers.Integral):
+    if type(key) is int or isinstance(key, numbers.Integral):
         return b"i%x" % int(key)
     if isinstance(key, numbers.Real):
-        return _canonical_bytes(int(real)) if (real := float(key)).is_integer() else b"f" + real.hex().encode()
+        if (real := float(key)) != key and math.isfinite(real) and hasattr(key, "as_integer_ratio"):
+            top, bottom = key.as_integer_ratio()  # As a float, it would be one key with its neighbours.
+            return b"i%x" % top if bottom == 1 else b"r%x/%x" % (top, bottom)
+        return canonical_bytes(int(real)) if real.is_integer() else b"f" + real.hex().encode()
     if isinstance(key, uuid.UUID):
         return b"u" + key.bytes
     if isinstance(key, enum.Enum):
-        return b"e" + _canonical_bytes((type(key).__name__, key.name))
+        return b"e" + canonical_bytes((type(key).__name__, key.name))
     if isinstance(key, tuple):
-        return b"t" + b"".join(b"%d:%b" % (len(form), form) for form in map(_canonical_bytes, key))
+        return b"t" + b"".join(b"%d:%b" % (len(form), form) for form in map(canonical_bytes, key))
     if key is None:
         return b"n"
+    kind = type(key)
+    name = f"numpy.{kind.__name__}" if kind.__module__ == "numpy" else kind.__name__  # NumPy has a `bool` of its own.
     raise TypeError(
-        f"A {type(key).__name__} cannot be a key, as it has no form that is the same in every process. "
+        f"A {name} cannot be a key, as it has no form that is the same in every process. "
         "Use a str, bytes, an int, a float, a UUID, an enum member or a tuple of those."
     )
 

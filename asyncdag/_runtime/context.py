@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import anyio
 
-from .._wire.contexts import ScopeName
+from .._wire.contexts import Ancestry, KeyHolder, ScopeName
 from .limiter import Limiter
 from .propagation import Propagated
 from .resources import ActorIdentity, LoopResources
@@ -28,7 +28,7 @@ class CallInfo:
     In an actor's `__init__` or `lifespan`, `node` names that method, and `execution` and `step` are `None`.
 
     Attributes:
-        actor: A handle to the actor that is running the call. It does not keep the actor alive.
+        actor: A handle to the actor, or the keyed actor, that is running the call. It does not keep the actor alive.
         group: The name of the call's concurrency group, or `None` on the actor's default loop.
         node: The node's name, such as `"Model.embed"`, with `#2`, `#3` and so on where a graph repeats a name.
         execution: A string that all the nodes and attempts of one execution share. It is `None` in a batch method.
@@ -36,7 +36,8 @@ class CallInfo:
         step: An idempotency key: a string that is unique to this node of this execution, and is the same at every
             attempt. It is `None` in a batch method.
         batch: In a batch method, the `contextvars.Context` of each item. Elsewhere it is empty.
-        restarts: How many times the actor, or the rank's mesh, has been restarted.
+        restarts: How many times the actor, the rank's mesh or the keyed actor's host has been restarted.
+        key: In a keyed actor, its key. Elsewhere it is `None`.
     """
 
     actor: Any
@@ -47,6 +48,25 @@ class CallInfo:
     step: str | None
     batch: tuple[Context, ...] = ()
     restarts: int = 0
+    key: Any = None
+
+
+class KeyedActor(Protocol):
+    """A keyed actor, as `current` describes it. `_keyed/turns.py` implements this."""
+
+    key: object
+
+    def handle(self) -> object: ...
+
+    def mark(self, ancestry: Ancestry) -> Ancestry: ...
+
+
+class KeyedStream(Protocol):
+    """A keyed actor's stream, as its reader has it. `_keyed/waits.py` implements this."""
+
+    has_ended: bool
+
+    def mark(self, execution: int) -> KeyHolder | None: ...
 
 
 Around: TypeAlias = Callable[[CallInfo], AbstractContextManager[object]]
@@ -181,6 +201,10 @@ OUTSIDE_CALLS: ContextVar[tuple[ActorIdentity, str | None, str]] = ContextVar("a
 """In an actor's `__init__` or `lifespan`: the actor, the concurrency group, and the name of that method."""
 OPEN_SCOPE: ContextVar[ScopeName | None] = ContextVar("asyncdag.scope", default=None)
 """The scope of the innermost `open_state` block or awaiting function around the running code."""
+KEYED_ACTOR: ContextVar[KeyedActor | None] = ContextVar("asyncdag.keyed_actor", default=None)
+"""The keyed actor whose `__init__`, `lifespan` or method the running code belongs to."""
+KEYED_STREAMS: ContextVar[tuple[KeyedStream, ...]] = ContextVar("asyncdag.keyed_streams", default=())
+"""The streams of keyed actors whose readers may be waiting for the running code."""
 
 
 def current() -> CallInfo:
@@ -189,7 +213,8 @@ def current() -> CallInfo:
     It works in an actor's `__init__` and `lifespan` too, where `restarts` tells whether to load a checkpoint.
 
     Returns:
-        A `CallInfo`, with the call's `actor`, `group`, `node`, `execution`, `attempt`, `step`, `batch` and `restarts`.
+        A `CallInfo`, with the call's `actor`, `group`, `node`, `execution`, `attempt`, `step`, `batch`, `restarts`
+        and `key`.
 
     Raises:
         RuntimeError: The code is not running in an actor.
@@ -233,6 +258,8 @@ def describe_call(
     step: str | None = None,
     batch: tuple[Context, ...] = (),
 ) -> CallInfo:
+    if (keyed := KEYED_ACTOR.get()) is not None:
+        return CallInfo(keyed.handle(), group, node, execution, attempt, step, batch, actor.restarts, keyed.key)
     return CallInfo(actor.handle(), group, node, execution, attempt, step, batch, actor.restarts)
 
 
@@ -248,7 +275,8 @@ def persist(variable: ContextVar[T], value: T) -> None:
         value: Its new value.
 
     Raises:
-        RuntimeError: The code is not in a call. In `__init__` and `lifespan`, use `variable.set` instead.
+        RuntimeError: The code is not in a call, or is a keyed actor's. In `__init__` and `lifespan`, use `variable.set`
+            instead.
 
     Example:
         ```python
@@ -276,6 +304,11 @@ def persist(variable: ContextVar[T], value: T) -> None:
         42
         ```
     """
+    if KEYED_ACTOR.get() is not None:
+        raise RuntimeError(
+            "asyncdag.persist() does not work in a keyed actor, as every key on its host would see the value. "
+            "Keep the value in an attribute, or set the variable in lifespan."
+        )
     _running_activity("persist").resources.persist(variable, value)
     variable.set(value)
 

@@ -1,6 +1,6 @@
 """Base classes by which a hub's `Receiver` shows its calls in a snapshot, if the engine does not make those calls.
 
-The client and the server of remote objects use them.
+The client and the server of remote objects use them. `HostsKeys` is for an actor that is a host of keyed actors.
 """
 
 from __future__ import annotations
@@ -32,6 +32,28 @@ class ServesCalls:
 
     def served_calls(self) -> Iterable[ServedCall]:
         """Return the calls that have not been answered. This is called from another thread."""
+        raise NotImplementedError
+
+
+class KeyUse(NamedTuple):
+    """A call's hold on a keyed actor's key, or its wait for that key."""
+
+    key: str
+    """The key's `repr`, which may be cut short."""
+    lock: int
+    """A number that is the same for all the calls at one key."""
+    is_holder: bool
+
+
+class HostsKeys:
+    """The methods are private, as a host's public attributes are the user's. They are called from another thread."""
+
+    def _count_keys(self) -> int:
+        """Return how many keys are in memory."""
+        raise NotImplementedError
+
+    def _key_uses(self) -> dict[object, KeyUse]:
+        """Return each call's use of its key."""
         raise NotImplementedError
 
 

@@ -34,6 +34,7 @@ class SQLite(Database):
     def __init__(self, path: str) -> None:
         self.label = path
         self._path = pathlib.Path(path).absolute()
+        self.location = str(self._path.resolve())
 
     def open(self, create: bool) -> None:
         self.close()
@@ -52,7 +53,7 @@ class SQLite(Database):
             self.execute("PRAGMA journal_mode = WAL")
         self.execute("PRAGMA synchronous = FULL")
         self.execute("PRAGMA foreign_keys = ON")
-        if found < len(migrations.MIGRATIONS):
+        if create and found < len(migrations.MIGRATIONS):
             self.begin(write=True)
             migrations.migrate(self, self._format(create))  # Another process may have been quicker.
             self.execute("COMMIT")

@@ -1,6 +1,6 @@
 """How users' values and exceptions are stored: as plain pickles, in which classes and functions are only named.
 
-Stored pickles name `new_exception`, `fill_exception` and `library_class`, so those three must never move.
+Stored pickles name `new_exception`, `fill_exception`, `library_class` and `state_owner`, so those must never move.
 """
 
 from __future__ import annotations
@@ -10,6 +10,8 @@ import io
 import pickle
 import traceback
 from collections.abc import Mapping
+from contextvars import ContextVar
+from types import FunctionType
 from typing import Any, cast
 
 from .._errors import BindError, Error, RemoteTraceback, ScopeClosedError
@@ -22,6 +24,10 @@ _MIXED_ERRORS = {"BindError": BindError, "ScopeClosedError": ScopeClosedError}
 """The private exceptions that users catch by a builtin base class too. The keys are stored, and must never change."""
 _PROTOCOL = 5
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
+_DEFINITIONS = (type, FunctionType)
+
+STATE_OWNER: ContextVar[object] = ContextVar("asyncdag.state_owner")
+"""The keyed actor whose state is being loaded."""
 
 
 class Unreadable(Error):
@@ -40,8 +46,17 @@ def library_class(name: str) -> Any:
     return _MIXED_ERRORS.get(name) or getattr(importlib.import_module("asyncdag"), name)
 
 
+def state_owner() -> object:
+    return STATE_OWNER.get()
+
+
 class _Pickler(pickle.Pickler):
+    owner: object = None
+    definitions: list[Any] | None = None
+
     def reducer_override(self, value: Any) -> Any:
+        if value is self.owner:
+            return state_owner, ()
         kind = type(value)
         if belongs_to_a_process(kind):
             raise pickle.PicklingError(f"{value!r} belongs to a process, and would mean nothing after a restart")
@@ -54,17 +69,24 @@ class _Pickler(pickle.Pickler):
             return library_class, (name,)
         if isinstance(value, BaseException) and isinstance(reduction := exceptions.reduce(value), tuple):
             return new_exception, reduction[1], reduction[2], None, None, fill_exception
+        if self.definitions is not None and issubclass(kind, _DEFINITIONS):
+            self.definitions.append(value)
         return NotImplemented
 
 
-def dump(value: object, what: str) -> bytes:
-    """Return a value's stored form. If it has none, raise an `Error` that starts with `what`."""
+def dump(value: object, what: str, owner: object = None, definitions: list[Any] | None = None) -> bytes:
+    """Return a value's stored form. If it has none, raise an `Error` that starts with `what`.
+
+    If the value is the state of an `owner`, any reference back to that object loads as the `STATE_OWNER`. The
+    classes and functions that the stored form names are appended to `definitions`.
+    """
     if type(value) in _ATOMS:
         data = pickle.dumps(value, _PROTOCOL)
     else:
-        file = io.BytesIO()
+        pickler = _Pickler(file := io.BytesIO(), _PROTOCOL)
+        pickler.owner, pickler.definitions = owner, definitions
         try:
-            _Pickler(file, _PROTOCOL).dump(value)
+            pickler.dump(value)
         except Exception as error:
             raise Error(
                 f"{what} cannot be stored: {text_of(error)}. Use plain data, or classes and functions that are "

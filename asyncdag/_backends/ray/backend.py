@@ -214,6 +214,9 @@ class RayBackend(Backend):
     def served_reference(self, context: contextvars.Context) -> ReferenceId | None:
         return private.served_task(context)
 
+    def cluster_id(self) -> str:
+        return private.cluster_id()
+
     def socket_folder(self) -> str:
         # The one-letter name keeps our socket paths no longer than Ray's own, which Ray has checked against the
         # system's limit.
@@ -222,9 +225,9 @@ class RayBackend(Backend):
     def gpus(self) -> tuple[str, ...]:
         return tuple(ray.get_runtime_context().get_accelerator_ids().get("GPU", ()))
 
-    def nearby(self) -> dict[str, object]:
+    def nearby(self, *, only: bool = False) -> dict[str, object]:
         # Ray ignores the soft affinity of an actor that requests no resources, so request one byte of memory.
-        return {"memory": 1, "scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=True)}
+        return {"memory": 1, "scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=not only)}
 
     def tls(self, *, server: bool) -> ssl.SSLContext | None:
         return self._cluster.tls(server=server)
