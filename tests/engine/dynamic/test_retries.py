@@ -216,12 +216,15 @@ async def test_the_nodes_of_a_replica_that_dies_go_to_another(a, b, key):
     replicas = asyncdag.pool([doomed, b])
 
     async def work(self):
+        await a.record(key, "start")
         await a.hold((key, self.name))
         return self.name
 
     async def pipeline():
         names = a.echo.bind([replicas.run.options(spread=True).bind(work) for _ in range(4)])
-        await a.until((key, "doomed"), "start", 2)
+        # Each replica is sent two nodes, but the second moves to the other replica if its own is slow to start it.
+        await a.until(key, "start", 4)
+        await a.until((key, "doomed"), "start")
         asyncdag.kill(doomed)
         await a.until((key, "b"), "start", 4)
         await a.open((key, "b"))
