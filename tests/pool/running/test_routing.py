@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import math
 import uuid
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from support import Boom, Flaky, collect, crash, describe, start
 
 import asyncdag
+from asyncdag._pool import outliers
 
 from .actors import Model, eventually, in_lanes, states
 
@@ -63,7 +65,9 @@ async def test_with_retries_broken_replicas_fail_no_request(models, form):
         assert await in_lanes(call, 600, 32) == ["c"] * 600
 
 
-async def test_errors_that_hit_all_alike_shut_none_out(models):
+async def test_errors_that_hit_all_alike_shut_none_out(models, monkeypatch):
+    # On a busy machine some replicas are found to be slow, and rightly get less work, whatever their errors.
+    monkeypatch.setattr(outliers, "_SLOW", math.inf)
     pool = asyncdag.pool(models)
     await in_lanes(pool.predict, 100, 4)
     await pool.configure.broadcast(broken=True)
