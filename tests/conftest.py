@@ -1,8 +1,10 @@
 """What every package of tests shares."""
 
 import compileall
+import faulthandler
 import gc
 import importlib.machinery
+import os
 import pathlib
 import re
 import sys
@@ -15,6 +17,18 @@ import asyncdag
 _KEYWORD = "backend:local"
 _INCLUDE = re.compile(r'^include "(.+)"$', re.MULTILINE)
 _THE_WORD = re.compile(r"(?<![^\s(])local(?![^\s)])", re.IGNORECASE)
+_STDERR = pytest.StashKey[int]()
+
+
+def pytest_configure(config):
+    config.stash[_STDERR] = os.dup(sys.__stderr__.fileno())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Have a crash print every thread's stack. Ray replaces the handlers of fatal signals, and later removes them."""
+    faulthandler.disable()
+    faulthandler.enable(item.config.stash[_STDERR])
 
 
 def pytest_report_header():
