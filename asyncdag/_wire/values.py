@@ -136,7 +136,7 @@ class ValuePickler(pickle.Pickler):
         if len(chunks) == 1 and type(first) is bytes and len(first) < LARGE and not (self._buffers or self._refs):
             del chunks[0]
             return (_PRELUDES[self._traits] + first,)
-        flat = [chunk.raw() if isinstance(chunk, pickle.PickleBuffer) else chunk for chunk in chunks]
+        flat = [_memory_of(chunk) if isinstance(chunk, pickle.PickleBuffer) else chunk for chunk in chunks]
         payload = BufferPayload([_PRELUDES[self._traits], *flat], self._buffers, self._refs)
         chunks.clear()
         self._buffers, self._refs = [], []
@@ -253,11 +253,23 @@ class ValuePickler(pickle.Pickler):
         """Pickle's `buffer_callback`. Return `True` to keep the buffer in the pickle, or else send it out of band."""
         memory, self._stands_for = self._stands_for, None
         if memory is None:
-            memory = buffer.raw()
+            memory = _memory_of(buffer)
             if self._in_band or len(memory) < LARGE:
                 return True
         self._buffers.append(memory)
         return False
+
+
+def _memory_of(buffer: pickle.PickleBuffer) -> memoryview:
+    """Return the bytes of a buffer, as a view that is safe for a payload to keep.
+
+    If the buffer wraps a `memoryview`, `raw()` holds an export of that view. Before Python 3.12.7, the garbage
+    collector crashes the process when it frees such a pair. A view that is cast from the wrapped one holds no export.
+    """
+    memory = buffer.raw()
+    if not isinstance(wrapped := memory.obj, memoryview):
+        return memory
+    return wrapped.cast("B") if wrapped.c_contiguous and memory else memoryview(bytearray(memory))
 
 
 def _is_inert(kind: type) -> bool:
