@@ -176,7 +176,7 @@ def _state_and_frames(call: Call, task: asyncio.Task[None]) -> tuple[str, list[F
     if frames := running_frames(task, call.resources.thread):
         return HOLDING, frames
     producer, waiting = call.producer, call.waiting
-    frames = list(suspended_frames(producer.generator if producer else task.get_coro()))
+    frames = suspended_frames(producer.generator if producer else task.get_coro())
     if task is not call.task:
         return "running in a batch", frames
     return f"waiting for {waiting}" if waiting else "running", frames

@@ -6,6 +6,7 @@ These functions work from another thread, so they need no help from a loop that 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import gc
 import sys
 from collections.abc import Iterator
@@ -17,6 +18,24 @@ _WRAPPERS = ("async_generator_asend", "async_generator_athrow", "anext_awaitable
 """The names of CPython's internal awaitables that wrap a generator or a coroutine."""
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Keep the garbage collector from running while Python makes frame objects for another thread's frames.
+
+    Python 3.11 may collect at any allocation. A finaliser can then release the GIL, and the other thread can leave the
+    frame that is being wrapped, which crashes or deadlocks the process.
+    """
+    must_pause = sys.version_info < (3, 12) and gc.isenabled()
+    try:
+        if must_pause:
+            gc.disable()
+        yield
+    finally:
+        if must_pause:
+            gc.enable()
+
+
+@_collector_paused()
 def running_frames(task: asyncio.Task[Any], thread: int) -> list[FrameType]:
     """Return a task's frames, outermost first, if its thread is running the task at this moment. Otherwise `[]`."""
     if asyncio.current_task(task.get_loop()) is not task:
@@ -25,6 +44,7 @@ def running_frames(task: asyncio.Task[Any], thread: int) -> list[FrameType]:
     return frames[frames.index(root) :] if root in frames else []
 
 
+@_collector_paused()
 def thread_frames(thread: int) -> list[FrameType]:
     """Return the frames that a thread is running at this moment, outermost first."""
     frames = []
@@ -35,8 +55,10 @@ def thread_frames(thread: int) -> list[FrameType]:
     return frames[::-1]
 
 
-def suspended_frames(awaited: object) -> Iterator[FrameType]:
-    """Yield the frames of a suspended coroutine or generator and of all that it awaits, outermost first."""
+@_collector_paused()
+def suspended_frames(awaited: object) -> list[FrameType]:
+    """Return the frames of a suspended coroutine or generator and of all that it awaits, outermost first."""
+    frames = []
     while awaited is not None:
         frame = None
         if isinstance(awaited, CoroutineType):
@@ -48,9 +70,10 @@ def suspended_frames(awaited: object) -> Iterator[FrameType]:
         elif type(awaited).__name__ in _WRAPPERS:
             awaited = gc.get_referents(awaited)[0]  # The wrapper has no attribute that leads to what it wraps.
         else:
-            return
+            break
         if frame is not None:
-            yield frame
+            frames.append(frame)
+    return frames
 
 
 def place_in(frames: list[FrameType]) -> tuple[str, int, str] | None:

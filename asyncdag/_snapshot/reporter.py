@@ -181,7 +181,7 @@ class _Reporter:
     ) -> CallReport:
         """Describe a task that runs the user's code, but is not a node's."""
         running = running_frames(task, loop.resources.thread)
-        frames = running or list(suspended_frames(task.get_coro()))
+        frames = running or suspended_frames(task.get_coro())
         state, waits = HOLDING if running else "running", self._waits(task, activity)
         return CallReport(key, name, loop.resources.group, state, None, "", *self._locate(frames), waits)
 

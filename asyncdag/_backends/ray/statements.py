@@ -12,10 +12,12 @@ import functools
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any
+
+from ..._observe.stacks import thread_frames
 
 
 class ImportStatements:
@@ -106,16 +108,9 @@ def _of_main(main: ModuleType) -> ImportStatements:
 
     The file is only a fallback: `python -c` has no file, and a script may have been edited since it started.
     """
-    frames = _walk_stack(sys._current_frames().get(threading.main_thread().ident or 0))
+    frames = reversed(thread_frames(threading.main_thread().ident or 0))
     running = [frame.f_code for frame in frames if frame.f_globals is vars(main) and frame.f_code.co_name == "<module>"]
     return ImportStatements(running or _compiled(vars(main).get("__file__", "")))
-
-
-def _walk_stack(frame: FrameType | None) -> Iterator[FrameType]:
-    """Yield a frame and then its callers, from the innermost outwards."""
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 @functools.lru_cache(1024)

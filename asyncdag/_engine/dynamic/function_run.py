@@ -238,7 +238,7 @@ class FunctionRun:
     def state(self) -> str:
         if self._task is None:
             return "waiting for its caller to take an item"
-        place = place_in(list(suspended_frames(self._code)))
+        place = place_in(suspended_frames(self._code))
         return "in its function" + (', at File "{}", line {}, in {}'.format(*place) if place else "")
 
     def close(self, number: int) -> None:
