@@ -17,12 +17,12 @@ from .._engine.stream import Stream
 from .._errors import BindError, CompileError
 from .._interfaces import ActorRef
 from .._parts import parts
-from .._plan.capture import make_template
 from .._plan.foreign import is_node
 from .._plan.keys import OpenKey, parse
 from .._plan.placeholders import TRACE, Binding, record_binding
 from .._plan.shapes import BINDER, MethodUse
 from .._plan.specs import MethodSpec
+from .._plan.template_builder import make_template
 from .._plan.templates import Hole
 from .._pool.broadcasts import call_all, call_all_and_remember
 from .._pool.changes import check_is_maker

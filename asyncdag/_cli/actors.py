@@ -35,7 +35,7 @@ async def run(arguments: argparse.Namespace) -> None:
         rows = [row for actor in snapshot.actors for row in _rows(actor)]
         has_hosts = any(actor.keys is not None for actor in snapshot.actors)
         output.print_table(output.table((*_COLUMNS, "keys") if has_hosts else _COLUMNS, rows, numeric=_NUMERIC))
-        output.print_lines(troubles(snapshot))
+        output.print_lines(troubles(snapshot.actors))
 
 
 def _rows(actor: ActorRecord) -> Iterator[list[object]]:

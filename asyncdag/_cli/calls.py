@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 
 from .._errors import Error
-from .._snapshot.outline import DEADLOCK, Snapshot, calls_of, outline
+from .._snapshot.outline import DEADLOCK, outline
 from .._snapshot.records import ActorRecord
+from .._snapshot.snapshot import Snapshot, calls_of
 from . import cluster, output
 
 
@@ -35,7 +36,7 @@ async def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         output.print_json(snapshot)
     else:
-        output.print_lines(outline(snapshot, stacks=arguments.stack), alarm=DEADLOCK)
+        output.print_lines(outline(snapshot.actors, snapshot.calls, stacks=arguments.stack), alarm=DEADLOCK)
 
 
 def _matching(snapshot: Snapshot, text: str) -> list[ActorRecord]:

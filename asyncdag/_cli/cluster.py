@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Iterator
 
-from .._snapshot.outline import Snapshot
+from .._snapshot.snapshot import Snapshot
 from .._snapshot.survey import ANSWER_SECONDS, snapshot
 from . import output
 

@@ -21,26 +21,26 @@ from .._wire.failures import text_of
 from .._wire.payloads import own
 from .._wire.values import Symbolic, encode
 from .mailbox import Mailbox
-from .nodes import Node, StreamNode, check_owner, fetch, read_parts
-from .steps import Ref, Step, Steps, Work
+from .nodes import RunNode, RunStreamNode, check_owner, fetch, read_parts
+from .steps import Ref, RunStep, StepTable, Work
 
 
 class RunBinder:
     """The `Binder` and the `Recorder` of one run's function."""
 
-    def __init__(self, steps: Steps, mailbox: Mailbox, captures: Captures) -> None:
+    def __init__(self, steps: StepTable, mailbox: Mailbox, captures: Captures) -> None:
         self._captures = captures
         self.mailbox = mailbox
         self._steps = steps
         self._adopted: ForeignNodes | None = None
 
-    def bind(self, use: MethodUse, args: tuple[Any, ...], kwargs: dict[str, Any], after: tuple[object, ...]) -> Node:
+    def bind(self, use: MethodUse, args: tuple[Any, ...], kwargs: dict[str, Any], after: tuple[object, ...]) -> RunNode:
         earlier = [self._ref_of(node)[0] for node in after]
         step = self._add(use.name, use, args, kwargs, use.streams)
         self._steps.depend(step, earlier, after=True)
-        return (StreamNode if use.streams else Node)(self._steps, step)
+        return (RunStreamNode if use.streams else RunNode)(self._steps, step)
 
-    def set_key(self, node: Node, key: int | OpenKey | None) -> None:
+    def set_key(self, node: RunNode, key: int | OpenKey | None) -> None:
         step = node._step
         if isinstance(key, OpenKey):
             key = OpenKey(key.skeleton, [self._ref_of(source) for source in key.sources])
@@ -70,7 +70,7 @@ class RunBinder:
         return self._call(name, function, args, kwargs)
 
     async def _call(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        return await Node(self._steps, self._add(name, function, args, kwargs, False))
+        return await RunNode(self._steps, self._add(name, function, args, kwargs, False))
 
     async def _stream(
         self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
@@ -87,7 +87,7 @@ class RunBinder:
     async def resolve(self, value: Any) -> Any:
         if type(value) in PLAIN:
             return value
-        nodes: list[Node] = []
+        nodes: list[RunNode] = []
 
         def collect(found: object) -> Builder | None:
             if not is_node(found):
@@ -96,7 +96,7 @@ class RunBinder:
                 adopted = self.adopt(found)
                 return NodeSearch(collect).builder(adopted) or (lambda: adopted)
             check_owner(self._steps, found)
-            assert isinstance(found, Node)
+            assert isinstance(found, RunNode)
             nodes.append(found)
             return lambda: found._value[0]
 
@@ -105,7 +105,7 @@ class RunBinder:
             await fetch(self._steps, nodes)
         return value if build is None else build()
 
-    def _add(self, name: str, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any], streams: bool) -> Step:
+    def _add(self, name: str, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any], streams: bool) -> RunStep:
         """Add a step, with a copy of its arguments as they are now."""
         found: list[object] = []
         try:
@@ -132,11 +132,11 @@ class RunBinder:
         return node._step, node._path
 
 
-def _repeated_streams(arguments: object) -> list[Step]:
-    counts = Counter[Step]()
+def _repeated_streams(arguments: object) -> list[RunStep]:
+    counts = Counter[RunStep]()
 
     def count(found: object) -> None:
-        if type(found) is StreamNode:
+        if type(found) is RunStreamNode:
             counts[found._step] += 1
 
     NodeSearch(count).builder(arguments, any_exist=lambda: False)

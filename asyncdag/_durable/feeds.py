@@ -15,7 +15,7 @@ from .._transport import service
 from .._wire.values import capture
 from . import fed_stream
 from .fed_stream import LEFT, FedStream
-from .steps import Step, describe
+from .steps import RunStep, describe
 
 _BATCH_ITEMS, _BATCH_BYTES = 256, 1 << 20
 _MEMBERS_SECONDS = 0.05
@@ -25,7 +25,7 @@ _MEMBERS_SECONDS = 0.05
 class Feed:
     """Answers a reader's requests for items, on whichever replica and at whichever attempt it runs."""
 
-    def __init__(self, source: Step, on_request: Callable[[], None]) -> None:
+    def __init__(self, source: RunStep, on_request: Callable[[], None]) -> None:
         """`on_request` is called when the reader asks for items or leaves. Make a feed only when `update` may be
         called."""
         self.source = source

@@ -7,18 +7,18 @@ from typing import Any
 
 from .._engine.replicas import Pins
 from .._plan.shapes import MethodUse
-from .journal import Journal
-from .steps import Step
+from .history_writer import HistoryWriter
+from .steps import RunStep
 
 
 class KeptReplicas:
     """One run's pins, and their record in its history."""
 
-    def __init__(self, journal: Journal, stored: dict[tuple[Any, int | None], str]) -> None:
+    def __init__(self, history_writer: HistoryWriter, stored: dict[tuple[Any, int | None], str]) -> None:
         """`stored` has an actor's id for each pool and routing key. The replay fills it from the history."""
         self._pins: Pins | None = None
         """Made when the run first uses a pool."""
-        self._journal, self._stored = journal, stored
+        self._history_writer, self._stored = history_writer, stored
 
     async def pins_for(self, use: MethodUse, key: int | None) -> Pins:
         """Return the pins for a node on a pool. The replica that the history names is pinned, if it is still alive."""
@@ -37,9 +37,9 @@ class KeptReplicas:
         if self._pins is not None:
             self._pins.release()
 
-    def note(self, step: Step, use: MethodUse, key: int | None) -> None:
+    def note(self, step: RunStep, use: MethodUse, key: int | None) -> None:
         """Once a node has run, add its replica to the history, unless that names it already."""
         replica = None if self._pins is None else self._pins.of(use.target, key)
         if replica is not None and self._stored.get((use.target, key)) != (actor := replica.endpoint.ref.id):
             self._stored[use.target, key] = actor
-            self._journal.note_replica(step, json.dumps([actor, key]).encode())
+            self._history_writer.note_replica(step, json.dumps([actor, key]).encode())

@@ -7,13 +7,13 @@ from collections import defaultdict
 from typing import Any
 
 from .._store import values
-from .steps import Steps
+from .steps import StepTable
 
 
 class Mailbox:
     """A queue for each name. A `receive` that is cancelled takes nothing from it."""
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: StepTable) -> None:
         self._steps = steps
         self._queues: defaultdict[str, asyncio.Queue[bytes]] = defaultdict(asyncio.Queue)
         self._receivers: defaultdict[str, int] = defaultdict(int)

@@ -12,17 +12,17 @@ from .._plan.misuses import refuse_uses
 from .._plan.placeholders import Path, select
 from .._store import values
 from .._wire.values import Symbolic
-from .steps import Step, Steps, describe
+from .steps import RunStep, StepTable, describe
 
 
-class Node(Symbolic):
+class RunNode(Symbolic):
     """Stands for a step's result, or for a part of it."""
 
     __slots__ = ("_path", "_step", "_steps", "_value")
 
     _as_a_value = "a node that has not been awaited"
 
-    def __init__(self, steps: Steps, step: Step, path: Path = ()) -> None:
+    def __init__(self, steps: StepTable, step: RunStep, path: Path = ()) -> None:
         self._steps, self._step, self._path = steps, step, path
         self._value: list[Any] = []
         """Holds the value once it has been loaded, so that each `await` gives the same object."""
@@ -33,29 +33,29 @@ class Node(Symbolic):
     def __aiter__(self) -> AsyncGenerator[Any, None]:
         raise BindError(f"async for takes a streaming node, but {self._step.name} is no stream. Await the node.")
 
-    def __getitem__(self, key: Any) -> Node:
-        if isinstance(key, Node):
+    def __getitem__(self, key: Any) -> RunNode:
+        if isinstance(key, RunNode):
             refuse_use(repr(self), "selected from by another node")
         return self._select(False, key)
 
-    def __getattr__(self, name: str) -> Node:
+    def __getattr__(self, name: str) -> RunNode:
         if name.startswith("_"):
             raise AttributeError(f"A node cannot select the private attribute {name!r}.")
         if name == "add_done_callback":
             raise CompileError(f"{self!r} is no future. Give asyncio.wait the task of asyncio.ensure_future(node).")
         return self._select(True, name)
 
-    def _select(self, is_attribute: bool, key: Any) -> Node:
+    def _select(self, is_attribute: bool, key: Any) -> RunNode:
         if self._step.parts is not None:
             problem = AttributeError if is_attribute else BindError
             raise problem(f"{self._step.name} is a stream, so it has no {key!r}. Select from each item.")
-        return Node(self._steps, self._step, (*self._path, (is_attribute, key)))
+        return RunNode(self._steps, self._step, (*self._path, (is_attribute, key)))
 
     def __hash__(self) -> int:
         return self._step.number
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Node):
+        if not isinstance(other, RunNode):
             refuse_use(repr(self), "compared")
         return self is other
 
@@ -70,10 +70,10 @@ class Node(Symbolic):
         return refuse_use, (repr(self), "copied or pickled")
 
 
-refuse_uses(Node, lambda node, use: refuse_use(repr(node), use))
+refuse_uses(RunNode, lambda node, use: refuse_use(repr(node), use))
 
 
-class StreamNode(Node):
+class RunStreamNode(RunNode):
     """Stands for the items of a streaming method. Each `async for` reads them from the first."""
 
     __slots__ = ()
@@ -90,7 +90,7 @@ class StreamNode(Node):
         _stop_reading(self._steps, self._step)
 
 
-async def fetch(steps: Steps, nodes: list[Node]) -> Any:
+async def fetch(steps: StepTable, nodes: list[RunNode]) -> Any:
     """Wait for some nodes and load their values. Return the value of the last."""
     needed = list({node._step: None for node in nodes})
     for node in nodes:
@@ -110,12 +110,12 @@ async def fetch(steps: Steps, nodes: list[Node]) -> Any:
     return nodes[-1]._value[0]
 
 
-def check_owner(steps: Steps, node: object) -> None:
-    if not isinstance(node, Node) or node._steps is not steps:
+def check_owner(steps: StepTable, node: object) -> None:
+    if not isinstance(node, RunNode) or node._steps is not steps:
         raise CompileError(f"{node!r} is no node of this run. Bind it inside the function.")
 
 
-async def read_parts(steps: Steps, step: Step) -> AsyncGenerator[Any, None]:
+async def read_parts(steps: StepTable, step: RunStep) -> AsyncGenerator[Any, None]:
     """Yield a stream's items. Leaving early closes the stream, unless it has other readers."""
     assert step.parts is not None
     position = 0
@@ -137,6 +137,6 @@ async def read_parts(steps: Steps, step: Step) -> AsyncGenerator[Any, None]:
         _stop_reading(steps, step)
 
 
-def _stop_reading(steps: Steps, step: Step) -> None:
+def _stop_reading(steps: StepTable, step: RunStep) -> None:
     if not (step.waits or step.readers):
         steps.cancel(step)

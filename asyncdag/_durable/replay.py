@@ -24,14 +24,14 @@ from .binder import RunBinder
 from .history import BEGUN, CANCEL, MESSAGE, REPLICA, START, WAIT, Event
 from .loop import RunLoop
 from .mailbox import Mailbox
-from .nodes import StreamNode
-from .steps import Steps, Work
+from .nodes import RunStreamNode
+from .steps import StepTable, Work
 from .tables import CANCELLED, FAILED, SUCCEEDED
 
 FOREIGN_WAIT = "Something other than a node, a timer or a message was awaited"
 
 
-class Ending(NamedTuple):
+class RunEnding(NamedTuple):
     """How a run has ended, or why it is blocked, as the store has it."""
 
     status: str
@@ -41,7 +41,7 @@ class Ending(NamedTuple):
     """A line of text, for a run that has failed or is blocked."""
 
     @classmethod
-    def failed(cls, error: BaseException) -> Ending:
+    def failed(cls, error: BaseException) -> RunEnding:
         return cls(FAILED, values.dump_exception(error, "The run"), values.summary_of(error)[:1000])
 
 
@@ -58,11 +58,11 @@ class Replay:
 
     def __init__(self, function: Callable[..., Any], on_intrusion: Callable[[], object]) -> None:
         self.loop = RunLoop(on_intrusion)  # type: ignore[abstract]
-        self.steps = Steps()
+        self.steps = StepTable()
         self.mailbox = Mailbox(self.steps)
         self.flaw: str | None = None
         """Why the function cannot follow its history, which blocks the run."""
-        self.ending: Ending | None = None
+        self.ending: RunEnding | None = None
         self.replicas: dict[tuple[Any, int | None], str] = {}
         """By pool and routing key: the id of the actor that the history last names."""
         self._function = function
@@ -144,8 +144,8 @@ class Replay:
             if not is_node(result) and inspect.isawaitable(result):
                 result = await result
             elif is_node(result) or not isinstance(result, AsyncIterator):  # Without a store, this is a fixed graph.
-                self.steps.mark_sinks(result._step if type(result) is StreamNode else None)
-            self._streams = type(result) is StreamNode or (not is_node(result) and isinstance(result, AsyncIterator))
+                self.steps.mark_sinks(result._step if type(result) is RunStreamNode else None)
+            self._streams = type(result) is RunStreamNode or (not is_node(result) and isinstance(result, AsyncIterator))
             result = await (self._yield_all(aiter(result)) if self._streams else self._binder.resolve(result))
             if self.steps.returned is None:
                 await self._finish_steps()
@@ -201,16 +201,16 @@ class Replay:
 
     def _end(self, main: asyncio.Task[bytes | None]) -> None:
         if main.cancelled():
-            self.ending = Ending(CANCELLED) if self._cancelled else Ending.failed(asyncio.CancelledError())
+            self.ending = RunEnding(CANCELLED) if self._cancelled else RunEnding.failed(asyncio.CancelledError())
         elif (error := main.exception()) is None:
-            self.ending = Ending(SUCCEEDED, main.result())
+            self.ending = RunEnding(SUCCEEDED, main.result())
         elif type(error) is RuntimeError and any(f"a different {end}" in str(error) for end in ("loop", "event loop")):
             # This is how asyncio refuses a future, a lock or a queue of the host.
             refusal = not_replayable(FOREIGN_WAIT)
             refusal.__cause__ = error
-            self.ending = Ending.failed(refusal)
+            self.ending = RunEnding.failed(refusal)
         else:
-            self.ending = Ending.failed(error)
+            self.ending = RunEnding.failed(error)
 
     def close(self) -> None:
         """End the function's tasks. Whatever their clean-up starts is never launched. Call this as `apply`."""

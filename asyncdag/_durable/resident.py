@@ -1,4 +1,4 @@
-"""`Resident`, one run while it is in this process's memory."""
+"""`ResidentRun`, one run while it is in this process's memory."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from .._store.values import Unreadable, dump_exception
 from .._transport import service
 from . import tables
 from .history import ERROR, MAX_EVENTS, TICK, YIELD, Event, Message
-from .journal import Journal
+from .history_writer import HistoryWriter
 from .kept_replicas import KeptReplicas
-from .launcher import Launcher
-from .replay import FOREIGN_WAIT, Ending, Replay
-from .steps import Step, describe
+from .replay import FOREIGN_WAIT, Replay, RunEnding
+from .step_launcher import StepLauncher
+from .steps import RunStep, describe
 from .tables import BLOCKED, Claimed
 from .watches import Watches
 
@@ -36,7 +36,7 @@ logger = logging.getLogger("asyncdag")
 
 
 class Home(Protocol):
-    """What a resident needs of its `Scheduler`."""
+    """What a resident needs of its `RunScheduler`."""
 
     name: str
     function: Callable[..., Any]
@@ -47,21 +47,21 @@ class Home(Protocol):
     watches: Watches
     cancelled_calls: set[tuple[str, int]]
 
-    def note_waiting(self, resident: Resident, is_waiting: bool) -> None:
+    def note_waiting(self, resident: ResidentRun, is_waiting: bool) -> None:
         """Learn that a resident has given up its place to wait, or has stopped waiting."""
 
-    def note_caught_up(self, resident: Resident) -> None:
+    def note_caught_up(self, resident: ResidentRun) -> None:
         """Learn that a resident has applied the history and the messages with which it came into memory."""
 
-    def note_quiet(self, resident: Resident) -> None:
+    def note_quiet(self, resident: ResidentRun) -> None:
         """Learn that a resident has nothing in flight, while the graph is draining."""
 
-    def note_gone(self, resident: Resident) -> None: ...
+    def note_gone(self, resident: ResidentRun) -> None: ...
 
     def close(self) -> None: ...
 
 
-class Resident:
+class ResidentRun:
     """Applies a run's stored events to its replay, and then does what the replay's state calls for.
 
     A resident holds a place among `max_in_flight` from when it has an event to apply until it only waits.
@@ -69,12 +69,14 @@ class Resident:
 
     def __init__(self, home: Home, lease: Lease, run: Claimed, has_place: bool) -> None:
         self.id = run.id
-        self.journal = Journal(home.committer, home.loop, lease, run.key, run.history, run.state, self._on_stored)
+        self.history_writer = HistoryWriter(
+            home.committer, home.loop, lease, run.key, run.history, run.state, self._on_stored
+        )
         self._home = home
         self._replay = Replay(home.function, self._on_intrusion_soon)
-        replicas = KeptReplicas(self.journal, self._replay.replicas)
-        self._launcher = Launcher(
-            home.executor, home.admission, self.journal, replicas, self._block, self._on_lost, self._report_soon
+        replicas = KeptReplicas(self.history_writer, self._replay.replicas)
+        self._launcher = StepLauncher(
+            home.executor, home.admission, self.history_writer, replicas, self._block, self._on_lost, self._report_soon
         )
         self._stored = deque(run.history)
         """The events that are on disk, and that the function has yet to see."""
@@ -85,22 +87,25 @@ class Resident:
         self._resumed: float | None = time.time()
         """When the run came into memory, until the function has caught up with that time."""
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
-        self.journal.receive(run.messages)
+        self.history_writer.receive(run.messages)
         if not run.messages and (len(run.history) == 1 or run.state.status == tables.WAITING):
-            self.journal.append(TICK)  # The function has yet to begin, or its timer is due.
+            self.history_writer.append(TICK)  # The function has yet to begin, or its timer is due.
         self._advance_soon()
 
     @property
     def is_quiet(self) -> bool:
         """Whether nothing of the run is in flight or on its way to the disk."""
-        return not (self._launcher.is_busy or self.journal.unstored or (self._stored and self._has_place))
+        return not (self._launcher.is_busy or self.history_writer.unstored or (self._stored and self._has_place))
 
     def begin_drain(self) -> None:
         """Learn that the graph has begun to drain, which lets paused streams go on."""
         self._launcher.pace_streams()
 
-    def leave(self, ending: Ending | None = None, release: bool = False) -> None:
-        """Take the run out of memory, with an `ending` or else unfinished. `release` is as for `Journal.close`."""
+    def leave(self, ending: RunEnding | None = None, release: bool = False) -> None:
+        """Take the run out of memory, with an `ending` or else unfinished.
+
+        `release` is as for `HistoryWriter.close`.
+        """
         if self._is_gone:
             return
         self._is_gone = True
@@ -108,7 +113,7 @@ class Resident:
         self._launcher.close(abandoned=ending is None or ending.status == BLOCKED)
         self._set_timer(None)
         self._give_up_place()
-        write = self.journal.close(ending, release)
+        write = self.history_writer.close(ending, release)
         if ending is not None and write is not None:
             home.watches.announce_after(write, self.id, ending)
         home.note_gone(self)
@@ -165,17 +170,17 @@ class Resident:
 
     def _act(self) -> None:
         """Do what the function is waiting for, now that it has seen every stored event."""
-        replay, journal, home = self._replay, self.journal, self._home
+        replay, history_writer, home = self._replay, self.history_writer, self._home
         if replay.ending is not None:
             self.leave(replay.ending)
             return
-        if journal.length > MAX_EVENTS:
+        if history_writer.length > MAX_EVENTS:
             self._fail(Error(f"The run's history has passed {MAX_EVENTS:,} events. Split the work over several runs."))
             return
         if self._catch_up():
             return
         self._launcher.update(replay.steps, home.admission.draining)
-        if journal.unstored:
+        if history_writer.unstored:
             return
         deadline = replay.loop.deadline()
         self._set_timer(deadline)
@@ -185,7 +190,7 @@ class Resident:
         if deadline is None and not replay.mailbox.awaited():
             self._on_intrusion()  # No event could ever wake the function.
             return
-        journal.note_waiting(replay.awaited(), None if deadline == math.inf else deadline)
+        history_writer.note_waiting(replay.awaited(), None if deadline == math.inf else deadline)
         self._give_up_place()
         home.note_waiting(self, True)
 
@@ -194,10 +199,10 @@ class Resident:
 
         No step is launched until it has, since a cancellation or a timeout may have made the step unwanted.
         """
-        if self._resumed is not None and not self.journal.unstored:
+        if self._resumed is not None and not self.history_writer.unstored:
             deadline = self._replay.loop.deadline()
             if deadline is not None and deadline <= self._resumed:
-                self.journal.append(TICK)
+                self.history_writer.append(TICK)
             else:
                 self._resumed = None
                 self._home.note_caught_up(self)
@@ -231,16 +236,16 @@ class Resident:
             self._set_timer(deadline)
         elif self._replay.mailbox.awaited():
             # A message that was sent in time must come before the timeout, even if no poll has found it yet.
-            self._home.committer.read(tables.messages_of, self.journal.key).add_done_callback(self._tick_after)
+            self._home.committer.read(tables.messages_of, self.history_writer.key).add_done_callback(self._tick_after)
         else:
-            self.journal.append(TICK)
+            self.history_writer.append(TICK)
 
     def _tick_after(self, read: asyncio.Future[list[Message]]) -> None:
         if read.exception() is not None:
             return
-        self.journal.receive(read.result())
-        if not self.journal.unstored:  # Otherwise `_act` sets the timer again, if it is still needed.
-            self.journal.append(TICK)
+        self.history_writer.receive(read.result())
+        if not self.history_writer.unstored:  # Otherwise `_act` sets the timer again, if it is still needed.
+            self.history_writer.append(TICK)
 
     def _on_intrusion_soon(self) -> None:
         service.post(self._home.loop, self._on_intrusion)
@@ -249,15 +254,17 @@ class Resident:
         self._fail(not_replayable(FOREIGN_WAIT))
 
     def _fail(self, error: Error) -> None:
-        self.leave(Ending.failed(error))
+        self.leave(RunEnding.failed(error))
 
-    def _on_lost(self, step: Step, was_cancelled: bool) -> None:
+    def _on_lost(self, step: RunStep, was_cancelled: bool) -> None:
         """Hand the run back, so that a step runs again. A function that cancels its own task must not do so forever."""
         if was_cancelled:
             what = f"The task of {describe(step)} was cancelled, and not by its run"
-            if (origin := (self.journal.key, step.number)) in self._home.cancelled_calls:
+            if (origin := (self.history_writer.key, step.number)) in self._home.cancelled_calls:
                 self._home.cancelled_calls.remove(origin)
-                self.journal.append(ERROR, step, dump_exception(Error(f"{what}, for the second time."), step.name))
+                self.history_writer.append(
+                    ERROR, step, dump_exception(Error(f"{what}, for the second time."), step.name)
+                )
                 return
             if step.is_call:
                 self._home.cancelled_calls.add(origin)
@@ -267,7 +274,7 @@ class Resident:
     def _block(self, flaw: str) -> None:
         if not self._is_gone:
             logger.error("%s", blocked(self._home.name, self.id, flaw))
-            self.leave(Ending(BLOCKED, None, flaw))
+            self.leave(RunEnding(BLOCKED, None, flaw))
 
 
 def blocked(graph: str, id: str, flaw: str | None) -> Error:

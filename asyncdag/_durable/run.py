@@ -10,9 +10,9 @@ from .._engine.stream import Stream
 from .._errors import Error
 from .._store import values
 from . import tables
-from .replay import Ending
+from .replay import RunEnding
 from .resident import blocked
-from .scheduler import Scheduler
+from .scheduler import RunScheduler
 from .tables import BLOCKED, CANCELLED, ENDED, FAILED, Found, Name, Status, check_text
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class Run(Generic[R_co]):
         ```
     """
 
-    def __init__(self, scheduler: Scheduler, id: str, graph: object) -> None:
+    def __init__(self, scheduler: RunScheduler, id: str, graph: object) -> None:
         self.id = id
         self._scheduler = scheduler
         self._name = Name(scheduler.name, id)
@@ -297,7 +297,7 @@ class Run(Generic[R_co]):
             raise KeyError(f"{self._name.graph} has no run {self.id!r}. It was never started, or has been deleted.")
         return found
 
-    async def _ending(self) -> Ending:
+    async def _ending(self) -> RunEnding:
         """Wait until the run has ended or is blocked. This runs on the scheduler's loop."""
         scheduler = self._scheduler
         while True:
@@ -327,7 +327,7 @@ class Run(Generic[R_co]):
             finally:
                 scheduler.watches.unwatch(self.id, changed)
 
-    async def _items(self, position: int, endings: list[Ending] | None = None) -> AsyncGenerator[Any, None]:
+    async def _items(self, position: int, endings: list[RunEnding] | None = None) -> AsyncGenerator[Any, None]:
         """Yield `None`, as `Stream` expects, and then the items. The run's ending is appended to `endings`."""
         yield None
         key = None
@@ -343,7 +343,7 @@ class Run(Generic[R_co]):
                 self._value_of(ending)
                 return
 
-    def _value_of(self, ending: Ending) -> R_co:
+    def _value_of(self, ending: RunEnding) -> R_co:
         what = f"The outcome of the run {self.id!r}"
         if ending.status == BLOCKED:
             raise blocked(*self._name, ending.reason)
@@ -354,5 +354,5 @@ class Run(Generic[R_co]):
         return cast(R_co, ending.outcome and values.load(ending.outcome, what))
 
 
-def _ending_of(found: Found) -> Ending | None:
-    return Ending(found.status, found.outcome, found.reason) if found.status in (BLOCKED, *ENDED) else None
+def _ending_of(found: Found) -> RunEnding | None:
+    return RunEnding(found.status, found.outcome, found.reason) if found.status in (BLOCKED, *ENDED) else None

@@ -1,4 +1,4 @@
-"""`Scheduler`, which keeps one graph's runs going in this process."""
+"""`RunScheduler`, which keeps one graph's runs going in this process."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from .._store.store import Store, committer_of
 from .._transport import service
 from .._wire.failures import Failure
 from . import tables
-from .resident import Resident
-from .tables import PAGE, Claim, Claimed, Name, Poll, Start
+from .resident import ResidentRun
+from .tables import PAGE, Claimed, ClaimRuns, Name, Poll, StartRun
 from .watches import Watches
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ _MAX_UNREPLAYED_BYTES = 64 << 20
 logger = logging.getLogger("asyncdag")
 
 
-class Scheduler:
+class RunScheduler:
     """The runs of one name and version that this process holds. It lives on the loop that awaited `compile`."""
 
     loop: asyncio.AbstractEventLoop
@@ -63,13 +63,13 @@ class Scheduler:
         self.closed = False
         self._lease = Lease()
         self._random = random.Random()  # It is seeded by the system, and makes no system call afterwards.
-        self._residents: dict[str, Resident] = {}
+        self._residents: dict[str, ResidentRun] = {}
         """By id."""
-        self._waiting: dict[Resident, float] = {}
+        self._waiting: dict[ResidentRun, float] = {}
         """The residents that only wait, and since when, longest first."""
-        self._unreplayed: dict[Resident, int] = {}
+        self._unreplayed: dict[ResidentRun, int] = {}
         """The claimed residents that have yet to catch up with their histories, and the sizes of those."""
-        self._busy: set[Resident] = set()
+        self._busy: set[ResidentRun] = set()
         """While the graph drains: the residents that have steps in flight."""
         self._poller: asyncio.Task[None] | None = None
         self._poked = asyncio.Event()
@@ -139,7 +139,7 @@ class Scheduler:
             has_place, lease = has_place or self.admission.try_acquire(), self._current_lease()
             # Keys grow with time, so that new rows lie together in each index.
             row_key = key or f"{time.time_ns() // 1000:014x}{self._random.getrandbits(72):018x}"
-            start = Start(
+            start = StartRun(
                 row_key,
                 Name(self.name, id),
                 self.version,
@@ -169,7 +169,7 @@ class Scheduler:
     def _settle(self, lease: Lease, run: Claimed, has_place: bool) -> None:
         """Bring a run into memory, unless its lease has ended meanwhile."""
         if not self.closed and lease is self._current_lease():
-            self._residents[run.id] = resident = Resident(self, lease, run, has_place)
+            self._residents[run.id] = resident = ResidentRun(self, lease, run, has_place)
             if run.size:
                 self._unreplayed[resident] = run.size
         elif has_place:
@@ -226,11 +226,11 @@ class Scheduler:
         news = await self.committer.read(tables.poll, Poll(self.name, self.version, lease.id, room, watched))
         self.watches.compare(news.progress)
         for id, (key, messages) in news.messages.items():
-            if (resident := self._residents.get(id)) is not None and resident.journal.key == key:
-                resident.journal.receive(messages)
+            if (resident := self._residents.get(id)) is not None and resident.history_writer.key == key:
+                resident.history_writer.receive(messages)
         self._has_backlog = len(news.due) == room
         if news.due:
-            claimed = await self.committer.write(tables.claim, Claim(lease.id, news.due, max_bytes), lease)
+            claimed = await self.committer.write(tables.claim, ClaimRuns(lease.id, news.due, max_bytes), lease)
             self._has_backlog |= len(claimed) < len(news.due)
             while claimed:  # The list is emptied, as it would keep the histories in memory after their replays.
                 self._settle(lease, claimed.pop(0), admission.try_acquire())
@@ -251,23 +251,23 @@ class Scheduler:
 
     # What residents report
 
-    def note_waiting(self, resident: Resident, is_waiting: bool) -> None:
+    def note_waiting(self, resident: ResidentRun, is_waiting: bool) -> None:
         self._waiting.pop(resident, None)
         if is_waiting:
             self._waiting[resident] = time.monotonic()
             self._evict(0)
             self._use_free_place()
 
-    def note_caught_up(self, resident: Resident) -> None:
+    def note_caught_up(self, resident: ResidentRun) -> None:
         if self._unreplayed.pop(resident, 0):
             self._use_free_place()
 
-    def note_quiet(self, resident: Resident) -> None:
+    def note_quiet(self, resident: ResidentRun) -> None:
         self._busy.discard(resident)
         if self.admission.draining and not self._busy:
             service.resolve(self.admission.drained, None)
 
-    def note_gone(self, resident: Resident) -> None:
+    def note_gone(self, resident: ResidentRun) -> None:
         self._residents.pop(resident.id, None)
         self._waiting.pop(resident, None)
         self._unreplayed.pop(resident, None)

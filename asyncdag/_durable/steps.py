@@ -1,4 +1,4 @@
-"""`Step`, one thing that a run's function has started, and `Steps`, the table of one run's steps."""
+"""`RunStep`, one thing that a run's function has started, and `StepTable`, the table of one run's steps."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .._store import values
 from .._wire.payloads import Payload
 from .history import ERROR, PART, RETURN, Event
 
-Ref: TypeAlias = "tuple[Step, Path]"
+Ref: TypeAlias = "tuple[RunStep, Path]"
 """A step's value, or the part of it that a path selects."""
 
 _RETURNED = values.dump((Error("A node has raised Return, which ends the run."), ""), "Return")
@@ -36,12 +36,12 @@ class Work(NamedTuple):
     context: contextvars.Context
     key: int | OpenKey | None = None
     """The routing key. The sources of an `OpenKey` are refs."""
-    repeated: Collection[Step] = ()
+    repeated: Collection[RunStep] = ()
     """The streams that the arguments hold more than once. Pickle leaves only one gap for each."""
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class RunStep:
     """A step is *open* until it has an outcome or has been cancelled."""
 
     number: int
@@ -55,14 +55,14 @@ class Step:
     """Whether the step calls a function in this process, which may start nested runs."""
     value: bytes | None = None
     error: bytes | None = None
-    sources: list[Step] = field(default_factory=list)
+    sources: list[RunStep] = field(default_factory=list)
     """The steps that this one reads, or has to come after."""
-    readers: dict[Step, bool] = field(default_factory=dict)
+    readers: dict[RunStep, bool] = field(default_factory=dict)
     """The open steps that need this one, and whether each waits for its end and fails with it. A stream's reader
     does neither."""
     missing: int = 0
     """How many of the sources whose end it waits for are open."""
-    waits: list[Wait] = field(default_factory=list)
+    waits: list[StepWait] = field(default_factory=list)
     read: int = 0
     """How many of a stream's parts the function has taken."""
     iterators: int = 0
@@ -79,7 +79,7 @@ class Step:
 
 
 @dataclass(slots=True, eq=False)
-class Wait:
+class StepWait:
     """One task's wait, which ends when `missing` steps have succeeded or one has failed."""
 
     future: asyncio.Future[None]
@@ -91,18 +91,18 @@ class Wait:
             self.future.set_result(None)
 
 
-class Steps:
+class StepTable:
     """The steps of one run. Only the function and the run's events change this table, so it replays exactly."""
 
     def __init__(self) -> None:
-        self.open: dict[int, Step] = {}
+        self.open: dict[int, RunStep] = {}
         self.signatures: list[tuple[str, str]] = []
         """The name and the digest of every step so far, by number."""
         self.pools: dict[int, Any] = {}
         """The pool of each node that is bound on one, by number."""
-        self.changed: list[Step] = []
+        self.changed: list[RunStep] = []
         """The steps that may have become ready, or have been cancelled. The launcher empties this list."""
-        self.failed: list[Step] = []
+        self.failed: list[RunStep] = []
         """The steps in which a failure began that fails the run, unless it is handled.
 
         A stream's exception is one more item to its readers, so a stream is here only if it is a sink, or if its
@@ -114,12 +114,12 @@ class Steps:
         """The function's task."""
         self.returned: bytes | None = None
         """The value of the first `Return` that a node has raised."""
-        self._returning: Step | None = None
+        self._returning: RunStep | None = None
         """That node, until its `Return` has cancelled the function."""
 
-    def add(self, name: str, digest: str, work: Work, streams: bool) -> Step:
+    def add(self, name: str, digest: str, work: Work, streams: bool) -> RunStep:
         is_call = not (work.callee is None or isinstance(work.callee, MethodUse))
-        step = Step(len(self.signatures), name, digest, work, [] if streams else None, is_call)
+        step = RunStep(len(self.signatures), name, digest, work, [] if streams else None, is_call)
         self.signatures.append((name, digest))
         self.open[step.number] = step
         if isinstance(use := work.callee, MethodUse) and use.target is not None and use.target.pooled:
@@ -127,12 +127,12 @@ class Steps:
         self.changed.append(step)
         return step
 
-    def sign(self, step: Step, detail: object) -> None:
+    def sign(self, step: RunStep, detail: object) -> None:
         """Add to the digest of a step that has just been made something more that tells it from other steps."""
         step.digest = digest((step.digest, detail))
         self.signatures[step.number] = step.name, step.digest
 
-    def depend(self, step: Step, sources: Iterable[Step], after: bool = False) -> None:
+    def depend(self, step: RunStep, sources: Iterable[RunStep], after: bool = False) -> None:
         """Make a step wait for some others, whose values it reads unless it only comes `after` them."""
         for source in sources:
             shares_failure = after or source.parts is None
@@ -179,7 +179,7 @@ class Steps:
             self._close(step, None)
             step.sources = []
 
-    def deliver_return(self, step: Step) -> bool:
+    def deliver_return(self, step: RunStep) -> bool:
         """Cancel the function if a step's `Return` has yet to do so, and return whether that was so."""
         if step is not self._returning or self.main is None:
             return False
@@ -191,12 +191,12 @@ class Steps:
         """Learn that the function has ended, so that a `Return` has nothing left to cancel."""
         self._returning = None
 
-    def mark_sinks(self, result: Step | None) -> None:
+    def mark_sinks(self, result: RunStep | None) -> None:
         """Let the streams that have no reader run to their ends, as in a fixed graph. The run reads its `result`."""
         for step in self.open.values():
             step.is_sink = step.parts is not None and not (step.readers or step.is_call or step is result)
 
-    def cancel(self, step: Step) -> None:
+    def cancel(self, step: RunStep) -> None:
         if step.work is not None:
             step.is_cancelled = True
             self.changed.append(step)
@@ -208,7 +208,7 @@ class Steps:
             if not (step.readers or step.waits or step.is_sink) and (step.parts is not None or step.is_handled):
                 self.cancel(step)
 
-    def _close(self, first: Step, first_error: bytes | None) -> None:
+    def _close(self, first: RunStep, first_error: bytes | None) -> None:
         """End a step, and with an error also those that depend on it. A chain may be too long for recursion."""
         closing = [(first, first_error)]
         for step, error in closing:
@@ -233,7 +233,7 @@ class Steps:
                     self.changed.append(reader)
             step.readers = {}
 
-    async def wait(self, steps: list[Step]) -> None:
+    async def wait(self, steps: list[RunStep]) -> None:
         """Wait until some distinct steps have succeeded, or one has failed. A stream's next part ends a wait too.
 
         Cancelling the wait cancels the steps that no other wait or reader needs.
@@ -241,7 +241,7 @@ class Steps:
         pending = [step for step in steps if step.work is not None]
         if not pending or any(step.error is not None for step in steps):
             return
-        wait = Wait(asyncio.get_running_loop().create_future(), len(pending))
+        wait = StepWait(asyncio.get_running_loop().create_future(), len(pending))
         for step in pending:
             step.waits.append(wait)
         try:
@@ -256,7 +256,7 @@ class Steps:
             for step in pending:
                 step.waits.remove(wait)
 
-    async def check(self, steps: list[Step]) -> None:
+    async def check(self, steps: list[RunStep]) -> None:
         """Raise the exception of the first of some steps that has failed, if one has."""
         for step in steps:
             if step.error is not None:
@@ -276,11 +276,11 @@ class Steps:
         await asyncio.get_running_loop().create_future()
 
 
-def describe(step: Step) -> str:
+def describe(step: RunStep) -> str:
     return f"step {step.number} ({step.name})"
 
 
-def has_reached_function(stream: Step) -> bool:
+def has_reached_function(stream: RunStep) -> bool:
     """Return whether the function is reading a stream, or has had items that other streams have made from it."""
     if stream.iterators or stream.read:
         return True
@@ -293,13 +293,13 @@ def has_reached_function(stream: Step) -> bool:
     return False
 
 
-def cancellation_of(step: Step) -> bytes:
+def cancellation_of(step: RunStep) -> bytes:
     """Return the stored error of a step that has been cancelled."""
     error = Error(f"{step.name} has been cancelled, so it has no value. Bind it again, or shield the wait.")
     return values.dump((error, ""), step.name)
 
 
-def _mark_handled(steps: list[Step]) -> None:
+def _mark_handled(steps: list[RunStep]) -> None:
     steps = list(steps)
     for step in steps:
         if not step.is_handled:

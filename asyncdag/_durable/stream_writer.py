@@ -10,8 +10,8 @@ from __future__ import annotations
 from .._errors import Error
 from .._store import values
 from .history import MAX_EVENTS, PART
-from .journal import Journal
-from .steps import Step, describe, has_reached_function
+from .history_writer import HistoryWriter
+from .steps import RunStep, describe, has_reached_function
 
 READ_AHEAD = 256
 """How many items a stream may give beyond those that its fastest reader has taken."""
@@ -22,9 +22,9 @@ DRAIN_ITEMS, DRAIN_BYTES = 10_000, 64 << 20
 class StreamWriter:
     """The items of a stream that is in flight."""
 
-    def __init__(self, step: Step, journal: Journal) -> None:
+    def __init__(self, step: RunStep, history_writer: HistoryWriter) -> None:
         self._step = step
-        self._journal = journal
+        self._history_writer = history_writer
         self._items = list(step.parts or ())
         """The items that are stored, or on their way to the disk."""
         self._position = 0
@@ -42,7 +42,7 @@ class StreamWriter:
                 self._extra_items += 1
                 self._extra_bytes += len(data)
             self._items.append(data)
-            self._journal.append(PART, self._step, data)
+            self._history_writer.append(PART, self._step, data)
         elif data != self._items[self._position]:
             raise self._difference()
         self._position += 1
@@ -54,7 +54,7 @@ class StreamWriter:
         """
         if self._position < max(len(self._items), taken + READ_AHEAD):
             return False
-        history_has_room = self._journal.length + DRAIN_ITEMS < MAX_EVENTS
+        history_has_room = self._history_writer.length + DRAIN_ITEMS < MAX_EVENTS
         return not (
             draining and history_has_room and self._extra_items < DRAIN_ITEMS and self._extra_bytes < DRAIN_BYTES
         )

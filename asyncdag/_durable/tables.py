@@ -66,7 +66,7 @@ class Name(NamedTuple):
     id: str
 
 
-class State(NamedTuple):
+class RunState(NamedTuple):
     """The columns of a run that its holder writes."""
 
     status: str
@@ -82,7 +82,7 @@ class Claimed(NamedTuple):
 
     key: str
     id: str
-    state: State
+    state: RunState
     history: Sequence[Event]
     messages: Sequence[Message]
     size: int = 0
@@ -92,7 +92,7 @@ class Claimed(NamedTuple):
 # Starting
 
 
-class Start(NamedTuple):
+class StartRun(NamedTuple):
     key: str
     name: Name
     version: str
@@ -106,7 +106,7 @@ class Start(NamedTuple):
     """For a nested run: the key of the run that waits for it, and the number of that run's step."""
 
 
-def start(database: Database, starts: list[Start]) -> list[Claimed | str | None]:
+def start(database: Database, starts: list[StartRun]) -> list[Claimed | str | None]:
     """Add runs. For each, return the new run, or the digest of the one that has its id, or `None` to try again."""
     _delete(
         database, _IS_NAMED + " AND status IN ('failed', 'cancelled')", [s.name for s in starts if s.replaces_failure]
@@ -126,7 +126,7 @@ def start(database: Database, starts: list[Start]) -> list[Claimed | str | None]
         if each.key in keys:
             keys.remove(each.key)
             history = [Event(0, START, now, value=each.arguments), *([Event(1, TICK, now)] if each.lease else [])]
-            results.append(Claimed(each.key, each.name.id, State(RUNNING, 0), history, ()))
+            results.append(Claimed(each.key, each.name.id, RunState(RUNNING, 0), history, ()))
         else:
             found = database.execute("SELECT digest FROM asyncdag_runs WHERE graph = ? AND id = ?", *each.name)
             results.append(found[0][0] if found else None)
@@ -138,16 +138,16 @@ def start(database: Database, starts: list[Start]) -> list[Claimed | str | None]
 # What a holder does
 
 
-class Save(NamedTuple):
+class SaveRun(NamedTuple):
     key: str
     events: Sequence[Event]
-    state: State | None
+    state: RunState | None
     items: Sequence[tuple[int, bytes]] = ()
     received: int | None = None
     """The number of a message that the events have taken over."""
 
 
-def save(database: Database, saves: list[Save]) -> list[None]:
+def save(database: Database, saves: list[SaveRun]) -> list[None]:
     database.execute_rows(_INSERT_EVENTS, [(each.key, *event) for each in saves for event in each.events])
     database.execute_rows("INSERT INTO asyncdag_items {rows}", [(s.key, *item) for s in saves for item in s.items])
     database.execute_rows(
@@ -159,7 +159,7 @@ def save(database: Database, saves: list[Save]) -> list[None]:
     return [None] * len(saves)
 
 
-def _save_states(database: Database, states: dict[str, State]) -> None:
+def _save_states(database: Database, states: dict[str, RunState]) -> None:
     now = time.time()
     database.execute_rows(
         "UPDATE asyncdag_runs SET status = new.column2, wake = CAST(new.column3 AS REAL), "
@@ -287,14 +287,14 @@ def _held_with_messages(database: Database, lease: str) -> list[Row]:
     return [(key,) for key, holder in holders if holder == lease]
 
 
-class Claim(NamedTuple):
+class ClaimRuns(NamedTuple):
     lease: str
     keys: list[str]
     max_bytes: int
     """No further run is taken once this many bytes have been. A history is read whole, so the last may go beyond."""
 
 
-def claim(database: Database, claims: list[Claim]) -> list[list[Claimed]]:
+def claim(database: Database, claims: list[ClaimRuns]) -> list[list[Claimed]]:
     """For each claim, take those of its first runs that are still free."""
     results = []
     for lease, due, max_bytes in claims:
@@ -311,7 +311,7 @@ def claim(database: Database, claims: list[Claim]) -> list[list[Claimed]]:
         histories, messages = _histories(database, keys), _messages(database, keys)
         results.append(
             [
-                Claimed(key, id, State(*state), histories[key], messages[key], wanted[key])
+                Claimed(key, id, RunState(*state), histories[key], messages[key], wanted[key])
                 for key, id, *state in sorted(rows)
             ]
         )
@@ -400,7 +400,7 @@ def send(database: Database, letters: list[tuple[Name, str | None, bytes | None]
         key, status, number = rows[0] if rows else (None, None, None)
         statuses.append(status)
         if status == BLOCKED and name is None:
-            save(database, [Save(str(key), (), State(CANCELLED, None, True))])
+            save(database, [SaveRun(str(key), (), RunState(CANCELLED, None, True))])
             messages = [message for message in messages if message[0] != key]
         elif rows and status not in ENDED:
             messages.append((key, number, time.time(), name, value))

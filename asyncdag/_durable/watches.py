@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping
 
-from .replay import Ending
+from .replay import RunEnding
 from .tables import RUNNING, WAITING
 
 
@@ -17,10 +17,10 @@ class Watches:
     """
 
     def __init__(self) -> None:
-        self.by_id: dict[str, dict[asyncio.Future[Ending | None], int | None]] = {}
+        self.by_id: dict[str, dict[asyncio.Future[RunEnding | None], int | None]] = {}
         """For each watched run: its watchers, with how many items each has seen, or `None` if items do not matter."""
 
-    def watch(self, id: str, seen: int | None) -> asyncio.Future[Ending | None]:
+    def watch(self, id: str, seen: int | None) -> asyncio.Future[RunEnding | None]:
         """Return a future for the run's next change, whose result is the run's ending if that is at hand.
 
         Pass the future to `unwatch` afterwards.
@@ -29,12 +29,12 @@ class Watches:
         self.by_id.setdefault(id, {})[future] = seen
         return future
 
-    def unwatch(self, id: str, future: asyncio.Future[Ending | None]) -> None:
+    def unwatch(self, id: str, future: asyncio.Future[RunEnding | None]) -> None:
         del self.by_id[id][future]
         if not self.by_id[id]:
             del self.by_id[id]
 
-    def announce_after(self, write: asyncio.Future[None], id: str, ending: Ending) -> None:
+    def announce_after(self, write: asyncio.Future[None], id: str, ending: RunEnding) -> None:
         """Announce a run's ending once `write` has stored it."""
         write.add_done_callback(lambda _: self.wake(id, None if write.exception() else ending))
 
@@ -50,7 +50,7 @@ class Watches:
                 if not future.done() and (status not in (RUNNING, WAITING) or (seen is not None and seen < items)):
                     future.set_result(None)
 
-    def wake(self, id: str, ending: Ending | None = None) -> None:
+    def wake(self, id: str, ending: RunEnding | None = None) -> None:
         for future in self.by_id.get(id, ()):
             if not future.done():
                 future.set_result(ending)

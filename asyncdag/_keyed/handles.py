@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, NoReturn, Self
 from .._engine.recorder import RECORDER
 from .._engine.stream import Stream
 from .._errors import BindError, CompileError
-from .._plan.capture import make_template
 from .._plan.foreign import is_node
 from .._plan.keys import OpenKey, parse
 from .._plan.placeholders import TRACE, Binding, ForeignCallee, record_binding
 from .._plan.shapes import BINDER, MethodUse
 from .._plan.specs import MethodSpec
+from .._plan.template_builder import make_template
 from .._plan.templates import Hole
 from .calls import KeyedCall
 from .directory import Directory

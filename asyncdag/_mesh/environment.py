@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Host(NamedTuple):
+class RankLocation(NamedTuple):
     """Where one rank has been placed: its Ray node, and the ids of the GPUs that it was given."""
 
     node: str
@@ -24,13 +24,13 @@ class Environment(NamedTuple):
     """The index of the rank's first GPU among the GPUs that the rank can see, or `None` if it has no GPU."""
 
 
-def order_by_node(hosts: Sequence[Host]) -> list[int]:
+def order_by_node(hosts: Sequence[RankLocation]) -> list[int]:
     """Return the hosts' indices in an order that keeps the hosts of each node together, and keeps host 0 first."""
     nodes = list(dict.fromkeys(host.node for host in hosts))
     return sorted(range(len(hosts)), key=lambda index: nodes.index(hosts[index].node))
 
 
-def check_own_gpus(hosts: Sequence[Host]) -> None:
+def check_own_gpus(hosts: Sequence[RankLocation]) -> None:
     """Raise `ValueError` if two ranks have been given the same GPU, which NCCL does not allow."""
     for rank, host in enumerate(hosts):
         if (first := hosts.index(host)) != rank:
@@ -40,7 +40,9 @@ def check_own_gpus(hosts: Sequence[Host]) -> None:
             )
 
 
-def environments(hosts: Sequence[Host], address: str, near_address: str, port: int, run: str) -> list[Environment]:
+def environments(
+    hosts: Sequence[RankLocation], address: str, near_address: str, port: int, run: str
+) -> list[Environment]:
     """Return the environment of each rank.
 
     Rank 0's store listens on `port`. The ranks on rank 0's node reach the store at `near_address`, and the other ranks

@@ -28,7 +28,7 @@ from .._wire.values import capture
 from .._worker.actor_process import ActorProcess
 from .._worker.arguments import Parameter, with_values
 from .._worker.bound_node import BoundNode
-from .environment import Environment, Host, check_own_gpus, environments, order_by_node
+from .environment import Environment, RankLocation, check_own_gpus, environments, order_by_node
 from .ranks import Follower, MeshConfig, RankIncarnation
 from .store_port import StorePort
 from .supervisor import Supervisor, died, on_rank
@@ -128,7 +128,7 @@ class Leader(RankIncarnation):
             await _wait_to_be_killed()
         return own
 
-    async def _place_others(self) -> list[Host]:
+    async def _place_others(self) -> list[RankLocation]:
         """Spawn the followers so that the ranks on each Ray node are consecutive, and return every rank's host.
 
         Ray assigns a placement group's bundles to nodes in any order, and moves the bundles of a lost node. So only a
@@ -152,7 +152,7 @@ class Leader(RankIncarnation):
         recipe = capture((Follower, (self.config, rank, self.process.ref), {}))
         return parts[Backend].spawn(ActorConfig(spec, recipe, settings.exported(), handle_for), self._options[rank - 1])
 
-    async def _wait_for_host(self, rank: int) -> Host:
+    async def _wait_for_host(self, rank: int) -> RankLocation:
         """Wait for a follower's process to start, and return its host.
 
         A follower that dies first is spawned again. During a restart, Ray may place it on the very node whose loss
@@ -191,7 +191,7 @@ async def _wait_to_be_killed() -> NoReturn:
 # Control calls from rank 0 to the followers
 
 
-async def _host(process: ActorProcess) -> Host:
+async def _host(process: ActorProcess) -> RankLocation:
     await process.constructed()
     return cast(Follower, process.rank).host()
 

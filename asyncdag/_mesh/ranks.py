@@ -31,7 +31,7 @@ from .._wire.values import encode, restore
 from .._worker.actor_process import ActorProcess
 from .._worker.bound_node import BoundNode
 from . import torch_group
-from .environment import Environment, Host
+from .environment import Environment, RankLocation
 from .store_port import StorePort
 
 Ts = TypeVarTuple("Ts")
@@ -130,8 +130,8 @@ class RankIncarnation(Rank):
     def __repr__(self) -> str:
         return rank_name(self.process.spec.name, self.number)
 
-    def host(self) -> Host:
-        return Host(parts[Backend].node, parts[Backend].gpus())
+    def host(self) -> RankLocation:
+        return RankLocation(parts[Backend].node, parts[Backend].gpus())
 
     def _exit(self) -> None:
         """Handle `exit_actor` by telling rank 0, which then ends the whole mesh.

@@ -27,8 +27,8 @@ loop fills when it decodes the payload.
 
 - Describing actors: `specs` (a class and its methods), `callables` (looking through decorators), `batch_member` (the
   descriptor of a batch method), `ray_settings` (refusing what only a plain Ray actor honours).
-- Tracing: `tracer` (the entry point), `placeholders`, `templates`, `capture` (from a value to a template), `keys`
-  (routing keys for pools), `foreign` (Ray's own DAG nodes).
+- Tracing: `tracer` (the entry point), `placeholders`, `templates`, `template_builder` (from a value to a template),
+  `keys` (routing keys for pools), `foreign` (Ray's own DAG nodes).
 - Planning: `plan` (the data), `planner`, `shapes` (the plan of a subgraph), `ranks` (the plan of a mesh call).
 - Refusing to treat a placeholder as a value: `misuses` covers operators and conversions. Identity and type tests call
   no special method, so `bytecode` finds them, `watcher` stops at them, `expressions` evaluates their operands and

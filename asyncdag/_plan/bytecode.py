@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
-from .expressions import Attribute, Call, Display, Expression, Item, Literal, Variable
+from .expressions import Attribute, CallExpression, Display, Expression, Literal, Subscript, Variable
 
 _BUILTINS = frozenset(["isinstance", "type", "callable", "hasattr", "getattr"])
 """The builtins that test their first argument."""
@@ -64,7 +64,7 @@ class CodeAnalysis:
     def __init__(self) -> None:
         self.tests: dict[int, TypeTest] = {}
         """The tests, by the offset of the instruction that performs each."""
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, CallExpression] = {}
         """The calls that occur in the operands of tests, by offset. The watcher records their results."""
         self.stops: frozenset[int] = frozenset()
         """The offsets of both the tests and those calls: the instructions at which the watcher stops."""
@@ -79,23 +79,23 @@ def analyse(code: CodeType) -> CodeAnalysis:
     return _Analyser(code).analyse()
 
 
-def bind_calls(analysis: CodeAnalysis, expression: Expression) -> list[Call]:
+def bind_calls(analysis: CodeAnalysis, expression: Expression) -> list[CallExpression]:
     """Return the `.bind` calls that an expression's value comes from, or `[]` if it may come from anything else."""
     sources = [expression]
     if isinstance(expression, Variable):
         sources = [] if expression.is_global else analysis.stores.get(expression.name, [])
-    calls = [source for source in sources if isinstance(source, Call) and source.name == "bind"]
+    calls = [source for source in sources if isinstance(source, CallExpression) and source.name == "bind"]
     return calls if len(calls) == len(sources) else []
 
 
 def is_always_a_node(analysis: CodeAnalysis, expression: Expression, seen: frozenset[str] = frozenset()) -> bool:
     """Return whether an expression can only be the result of a `.bind`, or a selection from one."""
     match expression:
-        case Attribute(owner) | Item(owner):
+        case Attribute(owner) | Subscript(owner):
             return is_always_a_node(analysis, owner, seen)
         case Variable(name, False) if sources := analysis.stores.get(name):
             return name in seen or all(is_always_a_node(analysis, source, seen | {name}) for source in sources)
-    return isinstance(expression, Call) and expression.name == "bind"
+    return isinstance(expression, CallExpression) and expression.name == "bind"
 
 
 class _Analyser:
@@ -213,12 +213,12 @@ class _Analyser:
         elif name == "PUSH_NULL":
             stack.append(_NULL)
         elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argrepr == "[]"):
-            stack.append(Item(*self._pop(2)))
+            stack.append(Subscript(*self._pop(2)))
         elif name in ("BUILD_TUPLE", "BUILD_LIST"):
             stack.append(Display(tuple(self._pop(instruction.argval))))
         elif name == "UNPACK_SEQUENCE":
             (whole,) = self._pop(1)
-            stack += [Item(whole, Literal(index)) for index in reversed(range(instruction.argval))]
+            stack += [Subscript(whole, Literal(index)) for index in reversed(range(instruction.argval))]
         elif name == "COPY":
             top = self._pop(instruction.argval)
             stack += *top, top[0]
@@ -256,7 +256,7 @@ class _Analyser:
     def _call(self, count: int, has_names: bool) -> None:
         first, second, *args = self._pop(count + 2 + has_names)
         callee = second if first is _NULL else first if second is _NULL else None
-        call = Call(callee, tuple(args[:count]), self._offsets[0])
+        call = CallExpression(callee, tuple(args[:count]), self._offsets[0])
         if isinstance(callee, Variable) and callee.name in _BUILTINS and _is_a_test(callee.name, count):
             self._add_test(callee.name, args[0], callee, args[1] if callee.name == "isinstance" else None)
         elif call.name in _LOGGING:
@@ -274,7 +274,7 @@ class _Analyser:
         if form in ("type", "__class__"):
             self._type_lookups += self._offsets
         for part in (*_parts(subject), *_parts(other)):
-            if isinstance(part, Call):
+            if isinstance(part, CallExpression):
                 self._analysis.calls[part.offset] = part
 
 
@@ -320,11 +320,11 @@ def _parts(expression: Expression) -> Iterator[Expression]:
         match part:
             case Attribute():
                 waiting.append(part.owner)
-            case Item():
+            case Subscript():
                 waiting += part
             case Display():
                 waiting += part.items
-            case Call():
+            case CallExpression():
                 waiting += part.callee, *part.args
 
 

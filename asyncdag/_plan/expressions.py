@@ -37,7 +37,7 @@ class Attribute(NamedTuple):
     name: str
 
 
-class Item(NamedTuple):
+class Subscript(NamedTuple):
     owner: Expression
     key: Expression
 
@@ -48,7 +48,7 @@ class Display(NamedTuple):
     items: tuple[Expression, ...]
 
 
-class Call(NamedTuple):
+class CallExpression(NamedTuple):
     callee: Expression
     args: tuple[Expression, ...]
     offset: int
@@ -60,7 +60,7 @@ class Call(NamedTuple):
         return self.callee.name if isinstance(self.callee, Variable | Attribute) else ""
 
 
-Expression: TypeAlias = Literal | Variable | Attribute | Item | Display | Call | None
+Expression: TypeAlias = Literal | Variable | Attribute | Subscript | Display | CallExpression | None
 """`None` stands for any other kind of expression."""
 
 
@@ -71,7 +71,7 @@ class Namespaces(NamedTuple):
     globals: Mapping[str, object]
     builtins: Mapping[str, object]
     results: Mapping[int, object]
-    """The values that the frame's calls were seen to return, by `Call.offset`."""
+    """The values that the frame's calls were seen to return, by `CallExpression.offset`."""
 
     def value(self, expression: Expression) -> Any:
         """Return the value of an expression, or `UNKNOWN`."""
@@ -83,22 +83,22 @@ class Namespaces(NamedTuple):
             return expression.value
         if type(expression) is Attribute:
             return _attribute(self.value(expression.owner), expression.name)
-        if type(expression) is Item:
+        if type(expression) is Subscript:
             return _item(self.value(expression.owner), self.value(expression.key), UNKNOWN)
         if type(expression) is Display:
             return tuple(map(self.value, expression.items))
-        return self._result(expression) if type(expression) is Call else UNKNOWN
+        return self._result(expression) if type(expression) is CallExpression else UNKNOWN
 
-    def _result(self, call: Call) -> object:
+    def _result(self, call: CallExpression) -> object:
         """Return a call's recorded result. Builtins leave no record, so `dict.get` and `getattr` are emulated."""
         if call.offset in self.results:
             return self.results[call.offset]
         match call:
-            case Call(Attribute(owner, "get"), (key,)):
+            case CallExpression(Attribute(owner, "get"), (key,)):
                 return _item(self.value(owner), self.value(key), None)
-            case Call(Attribute(owner, "get"), (key, default)):
+            case CallExpression(Attribute(owner, "get"), (key, default)):
                 return _item(self.value(owner), self.value(key), self.value(default))
-            case Call(Variable("getattr"), (owner, Literal(str(name)), *_)):
+            case CallExpression(Variable("getattr"), (owner, Literal(str(name)), *_)):
                 return _attribute(self.value(owner), name)
         return UNKNOWN
 

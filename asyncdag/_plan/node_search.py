@@ -13,8 +13,8 @@ from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
 from .._errors import CompileError
-from .capture import MAX_DEPTH
 from .referents import holds_a_node
+from .template_builder import MAX_DEPTH
 
 Builder: TypeAlias = Callable[[], Any]
 """Returns a value once the nodes in it have their results."""

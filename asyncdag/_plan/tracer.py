@@ -16,14 +16,14 @@ from .._errors import CompileError
 from .._parts import parts
 from .._wire.values import Symbolic
 from .callables import signature_of
-from .capture import make_template
 from .foreign import ForeignGraphs
 from .placeholders import TRACE, Binding, GraphInputs, Placeholder, Trace, check_size, source_and_path
+from .template_builder import make_template
 from .templates import Hole, Template, holes, substitute
 from .type_tests import TypeTestChecker
 from .unawaited import check_awaits
 from .variables import Travelling, VariableSnapshot
-from .watcher import Watcher
+from .watcher import InstructionWatcher
 
 
 @dataclass
@@ -62,7 +62,7 @@ def _trace_function(function: Callable[..., Any], name: str, travelling: Travell
     context.run(TRACE.set, running)
     try:
         try:
-            with Watcher(function, checker):
+            with InstructionWatcher(function, checker):
                 result = context.run(function, *args, **kwargs)
         except Exception:
             checker.check()  # A type test of a placeholder may have caused the exception, so report the test first.

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from .._errors import CompileError
 from .bytecode import CodeAnalysis, TypeTest, is_always_a_node
 from .callables import layers
-from .expressions import UNKNOWN, Call, Expression, Namespaces, Variable
+from .expressions import UNKNOWN, CallExpression, Expression, Namespaces, Variable
 from .placeholders import Binding, Path, Placeholder, source_and_path
 from .templates import Template, holes
 
@@ -110,7 +110,7 @@ class TypeTestChecker:
             none_test.nodes.append(subject)
         # If the operand can only ever be a node, `is None` must be meant for its value, and the last branch applies.
         elif other is None and not is_always_a_node(analysis, expression):
-            self.has_own_none |= isinstance(expression, Call) and expression.name == "get"
+            self.has_own_none |= isinstance(expression, CallExpression) and expression.name == "get"
             self._none_tests[id(test)] = _NoneTest(test, code, expression, [subject])
         elif not _cannot_give(source, path, other):
             self._refuse(_PlaceholderTest(test, file, subject))

@@ -13,7 +13,7 @@ from types import CodeType, FunctionType
 from .._errors import CompileError
 from .bytecode import CodeAnalysis, TypeTest, analyse, bind_calls, inner_codes
 from .callables import layers
-from .expressions import Attribute, Call, Expression, Literal, Namespaces
+from .expressions import Attribute, CallExpression, Expression, Literal, Namespaces
 from .specs import ActorSpec
 from .type_tests import describe
 
@@ -65,10 +65,12 @@ def _is_a_node(analysis: CodeAnalysis, expression: Expression, namespaces: Names
     return bool(calls) and all(_binds_a_method(call, namespaces) for call in calls)
 
 
-def _binds_a_method(call: Call, namespaces: Namespaces) -> bool:
+def _binds_a_method(call: CallExpression, namespaces: Namespaces) -> bool:
     """Return whether a `.bind` is that of an actor's non-streaming method. Sockets and loggers have a `bind` too."""
     match call.callee:
-        case Attribute(Call(Attribute(Attribute(handle, name), "options"))) | Attribute(Attribute(handle, name)):
+        case Attribute(CallExpression(Attribute(Attribute(handle, name), "options"))) | Attribute(
+            Attribute(handle, name)
+        ):
             spec = namespaces.value(Attribute(Attribute(handle, "_target"), "spec"))
             return isinstance(spec, ActorSpec) and name in spec.methods and not spec.methods[name].streams
     return False

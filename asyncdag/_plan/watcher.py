@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, cast
 
 from .bytecode import CodeAnalysis, analyse
 from .callables import layers
-from .expressions import Call, Namespaces
+from .expressions import CallExpression, Namespaces
 from .type_tests import TypeTestChecker
 
 TraceFunction: TypeAlias = Callable[[FrameType, str, Any], Any]
@@ -27,7 +27,7 @@ _DEBUGGER = ("pdb", "bdb")
 _OWN_PACKAGE = __name__.partition(".")[0]
 
 
-class Watcher:
+class InstructionWatcher:
     """Traces the calling thread for the length of a `with` block.
 
     A trace function that was already installed, such as a debugger's or coverage's, is the *outer* one. It still gets
@@ -37,7 +37,7 @@ class Watcher:
     def __init__(self, function: object, checker: TypeTestChecker) -> None:
         self.checker = checker
         self.watching: set[_FrameWatcher] = set()
-        self.expected: tuple[Call, dict[int, object]] | None = None
+        self.expected: tuple[CallExpression, dict[int, object]] | None = None
         """A call in a test's operand that is about to start, and the table in which to record its result."""
         functions = [layer for layer in layers(function) if isinstance(layer, FunctionType)]
         self._file = functions[-1].__code__.co_filename if functions else ""
@@ -129,10 +129,10 @@ class _FrameWatcher:
 
     def __init__(
         self,
-        watcher: Watcher,
+        watcher: InstructionWatcher,
         frame: FrameType,
         analysis: CodeAnalysis,
-        expected: tuple[Call, dict[int, object]] | None,
+        expected: tuple[CallExpression, dict[int, object]] | None,
         outer: TraceFunction | None,
     ) -> None:
         self._watcher = watcher

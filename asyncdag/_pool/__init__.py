@@ -20,8 +20,8 @@ A removal is complete when every process has the new version and none reports wo
 Vacancy. While a pool has an autoscaler, it may have no live replica. Its executions then *stall*: they wait in
 `Pool.stalls`, and count as *demand*, which wakes the autoscaler. A copy sends its demand with its polls.
 
-Sticky broadcasts. The maker records them in a `StickyLog`, and has a `Keeper` for each replica, which repeats them on
-each new incarnation and then opens that incarnation's *gate*. No process gives work to a replica whose gate is shut.
+Sticky broadcasts. The maker records them in a `StickyLog`. A `StickyKeeper` for each replica repeats them on each new
+incarnation and then opens that incarnation's *gate*. No process gives work to a replica whose gate is shut.
 
 Work that has not started can move to another replica. The engine does that, in `_engine/rebalancer.py`.
 
@@ -36,7 +36,7 @@ Modules:
     directory   the directory actor
     subscriber  `Subscriber`: one process's long poll of the directory
     broadcasts  calling every replica
-    sticky      `StickyLog` and `Keeper`: remembering sticky broadcasts, and repeating them
+    sticky      `StickyLog` and `StickyKeeper`: remembering sticky broadcasts, and repeating them
     gate        `StickyGate`: holding work back until a replica has had those broadcasts
     demand      `Demand`: the load that the replicas cannot see
     loads       asking the replicas how many calls they have

@@ -10,7 +10,7 @@ from .._runtime.context import CURRENT
 from .._transport import service
 from .member import Member
 from .pool import Pool, check_alike
-from .sticky import Keeper
+from .sticky import StickyKeeper
 
 
 def check_is_maker(pool: Pool, copied: bool, action: str) -> None:
@@ -59,7 +59,7 @@ async def join(pool: Pool, member: Member) -> None:
         raise
 
 
-def _keeper_of(pool: Pool, replica: Endpoint) -> Keeper | None:
+def _keeper_of(pool: Pool, replica: Endpoint) -> StickyKeeper | None:
     return pool.sticky.keepers.get(replica.ref.id) if pool.sticky else None
 
 

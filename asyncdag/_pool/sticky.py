@@ -1,4 +1,4 @@
-"""`StickyLog`, the maker's record of a pool's sticky broadcasts, and the `Keeper`s that repeat them on each replica.
+"""`StickyLog`, the maker's record of a pool's sticky broadcasts, and `StickyKeeper`, which repeats them on a replica.
 
 A keeper holds a link to its replica, and so learns of a restart as soon as any caller does. It repeats the broadcasts
 on the new incarnation, and then opens that incarnation's gate (see `gate.py`). The log's entries are changed and read
@@ -46,17 +46,17 @@ class StickyLog:
         self.pool = pool
         self.calls: dict[str, StickyCall] = {}
         """By the method's name, in the order in which the broadcasts were made."""
-        self.keepers: dict[str, Keeper] = {}
+        self.keepers: dict[str, StickyKeeper] = {}
         """By actor id. The pool's lock guards changes."""
         self.is_known_everywhere = False
         """Whether every copy of the pool has heard that it has sticky broadcasts, and so has put up its gates."""
         self.broadcasting = Limiter(1)
         """Held throughout a broadcast, so that all the replicas get the broadcasts in the same order."""
 
-    def keep(self, replica: Endpoint, *, on_trial: bool) -> Keeper:
+    def keep(self, replica: Endpoint, *, on_trial: bool) -> StickyKeeper:
         """Return a replica's keeper, starting one if need be. `on_trial` says that the replica is only being added."""
         if (keeper := self.keepers.get(replica.ref.id)) is None or keeper.ended.done():
-            keeper = self.keepers[replica.ref.id] = Keeper(self, replica, on_trial)
+            keeper = self.keepers[replica.ref.id] = StickyKeeper(self, replica, on_trial)
         return keeper
 
     def release(self, actor: str) -> None:
@@ -90,7 +90,7 @@ class StickyLog:
             await keeper.up_to_date.wait()
 
 
-class Keeper:
+class StickyKeeper:
     """Makes sure that each incarnation of one replica gets the log's broadcasts before it gets any other work."""
 
     def __init__(self, log: StickyLog, replica: Endpoint, on_trial: bool) -> None:

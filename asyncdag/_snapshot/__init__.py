@@ -15,16 +15,17 @@ not an actor does not listen. It therefore appears only as a caller, by the name
 
 Modules:
 
-    survey     `snapshot`: lists the actors and asks them
-    exchange   the question and the answer on a connection
-    reports    what an actor answers
-    reporter   makes the answer, in the actor
-    waits      finds the attempts that each call is waiting for, in the actor
-    receivers  the base classes through which a higher layer, such as remote objects, shows calls of its own
-    assembly   joins the reports into a `Snapshot`
-    deadlocks  finds the cycles of waits that cannot end
-    records    the frozen records that users get
-    outline    groups a snapshot's calls into a tree, for people to read
-    chains     puts a snapshot's chains beneath the nodes of `Graph.pending`
-    traffic    the calls of each method in an interval, for `asyncdag top`
+    survey          the public `snapshot`, which lists the actors and asks them
+    exchange        the question and the answer on a connection
+    reports         what an actor answers
+    report_builder  makes the answer, in the actor
+    waits           finds the attempts that each call is waiting for, in the actor
+    receivers       the base classes through which a higher layer, such as remote objects, shows calls of its own
+    assembly        joins the reports into a `Snapshot`
+    deadlocks       finds the cycles of waits that cannot end
+    snapshot        the public `Snapshot`
+    records         the frozen records in a `Snapshot`
+    outline         groups a snapshot's calls into a tree, for people to read
+    chains          puts a snapshot's chains beneath the nodes of `Graph.pending`
+    traffic         the calls of each method in an interval, for `asyncdag top`
 """

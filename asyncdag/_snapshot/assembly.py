@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from .._interfaces import ListedActor, ListedPool, ReferenceId
 from .._observe.probes import HOLDING
 from .deadlocks import deadlocked
-from .outline import Snapshot
 from .receivers import CallKey
 from .records import ActorRecord, CallRecord, LoopRecord
-from .reports import WITH_RANKS, ActorReport, AwaitedAttempt, CallReport, Slots, Target, Unanswered, call_id
+from .reports import WITH_RANKS, ActorReport, AwaitedAttempt, AwaitedNode, CallReport, Slots, Unanswered, call_id
+from .snapshot import Snapshot
 
 _NOT_IN_CALL = "not in this call, which it has left or has yet to begin"
 _NOT_SERVING = "unplaced", "starting", "not answering"
@@ -185,7 +185,7 @@ class _Calls:
     def _unseen_attempt(self, caller: str, key: CallKey, attempt: AwaitedAttempt) -> _Call:
         """Stand in for an attempt that only its caller has reported, on the actor that is likeliest to hold it up."""
 
-        def is_healthy(target: Target) -> bool:
+        def is_healthy(target: AwaitedNode) -> bool:
             is_running = (actor := self._actors.get(target.actor)) is not None and actor.state == "running"
             return is_running and (target.actor, target.group) not in self._blockers
 

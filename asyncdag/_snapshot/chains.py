@@ -14,10 +14,11 @@ from .._observe.reports import PendingNode, pending_node
 from .._parts import parts
 from .._plan.plan import Plan
 from .assembly import assemble
-from .outline import Snapshot, beneath
+from .outline import beneath
 from .records import CallRecord
-from .reporter import report
+from .report_builder import report
 from .reports import ActorReport, Unanswered, call_id
+from .snapshot import Snapshot
 from .survey import ANSWER_SECONDS, ask_each
 
 _MAX_DEPTH = 100

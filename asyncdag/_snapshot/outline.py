@@ -1,12 +1,11 @@
-"""`Snapshot`, and the outline in which people read its calls: a tree of waits, with similar calls counted together."""
+"""`outline`, the text in which people read a snapshot: a tree of waits, with similar calls counted together."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 
-from .._observe.diagrams import group_name, one_line
+from .._observe.diagrams import group_name
 from .._observe.probes import HOLDING
 from .records import ActorRecord, CallRecord, Frame
 
@@ -17,90 +16,40 @@ _MAX_NAMED = 3
 """The most actors or callers that are named for one group of calls. If there are more, only their number is shown."""
 
 
-@dataclass(frozen=True, repr=False)
-class Snapshot:
-    """What `snapshot` returns: the actors of a cluster, and their calls in flight. It is a frozen record.
-
-    Printing it shows what `asyncdag calls` does. That text is for people, and may change.
-
-    Example:
-        ```python
-        import asyncdag
-
-
-        class Worker(asyncdag.Actor):
-            async def work(self):
-                return "finished"
-
-
-        worker = Worker.remote()
-        await worker.work()
-        print([(actor.class_name, actor.state) for actor in (await asyncdag.snapshot()).actors])
-        ```
-
-        ```text
-        [('Worker', 'running')]
-        ```
-    """
-
-    actors: tuple[ActorRecord, ...]
-    """Every actor that has not died for good, in the order of their classes' names."""
-    calls: tuple[CallRecord, ...]
-    """Every call in flight, oldest first."""
-
-    def __repr__(self) -> str:
-        return "\n".join(map(one_line, outline(self)))
-
-
-def calls_of(snapshot: Snapshot, actors: Collection[ActorRecord]) -> Snapshot:
-    """Keep only the calls on some actors and those that they wait for, and the actors that any of these are on."""
-    by_id, ids = {call.id: call for call in snapshot.calls}, {actor.id for actor in actors}
-    kept, pending = set[str](), [call.id for call in snapshot.calls if call.actor in ids]
-    while pending:
-        if (id := pending.pop()) not in kept:
-            kept.add(id)
-            pending += beneath(by_id[id])
-    ids.update(by_id[id].actor for id in kept)
-    return Snapshot(
-        tuple([actor for actor in snapshot.actors if actor.id in ids]),
-        tuple([call for call in snapshot.calls if call.id in kept]),
-    )
-
-
 def beneath(call: CallRecord) -> tuple[str, ...]:
     """Return the ids of the calls that hold a call up."""
     return (*call.waits_for, call.behind) if call.behind else call.waits_for
 
 
-def troubles(snapshot: Snapshot) -> Iterator[str]:
+def troubles(actors: Iterable[ActorRecord]) -> Iterator[str]:
     """Yield a sentence for each actor that is unplaced or not answering."""
-    return (f"{actor} is {actor.state}: {actor.reason}." for actor in snapshot.actors if actor.reason)
+    return (f"{actor} is {actor.state}: {actor.reason}." for actor in actors if actor.reason)
 
 
-def outline(snapshot: Snapshot, *, stacks: bool = False) -> Iterator[str]:
+def outline(actors: Sequence[ActorRecord], calls: Sequence[CallRecord], *, stacks: bool = False) -> Iterator[str]:
     """Yield the lines of the outline, with users' text not yet escaped."""
-    by_id, names = {call.id: call for call in snapshot.calls}, {actor.id: str(actor) for actor in snapshot.actors}
-    awaited = {id for call in snapshot.calls for id in call.waits_for}
+    by_id, names = {call.id: call for call in calls}, {actor.id: str(actor) for actor in actors}
+    awaited = {id for call in calls for id in call.waits_for}
     shown: set[str] = set()
     # Every call of a cycle may be awaited by another, so go through the awaited calls too, after the others.
-    for roots in ([call for call in snapshot.calls if call.id not in awaited], snapshot.calls):
+    for roots in ([call for call in calls if call.id not in awaited], calls):
         for root in _grouped(roots, stacks):
             pending = [(0, unshown)] if (unshown := [call for call in root if call.id not in shown]) else []
             while pending:  # A chain can be longer than Python's recursion limit.
-                depth, calls = pending.pop()
-                new = [call for call in calls if call.id not in shown]
+                depth, similar = pending.pop()
+                new = [call for call in similar if call.id not in shown]
                 shown.update(call.id for call in new)
-                lines = _describe(new, names, stacks) if new else [f"{_title(calls, names)}, shown above"]
+                lines = _describe(new, names, stacks) if new else [f"{_title(similar, names)}, shown above"]
                 yield from _indented(lines, depth)
                 below = [by_id[id] for id in dict.fromkeys(id for call in new for id in beneath(call))]
                 pending += [(depth + 1, group) for group in reversed(_grouped(below, stacks))]
             if unshown:
                 yield ""
-    yield from troubles(snapshot)
-    count = len(snapshot.calls)
+    yield from troubles(actors)
+    count = len(calls)
     yield f"{count:,} calls are in flight." if count > 1 else f"{'1' if count else 'No'} call is in flight."
-    held_up = {call.actor for call in snapshot.calls if call.state == HOLDING}
-    if unable := {one.id: str(one) for one in snapshot.actors if one.state != "running" or one.id in held_up}:
+    held_up = {call.actor for call in calls if call.state == HOLDING}
+    if unable := {one.id: str(one) for one in actors if one.state != "running" or one.id in held_up}:
         yield f"A script may have made more, which {_some(unable, 'actors')} cannot read at the moment."
 
 

@@ -87,7 +87,7 @@ class Relay(NamedTuple):
     """The id by which `Waits` names the call."""
 
 
-class Target(NamedTuple):
+class AwaitedNode(NamedTuple):
     """A node of an attempt, and the loop that is to run it."""
 
     method: str
@@ -99,7 +99,7 @@ class AwaitedAttempt(NamedTuple):
     """An attempt, as its caller knows it. It is shown only if no actor reports a call of that attempt."""
 
     is_sent: bool
-    targets: Sequence[Target]
+    targets: Sequence[AwaitedNode]
 
 
 class ActorReport(NamedTuple):
@@ -123,7 +123,7 @@ class ActorReport(NamedTuple):
     """As `ActorRecord.keys`."""
 
 
-class Reading(NamedTuple):
+class CounterReading(NamedTuple):
     """One actor's counters, for `Traffic`."""
 
     counters: dict[tuple[str, str], tuple[str, NodeCounters]]

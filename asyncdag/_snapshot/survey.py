@@ -13,9 +13,9 @@ from .._wire.addresses import Address
 from .._worker.actor_process import ActorProcess
 from .assembly import assemble
 from .exchange import ask
-from .outline import Snapshot
-from .reporter import report
+from .report_builder import report
 from .reports import Unanswered
+from .snapshot import Snapshot
 
 T = TypeVar("T")
 

@@ -15,8 +15,8 @@ from .._runtime.histograms import NodeCounters, percentile
 from .._worker.actor_process import ActorProcess
 from .assembly import assemble
 from .outline import troubles
-from .reporter import method_name
-from .reports import Reading, Unanswered
+from .report_builder import method_name
+from .reports import CounterReading, Unanswered
 from .survey import survey
 
 
@@ -47,9 +47,9 @@ class Interval:
     """A sentence for each actor that is left out, saying why."""
 
 
-def _read(process: ActorProcess) -> Reading:
+def _read(process: ActorProcess) -> CounterReading:
     """In an actor: copy its counters. A mesh call counts once, on rank 0, and the ranks' own plans are left out."""
-    reading = Reading({}, Counter())
+    reading = CounterReading({}, Counter())
     for loop in list(process.loops.values()):
         for graph, record in loop.records.by_graph.copy().items():
             for node, counters in record.counters_by_node.copy().items() if graph < GRAPH_IDS else ():
@@ -67,7 +67,7 @@ class Traffic:
     def __init__(self, cluster: Cluster, timeout: float) -> None:
         self._cluster = cluster
         self._timeout = timeout
-        self._earlier: dict[str, Reading | Unanswered] = {}
+        self._earlier: dict[str, CounterReading | Unanswered] = {}
         self._looked_at = monotonic()
 
     async def look(self) -> Interval:
@@ -77,9 +77,9 @@ class Traffic:
         ended: dict[str, NodeCounters] = defaultdict(NodeCounters)
         in_flight: Counter[str] = Counter()
         for actor, reading in answers.items():
-            earlier = self._earlier.get(actor, Reading({}, Counter()))
+            earlier = self._earlier.get(actor, CounterReading({}, Counter()))
             # An actor that missed the last look has no starting point for this interval.
-            if isinstance(reading, Reading) and isinstance(earlier, Reading):
+            if isinstance(reading, CounterReading) and isinstance(earlier, CounterReading):
                 in_flight.update(reading.in_flight)
                 for key, (method, counters) in reading.counters.items():
                     ended[method].add(counters)
@@ -89,7 +89,7 @@ class Traffic:
         methods = [_traffic(method, counters, in_flight[method], seconds) for method, counters in ended.items()]
         methods.sort(key=lambda one: (-one.calls, -one.in_flight, one.method))
         silent = {actor: answer for actor, answer in answers.items() if isinstance(answer, Unanswered)}
-        return Interval(seconds, tuple(methods), tuple(troubles(assemble(listed, silent))))
+        return Interval(seconds, tuple(methods), tuple(troubles(assemble(listed, silent).actors)))
 
 
 def _traffic(method: str, counters: NodeCounters, in_flight: int, seconds: float) -> MethodTraffic:

@@ -25,7 +25,7 @@ from .._plan.plan import Plan
 from .._runtime.context import Activity
 from .._transport.hub import Hubs, describe_process
 from .receivers import CallKey, MakesCalls
-from .reports import AwaitedAttempt, Relay, RemoteCaller, Target, Waits
+from .reports import AwaitedAttempt, AwaitedNode, Relay, RemoteCaller, Waits
 
 REMOTE_CALLER: ContextVar[RemoteCaller] = ContextVar("asyncdag.remote_caller")
 """Set in the task that relays a `.remote()` call to the method's loop."""
@@ -100,11 +100,11 @@ class WaitFinder:
         return list(dict.fromkeys(key for keys in lists.values() for key in keys))
 
 
-def _targets(plan: Plan, route: Route) -> list[Target]:
+def _targets(plan: Plan, route: Route) -> list[AwaitedNode]:
     """Return the first node that each of a route's actor loops runs."""
     first = {node.partition: node for node in reversed(plan.nodes) if not node.is_internal}
     return [
-        Target(first[placement.partition].name, endpoint.ref.id, placement.group)
+        AwaitedNode(first[placement.partition].name, endpoint.ref.id, placement.group)
         for placement in route.placements
         if placement.partition in first and (endpoint := placement.endpoint)
     ]

@@ -54,7 +54,7 @@ class _Entry(NamedTuple):
 _new_entry = tuple.__new__
 
 
-class Answers:
+class ScopeAnswers:
     """One scope's remembered calls, by idempotency key, and the ledgers that group them.
 
     Each change is passed to `log` as a journal record, with the size in bytes of the values that it adds or removes.

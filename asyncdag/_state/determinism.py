@@ -40,7 +40,7 @@ from .contents import (
     package_of,
 )
 from .guards import guard_of
-from .variables import Variable, WatchedVariable
+from .variables import OuterVariable, WatchedVariable
 
 
 def _names(text: str) -> frozenset[str]:
@@ -76,7 +76,7 @@ _KEEP_NO_IDENTITY = _FORMATTERS | _names("__hash__ __eq__ __deepcopy__")
 
 In particular, unpickling a dict or a set hashes its keys again.
 """
-_HASH_SEED = Variable("hash seed", "the process's seed for hash()", functools.partial(hash, "asyncdag"))
+_HASH_SEED = OuterVariable("hash seed", "the process's seed for hash()", functools.partial(hash, "asyncdag"))
 _DESCRIPTORS = _names("member_descriptor getset_descriptor _tuplegetter wrapper_descriptor method_descriptor")
 
 
@@ -100,7 +100,7 @@ class _Reachability:
     """
 
     def __init__(
-        self, user_code: UserCode, watch: Callable[[Variable], WatchedVariable], whole_classes: bool = False
+        self, user_code: UserCode, watch: Callable[[OuterVariable], WatchedVariable], whole_classes: bool = False
     ) -> None:
         self.types: set[type] = set()
         self.routines: dict[int, Any] = {}
@@ -204,12 +204,12 @@ class _Reachability:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             # The `__class__` cell is there only for `super()`.
             if name != "__class__":
-                self._add_variable(Variable(id(cell), f"{name} of {title}", functools.partial(_read_cell, cell)))
+                self._add_variable(OuterVariable(id(cell), f"{name} of {title}", functools.partial(_read_cell, cell)))
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for position, default in enumerate(defaults):
             if type(default) not in ATOMS:
                 read = functools.partial(defaults.__getitem__, position)
-                self._add_variable(Variable((function, position), f"default {position + 1} of {title}", read))
+                self._add_variable(OuterVariable((function, position), f"default {position + 1} of {title}", read))
 
     def _find_ties_to_process(self, function: FunctionType, facts: CodeFacts) -> None:
         """Watch the hash seed if a function uses `hash`. Record a flaw if it uses `id` or seeds a global generator."""
@@ -227,7 +227,7 @@ class _Reachability:
         is_users = isinstance(value, FunctionType | type) and self._user_code.includes(value)
         return is_routine and not is_users and getattr(value, "__name__", "") in _SEEDING
 
-    def _add_variable(self, variable: Variable) -> None:
+    def _add_variable(self, variable: OuterVariable) -> None:
         """Follow a variable's value if that is code. If it is data, watch the variable and reach its contents."""
         value = variable.read()
         if isinstance(value, ROUTINES):
@@ -265,7 +265,7 @@ class _Reachability:
         for owner in filter(self._sees_class, self._owners) if self._whole_classes else ():
             # The code may add an attribute to the class, so watch how many the class has.
             read = functools.partial(_count_attributes, owner)
-            self._watch(Variable(owner, f"the attributes of {owner.__name__}", read))
+            self._watch(OuterVariable(owner, f"the attributes of {owner.__name__}", read))
         for package in self._packages - {"builtins"}:
             for name in self._attributes.intersection(_EXCEPTIONS.get(package, ())):
                 self._suspect(f"{package}'s {name}")
@@ -331,9 +331,9 @@ def _shows_address(kind: Any) -> bool:
     return bool(kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__)
 
 
-def _entry(owner: object, space: Mapping[str, object], label: str, name: str) -> Variable:
+def _entry(owner: object, space: Mapping[str, object], label: str, name: str) -> OuterVariable:
     """Return the variable `name` in the namespace `space`, which belongs to `owner`."""
-    return Variable((id(owner), name), label, functools.partial(space.get, name))
+    return OuterVariable((id(owner), name), label, functools.partial(space.get, name))
 
 
 def _read_cell(cell: CellType) -> object:
@@ -366,7 +366,7 @@ class ReplayChecker:
         self.read_only_guard: object = None
         """The latest guard that was found to change nothing. Further tests of this guard need no verdict."""
 
-    def _watch(self, variable: Variable) -> WatchedVariable:
+    def _watch(self, variable: OuterVariable) -> WatchedVariable:
         if variable.key not in self._shared_watches:
             self._shared_watches[variable.key] = WatchedVariable(variable, self._user_code)
         watch = self.watches[variable.key] = self._shared_watches[variable.key]

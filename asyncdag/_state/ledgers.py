@@ -12,7 +12,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from .._errors import Error, RecoveryFailed
 from .._wire.contexts import Ending
-from .answers import Answers
+from .answers import ScopeAnswers
 from .journal import Ledger
 
 
@@ -21,7 +21,7 @@ class NoRetrierLeft(Error):
 
 
 def choose_ledger(
-    answers: Answers,
+    answers: ScopeAnswers,
     key: Hashable,
     attempts: Sequence[tuple[Ledger, int]],
     endings: Mapping[Ledger, Ending],

@@ -27,8 +27,8 @@ from .scope import Scope
 from .scope_data import ScopeData, failed
 
 
-class Callers(Replies, Protocol):
-    """What the registry needs from the `Server`, which tracks the callers that are waiting for replies."""
+class WaitingCallers(Replies, Protocol):
+    """What the registry needs from the `StateServer`, which tracks the callers that are waiting for replies."""
 
     def reply_now(self, request: Request, answer: Answer) -> None:
         """Answer a request that has changed nothing, without waiting for the journal."""
@@ -46,7 +46,9 @@ class Registry:
     A process numbers its scopes and its executions from one counter, so the tables here hold both kinds of name.
     """
 
-    def __init__(self, hub: Hub, owner: str, scopes: dict[int, Scope], commits: Commits, callers: Callers) -> None:
+    def __init__(
+        self, hub: Hub, owner: str, scopes: dict[int, Scope], commits: Commits, callers: WaitingCallers
+    ) -> None:
         """`scopes` is shared with the server and `commits`, but only the registry adds or removes its entries."""
         self.open: dict[Ledger, bool] = {}
         """The scopes and ledgers that are taken to be open, each with whether its barriers are broken."""

@@ -98,7 +98,7 @@ class Request:
 
 
 class Replies(Protocol):
-    """How a `Scope` replies to callers. The `Server` implements it."""
+    """How a `Scope` replies to callers. The `StateServer` implements it."""
 
     def answer(self, request: Request, answer: Answer) -> None:
         """Send an answer, as soon as the journal has stored all of the scope's changes so far."""

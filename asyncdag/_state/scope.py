@@ -17,7 +17,7 @@ from .journal import Ledger
 from .remote_object import RemoteObject
 from .request import REGISTER_BATCH, Replies, Request, scope_closed
 from .scope_data import ScopeData, destroyed, failed, read_arguments, succeeded
-from .waiters import Waiters
+from .waiters import GuardWaiters
 
 
 class Scope:
@@ -36,7 +36,7 @@ class Scope:
         """By idempotency key: the calls that are waiting for a guard, or are running as tasks."""
         self._unfinished_in: dict[Ledger, dict[Request, None]] = {}
         """The unfinished calls in each ledger, as an ordered set."""
-        self._waiters: dict[int, Waiters] = {}
+        self._waiters: dict[int, GuardWaiters] = {}
         """By object number: the calls that are waiting for a guard."""
 
     def serve(self, request: Request) -> Request:
@@ -145,7 +145,7 @@ class Scope:
         if request.guard.barrier and self.broken:
             self._refuse(request, _broken(request))
             return
-        self._waiters.setdefault(request.object, Waiters()).add(request)
+        self._waiters.setdefault(request.object, GuardWaiters()).add(request)
         self._leave_unfinished(request)
 
     def _retest_guards(self, remote: RemoteObject) -> None:

@@ -16,7 +16,7 @@ from .._wire.failures import Failure, text_of, unreadable, unsendable
 from .._wire.payloads import Payload, size_of
 from .._wire.values import decode, encode
 from . import journal
-from .answers import Answer, Answers, CallOrigin
+from .answers import Answer, CallOrigin, ScopeAnswers
 from .equality import same
 from .guards import Guard, guard_of
 from .journal import Fingerprints, JournalRecord
@@ -59,7 +59,7 @@ class ScopeData:
     def __init__(self) -> None:
         self.objects: dict[int, RemoteObject] = {}
         self.names: dict[str, RemoteObject] = {}
-        self.answers = Answers(self._log)
+        self.answers = ScopeAnswers(self._log)
         self._records: list[JournalRecord] = []
         """The records that have been made since the latest commit."""
         self._log_bytes = self._snapshot_bytes = 0

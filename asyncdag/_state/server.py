@@ -1,4 +1,4 @@
-"""The state actor's class, and the `Server` that handles all of the actor's messages."""
+"""The state actor's class, and the `StateServer` that handles all of the actor's messages."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from .scope_data import failed
 
 
 class TaskState(Actor, num_cpus=0, max_restarts=-1):
-    """The state actor. It has no methods to call: its lifespan installs a `Server` on a well-known port."""
+    """The state actor. It has no methods to call: its lifespan installs a `StateServer` on a well-known port."""
 
     def __init__(self, owner: str) -> None:
         self._owner = owner
@@ -43,11 +43,11 @@ class TaskState(Actor, num_cpus=0, max_restarts=-1):
     @contextlib.asynccontextmanager
     async def lifespan(self, group: str | None) -> AsyncIterator[None]:
         hub = current_hub()
-        hub.ports[STATE_PORT] = Server(hub, self._owner)
+        hub.ports[STATE_PORT] = StateServer(hub, self._owner)
         yield
 
 
-class Server(Receiver, ServesCalls):
+class StateServer(Receiver, ServesCalls):
     """Handles the messages from callers, the owner and the processes of retriers, and sends the replies."""
 
     def __init__(self, hub: Hub, owner: str) -> None:

@@ -34,7 +34,7 @@ class _Tables(ProcessPart):
         self.by_id: dict[int, tuple[object, Contents]] = {}
 
 
-class Variable(NamedTuple):
+class OuterVariable(NamedTuple):
     """A variable outside a remote object, and how to read its current value."""
 
     key: Hashable
@@ -47,7 +47,7 @@ class Variable(NamedTuple):
 class WatchedVariable:
     """A variable, with its value and its fingerprint from when it was first seen."""
 
-    def __init__(self, variable: Variable, user_code: UserCode) -> None:
+    def __init__(self, variable: OuterVariable, user_code: UserCode) -> None:
         self.variable = variable
         self.changed = False
         self.value = value = variable.read()

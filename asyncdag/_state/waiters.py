@@ -1,4 +1,4 @@
-"""`Waiters`, which decides the order in which waiting calls have their guards tested. This module does no I/O."""
+"""`GuardWaiters`, which decides the order in which waiting calls have their guards tested. This module does no I/O."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from .request import Request
 
 
-class Waiters:
+class GuardWaiters:
     """The calls that are waiting for the guards of one remote object, arranged so that few tests are needed."""
 
     def __init__(self) -> None:

@@ -37,7 +37,7 @@ from .bound_node import BoundNode, PartitionContext
 from .call import Call
 from .node_runner import NodeRunner
 from .producer import Producer
-from .sweeps import Sweeps
+from .sweeps import PartitionSweeps
 
 _RECEIPTS = 4096
 _CHECK_SECONDS = 0.25
@@ -74,7 +74,7 @@ class PartitionRunner(Receiver):
         """The attempts that the caller has cancelled, and whose messages may still arrive."""
         self._dropped = on_drop
         self._check_scheduled = False
-        self._sweeps: Sweeps | None = None
+        self._sweeps: PartitionSweeps | None = None
 
     def start(self) -> None:
         """Begin to receive messages, and tell the caller that the partition is ready."""
@@ -261,7 +261,7 @@ class PartitionRunner(Receiver):
             self.partition.backlog.answer(message.offer, message.attempt_ids)
 
     def _on_sweep(self, link: Link, message: Sweep) -> None:
-        self._sweeps = self._sweeps or Sweeps(self.partition, self.runners)
+        self._sweeps = self._sweeps or PartitionSweeps(self.partition, self.runners)
         self._sweeps.receive(message)
 
     def _on_drop(self, link: Link, message: Drop) -> None:

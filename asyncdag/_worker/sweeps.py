@@ -18,7 +18,7 @@ from .bound_node import PartitionContext
 from .node_runner import NodeRunner
 
 
-class Sweeps:
+class PartitionSweeps:
     """Tracks the sweeps that are passing through one partition."""
 
     def __init__(self, partition: PartitionContext, runners: Mapping[int, NodeRunner]) -> None:

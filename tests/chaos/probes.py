@@ -18,7 +18,7 @@ from asyncdag._engine.deployments.deployment import Deployment
 from asyncdag._engine.scopes import Scopes
 from asyncdag._interfaces import Gone
 from asyncdag._state.client import Client
-from asyncdag._state.server import Server
+from asyncdag._state.server import StateServer
 from asyncdag._state.state_service import StateService
 from asyncdag._transport import service
 from asyncdag._transport.hub import Hubs
@@ -144,7 +144,7 @@ async def holdings():
             held["held values"] += sum(map(len, list(port.held_values.values())))
         elif isinstance(port, Client):
             held["state calls"] += len(port._pending)
-        elif isinstance(port, Server):
+        elif isinstance(port, StateServer):
             registry = port._registry
             held["scopes"] += len({*port._scopes, *registry.open, *registry._ledgers, *registry._inquiries})
             held["state calls"] += sum(map(len, list(port._unanswered.values()))) + len(port._commits.unstored)
@@ -174,7 +174,7 @@ async def whereabouts():
         elif isinstance(port, Client):
             calls = [pending.message for pending in list(port._pending.values())]
             lines += [f"state call {call.name}.{call.method}, in scope {call.scope}" for call in calls]
-        elif isinstance(port, Server):
+        elif isinstance(port, StateServer):
             requests = [request for some in list(port._unanswered.values()) for request in list(some.values())]
             lines += [f"{request.what} {request.key}, over={request.over}" for request in requests]
     return lines

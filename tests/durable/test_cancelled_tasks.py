@@ -8,7 +8,7 @@ from stores import sql, until, until_status
 from support import cancel, start
 
 import asyncdag
-from asyncdag._durable.launcher import Launcher
+from asyncdag._durable.step_launcher import StepLauncher
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ async def wait_for_note():
 
 @pytest.mark.parametrize("then", ["goes on", "drains"])
 async def test_a_step_whose_task_is_cancelled_before_it_starts_runs_later(store, a, key, then, monkeypatch):
-    launch, draining = Launcher._launch, asyncio.get_running_loop().create_future()
+    launch, draining = StepLauncher._launch, asyncio.get_running_loop().create_future()
 
     def launch_and_cancel(launcher, step, work):
         monkeypatch.undo()
@@ -39,7 +39,7 @@ async def test_a_step_whose_task_is_cancelled_before_it_starts_runs_later(store,
     async def job():
         return await a.record.bind(key, "ran")
 
-    monkeypatch.setattr(Launcher, "_launch", launch_and_cancel)
+    monkeypatch.setattr(StepLauncher, "_launch", launch_and_cancel)
     async with asyncdag.compile(job, store=store) as graph:
         run = await graph.start("one")
         await (await draining or run.result())

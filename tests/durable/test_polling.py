@@ -7,7 +7,7 @@ from stores import sql, until_status
 
 import asyncdag
 from asyncdag._durable import scheduler, tables
-from asyncdag._durable.tables import PAGE, WAITING, Name, Poll, Save, Start, State
+from asyncdag._durable.tables import PAGE, WAITING, Name, Poll, RunState, SaveRun, StartRun
 from asyncdag._store.leases import Lease
 
 
@@ -22,9 +22,9 @@ def add_messages_to_another_graph(location, count):
 
 async def test_a_message_wakes_a_run_that_was_released_before_its_holder_saw_the_message(store):
     committer, lease, name = store._committer, Lease(), Name("graph", "id")
-    await committer.write(tables.start, Start("key", name, "", "", b"", None, lease.id, False, None), lease)
+    await committer.write(tables.start, StartRun("key", name, "", "", b"", None, lease.id, False, None), lease)
     await committer.write(tables.send, (name, "note", b""))
-    await committer.write(tables.save, Save("key", (), State(WAITING, None, release=True)), lease)
+    await committer.write(tables.save, SaveRun("key", (), RunState(WAITING, None, release=True)), lease)
     assert (await committer.read(tables.poll, Poll("graph", "", lease.id, 1, []))).due == ["key"]
 
 
@@ -81,7 +81,7 @@ async def test_a_poll_reads_the_large_messages_of_a_few_runs(store, monkeypatch)
     committer, lease = store._committer, Lease()
     for id in "abc":
         name = Name("graph", id)
-        await committer.write(tables.start, Start(id, name, "", "", b"", None, lease.id, False, None), lease)
+        await committer.write(tables.start, StartRun(id, name, "", "", b"", None, lease.id, False, None), lease)
         await committer.write(tables.send, (name, "note", bytes(1000)))
     monkeypatch.setattr(tables, "_PAGE_BYTES", 1500)
     news = await committer.read(tables.poll, Poll("graph", "", lease.id, 0, []))

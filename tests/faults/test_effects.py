@@ -8,12 +8,12 @@ from support import Counter, Flaky, start
 
 import asyncdag
 from asyncdag._state import retriers
-from asyncdag._state.server import Server
+from asyncdag._state.server import StateServer
 from asyncdag._worker import actor_loop
 
 
 async def count_answers():
-    (server,) = [port for port in all_ports() if isinstance(port, Server)]
+    (server,) = [port for port in all_ports() if isinstance(port, StateServer)]
     return sum(len(scope.data.answers.entries) for scope in list(server._scopes.values()))
 
 
@@ -80,7 +80,7 @@ async def test_answers_and_cached_outputs_go_after_the_death_of_their_executions
 
 async def test_a_retry_is_refused_once_its_answers_have_lapsed(a, b, key):
     async def lapse():
-        (server,) = [port for port in all_ports() if isinstance(port, Server)]
+        (server,) = [port for port in all_ports() if isinstance(port, StateServer)]
         for process in list(server._registry._retriers._links):
             server._hub.loop.call_soon_threadsafe(server._registry.lapse, process)
 

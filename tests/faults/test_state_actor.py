@@ -17,7 +17,7 @@ from asyncdag._api.handles import Handle
 from asyncdag._state import client
 from asyncdag._state.journal import CALLED, CREATED
 from asyncdag._state.owner import Owner
-from asyncdag._state.server import Server
+from asyncdag._state.server import StateServer
 from asyncdag._transport import service
 from asyncdag._transport.hub import current_hub
 from asyncdag._wire import messages
@@ -210,7 +210,7 @@ async def test_an_incarnation_that_the_journal_has_left_is_fenced_off(monkeypatc
 
 async def counters_here():
     """In a state actor: the value of each counter that this incarnation has."""
-    (server,) = [port for port in all_ports() if isinstance(port, Server)]
+    (server,) = [port for port in all_ports() if isinstance(port, StateServer)]
     objects = [remote for scope in list(server._scopes.values()) for remote in scope.data.objects.values()]
     return [remote.instance.value for remote in objects if remote.name == "fenced"]
 

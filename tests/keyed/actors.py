@@ -7,7 +7,7 @@ import unittest.mock
 from support import Boom
 
 import asyncdag
-from asyncdag._durable.journal import Journal
+from asyncdag._durable.history_writer import HistoryWriter
 from asyncdag._keyed.protocol import NAMESPACE, form_of
 
 
@@ -81,9 +81,9 @@ def inside_host(actors, key):
 
 def losing_outcomes():
     """In this block durable runs store no step's outcome, as if their process died just before each."""
-    append = Journal.append
+    append = HistoryWriter.append
 
-    def unless_an_outcome(journal, kind, *args, **kwargs):
-        return None if kind == "result" else append(journal, kind, *args, **kwargs)
+    def unless_an_outcome(writer, kind, *args, **kwargs):
+        return None if kind == "result" else append(writer, kind, *args, **kwargs)
 
-    return unittest.mock.patch.object(Journal, "append", unless_an_outcome)
+    return unittest.mock.patch.object(HistoryWriter, "append", unless_an_outcome)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from asyncdag._mesh import torch_group
-from asyncdag._mesh.environment import Host, check_own_gpus, environments, order_by_node
+from asyncdag._mesh.environment import RankLocation, check_own_gpus, environments, order_by_node
 from asyncdag._mesh.mesh_calls import BegunAttempts
 from asyncdag._wire.messages import Collapsing
 from asyncdag._wire.values import ValuePickler, is_inert, is_marked
@@ -52,7 +52,7 @@ def test_a_payload_says_what_decoding_it_does_and_the_next_starts_afresh(value, 
 
 
 def test_ranks_are_numbered_on_each_node_and_see_their_neighbours_gpus():
-    hosts = [Host("a", ("4", "5")), Host("b", ("1", "0")), Host("a", ("2", "3"))]
+    hosts = [RankLocation("a", ("4", "5")), RankLocation("b", ("1", "0")), RankLocation("a", ("2", "3"))]
     made = environments(hosts, "10.0.0.1", "10.0.0.1", 1234, "run")
     names = "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "CUDA_VISIBLE_DEVICES"
     assert [([one.variables[name] for name in names], one.gpu) for one in made] == [
@@ -63,7 +63,7 @@ def test_ranks_are_numbered_on_each_node_and_see_their_neighbours_gpus():
 
 
 def test_ranks_that_share_a_gpu_share_a_local_rank_and_nccl_refuses_them():
-    hosts = [Host("a", ("4",)), Host("a", ("4",)), Host("a", ("2",)), Host("b", ("4",))]
+    hosts = [RankLocation("a", ("4",)), RankLocation("a", ("4",)), RankLocation("a", ("2",)), RankLocation("b", ("4",))]
     made = environments(hosts, "10.0.0.1", "10.0.0.1", 1234, "run")
     assert [one.variables["LOCAL_RANK"] for one in made] == ["0", "0", "1", "0"]
     assert [one.variables["HIP_VISIBLE_DEVICES"] for one in made] == ["4,2", "4,2", "4,2", "4"]
@@ -73,13 +73,13 @@ def test_ranks_that_share_a_gpu_share_a_local_rank_and_nccl_refuses_them():
 
 
 def test_behind_nat_only_the_ranks_of_other_nodes_go_through_the_gateway():
-    made = environments([Host(node, ()) for node in "aab"], "192.0.2.7", "127.0.0.1", 1234, "run")
+    made = environments([RankLocation(node, ()) for node in "aab"], "192.0.2.7", "127.0.0.1", 1234, "run")
     assert [one.variables["MASTER_ADDR"] for one in made] == ["127.0.0.1", "127.0.0.1", "192.0.2.7"]
 
 
 def test_hosts_are_ordered_by_node_with_rank_0_first():
-    assert order_by_node([Host(node, ()) for node in "cabcab"]) == [0, 3, 1, 4, 2, 5]
-    assert order_by_node([Host(node, ()) for node in "ccab"]) == [0, 1, 2, 3]
+    assert order_by_node([RankLocation(node, ()) for node in "cabcab"]) == [0, 3, 1, 4, 2, 5]
+    assert order_by_node([RankLocation(node, ()) for node in "ccab"]) == [0, 1, 2, 3]
 
 
 def test_with_nccl_a_rank_takes_its_own_gpu_before_it_joins(monkeypatch):
@@ -96,7 +96,9 @@ def test_with_nccl_a_rank_takes_its_own_gpu_before_it_joins(monkeypatch):
     monkeypatch.setattr(torch_group, "check_torch", lambda: None)
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.setitem(sys.modules, "torch.distributed", torch.distributed)
-    torch_group.join("nccl", environments([Host("a", ("7",)), Host("a", ("3",))], "::1", "::1", 1234, "run")[1])
+    torch_group.join(
+        "nccl", environments([RankLocation("a", ("7",)), RankLocation("a", ("3",))], "::1", "::1", 1234, "run")[1]
+    )
     assert calls == [("cuda", 1), ("nccl", {"store": "store", "rank": 1, "world_size": 2, "device_id": ("cuda", 1)})]
 
 

@@ -15,9 +15,9 @@ import pytest
 
 from asyncdag._errors import CompileError
 from asyncdag._parts import parts
-from asyncdag._plan.capture import make_template
 from asyncdag._plan.foreign import ForeignGraphs
 from asyncdag._plan.placeholders import Binding, ForeignCallee, record_binding
+from asyncdag._plan.template_builder import make_template
 from asyncdag._plan.tracer import trace
 from asyncdag._wire.values import Picklers, ValuePickler
 

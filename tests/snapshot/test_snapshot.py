@@ -12,7 +12,7 @@ from support import Counter, Worker, cancel, start
 import asyncdag
 from asyncdag._interfaces import Backend
 from asyncdag._parts import parts
-from asyncdag._snapshot import reporter
+from asyncdag._snapshot import report_builder
 from asyncdag._snapshot.traffic import Traffic
 from asyncdag._transport import service
 from asyncdag._worker import full_loops
@@ -339,8 +339,10 @@ async def test_pending_does_not_ask_an_actor_that_its_nodes_do_not_wait_for(monk
     async with asyncdag.compile(lambda: a.run.bind(call_remotely, b, forever)) as graph, hanging(graph.execute()):
         while "holding" in str(await snapshot_with("in forever", "in call_remotely")):
             pass
-        make = reporter._Reporter
-        monkeypatch.setattr(reporter, "_Reporter", lambda process: asked.add(process.spec.name) or make(process))
+        make = report_builder._ReportBuilder
+        monkeypatch.setattr(
+            report_builder, "_ReportBuilder", lambda process: asked.add(process.spec.name) or make(process)
+        )
         assert "in forever" in str(await graph.pending())
     asyncdag.kill(b)
     assert asked == {"Peer"}
@@ -456,7 +458,7 @@ async def test_the_records_are_frozen_and_follow_restarts_and_deaths():
 async def test_an_actor_that_cannot_describe_itself_is_named_and_goes_on_serving(monkeypatch):
     worker = Worker.remote()
     await worker.echo()
-    monkeypatch.setattr(reporter, "WaitFinder", None)
+    monkeypatch.setattr(report_builder, "WaitFinder", None)
     assert "is not answering: it could not describe itself: TypeError" in str(await asyncdag.snapshot(timeout=60))
     assert await Peer.remote().run(lambda: worker.echo(1)) == 1
 
@@ -468,7 +470,7 @@ async def test_an_answer_that_holds_anything_but_records_is_refused_and_runs_not
 
     worker = Worker.remote()
     await worker.echo()
-    monkeypatch.setattr(reporter, "ActorReport", lambda *_: Odd())
+    monkeypatch.setattr(report_builder, "ActorReport", lambda *_: Odd())
     assert "is not answering: its answer could not be read" in str(await asyncdag.snapshot(timeout=60))
     assert not (tmp_path / "made").exists()
 

@@ -12,10 +12,10 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any, NamedTuple, cast
 
 from ..._durable import tables
-from ..._durable.parent import StepParent
-from ..._durable.replay import Ending, dump_start
+from ..._durable.replay import RunEnding, dump_start
 from ..._durable.run import Run
-from ..._durable.scheduler import Scheduler
+from ..._durable.scheduler import RunScheduler
+from ..._durable.step_parent import StepParent
 from ..._durable.tables import PAGE, STATUSES, SUCCEEDED, Status, check_text
 from ..._engine.admission import NO_LIMITS, Limits
 from ..._engine.dynamic.executor import DynamicExecutor
@@ -46,7 +46,7 @@ class _Arguments(NamedTuple):
 class _RunsExecutor(DynamicExecutor):
     """Runs the nodes of a graph's runs. The inventory closes a graph through its executor, which passes that on."""
 
-    scheduler: Scheduler
+    scheduler: RunScheduler
 
     def close(self, here: asyncio.AbstractEventLoop | None = None) -> None:
         super().close(here)
@@ -121,7 +121,7 @@ class DurableGraph(Graph[P, R_co]):
         self._signature = signature_of(function, follow_wrapped=True)
         empty = Plan(name, self._signature, (), (), (), (), Constant(None), awaits=True)
         executor = _RunsExecutor(empty, group, policy, NO_LIMITS)
-        self._scheduler = executor.scheduler = Scheduler(store, name, version, function, executor, limits)
+        self._scheduler = executor.scheduler = RunScheduler(store, name, version, function, executor, limits)
         super().__init__(executor)
         self._streams = inspect.isasyncgenfunction(function)
         self._keep = None if keep is None else float(keep)
@@ -294,7 +294,7 @@ class DurableGraph(Graph[P, R_co]):
             return run._value_of(ending)
 
     async def _stream(self, arguments: _Arguments) -> AsyncGenerator[Any, None]:
-        endings: list[Ending] = []
+        endings: list[RunEnding] = []
         async with self._temporary_run(arguments, True) as run, contextlib.aclosing(run._items(0, endings)) as items:
             async for item in items:
                 yield item

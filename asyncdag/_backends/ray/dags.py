@@ -15,9 +15,9 @@ from typing import Any
 from ray.dag import ClassMethodNode, DAGNode, FunctionNode, InputAttributeNode, InputNode, MultiOutputNode
 
 from ..._errors import CompileError
-from ..._plan.capture import make_template
 from ..._plan.placeholders import TRACE, Binding, ForeignCallee, Placeholder
 from ..._plan.shapes import BINDER
+from ..._plan.template_builder import make_template
 from ..._plan.templates import Template
 from . import private
 from .dag_calls import MethodCall, TaskCall

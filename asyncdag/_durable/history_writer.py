@@ -1,4 +1,4 @@
-"""`Journal`, which numbers one run's new events and writes them to the store."""
+"""`HistoryWriter`, which numbers one run's new events and writes them to the store."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from .._store.committer import Committer
 from .._store.leases import Lease
 from . import tables
 from .history import BEGUN, CANCEL, MESSAGE, REPLICA, WAIT, YIELD, Event, Message
-from .replay import Ending
-from .steps import Step
-from .tables import RUNNING, WAITING, Save, State
+from .replay import RunEnding
+from .steps import RunStep
+from .tables import RUNNING, WAITING, RunState, SaveRun
 
-_RUNNING = State(RUNNING, 0)
+_RUNNING = RunState(RUNNING, 0)
 
 
-class Journal:
+class HistoryWriter:
     """Writes one run's events, in order, under one lease.
 
     An event is handed to `on_stored` when it has been committed, unless it is a `REPLICA` or a `WAIT`, for which
@@ -34,7 +34,7 @@ class Journal:
         lease: Lease,
         key: str,
         history: Sequence[Event],
-        state: State,
+        state: RunState,
         on_stored: Callable[[Event], None],
     ) -> None:
         self.holding = f"{key} {lease.id}"
@@ -48,14 +48,14 @@ class Journal:
         self.committer = committer
         self.lease = lease
         self._on_stored: Callable[[Event], None] | None = on_stored
-        """It is `None` once the journal has been closed."""
+        """It is `None` once the history writer has been closed."""
         self._time, self._last_kind = history[-1].time, history[-1].kind
         self._items = sum(event.kind == YIELD for event in history)
         self._received = 0
         """The number of the latest message that has been moved to the history."""
         self._state = state
         """The run's status, as it was last written."""
-        self._replicas: list[tuple[Step, bytes]] = []
+        self._replicas: list[tuple[RunStep, bytes]] = []
         """The `REPLICA` events that are to be written with the next appended event."""
 
     async def confirm_lease(self) -> bool:
@@ -69,7 +69,7 @@ class Journal:
     def append(
         self,
         kind: str,
-        step: Step | None = None,
+        step: RunStep | None = None,
         value: bytes | None = None,
         *,
         item: bytes | None = None,
@@ -78,7 +78,7 @@ class Journal:
     ) -> None:
         """Write an event, and with it an `item` of the run's stream, or the taking of a `message`.
 
-        `then` is called once the event is on disk, even if the journal has been closed meanwhile.
+        `then` is called once the event is on disk, even if the history writer has been closed meanwhile.
         """
         if self._on_stored is None:
             return
@@ -94,12 +94,12 @@ class Journal:
         self._items += len(items)
         events.append(event)
         self.unstored.append(event)
-        save = Save(self.key, events, self._change(_RUNNING), items, message and message.number)
+        save = SaveRun(self.key, events, self._change(_RUNNING), items, message and message.number)
         stored = self._stored if then is None else functools.partial(self._stored, then)
         # Nobody is shown a `BEGUN`, so its step need not wait for the disk. Once committed, it outlives this process.
         self.committer.write_then(tables.save, save, self.lease, self._loop, stored, kind != BEGUN)
 
-    def forget_nested(self, step: Step) -> None:
+    def forget_nested(self, step: RunStep) -> None:
         """Forget any runs that a step has started while it was in flight in an earlier process."""
         self.committer.write(tables.forget_nested, (self.key, step.number), self.lease)
 
@@ -110,20 +110,20 @@ class Journal:
                 self._received = message.number
                 self.append(CANCEL if message.name is None else MESSAGE, None, message.value, message=message)
 
-    def note_replica(self, step: Step, value: bytes) -> None:
+    def note_replica(self, step: RunStep, value: bytes) -> None:
         self._replicas.append((step, value))
 
     def note_waiting(self, awaited: str, deadline: float | None) -> None:
         """Write that the function waits only for the messages `awaited`, and for any timer."""
         events = [] if self._last_kind == WAIT else [self._event(WAIT, awaited, None, None, None)]
-        self._write(events, State(WAITING, deadline))
+        self._write(events, RunState(WAITING, deadline))
 
-    def close(self, ending: Ending | None = None, release: bool = False) -> asyncio.Future[None] | None:
+    def close(self, ending: RunEnding | None = None, release: bool = False) -> asyncio.Future[None] | None:
         """Write any `ending`, and nothing afterwards. With `release`, let any process take the run."""
         self._on_stored = None
         if ending is None:
             return self._write([], self._state._replace(release=release))
-        return self._write([], State(ending.status, None, True, ending.reason, ending.outcome))
+        return self._write([], RunState(ending.status, None, True, ending.reason, ending.outcome))
 
     def _stored(self, then: Callable[[], object] | None = None) -> None:
         # After a write has failed, no later one succeeds: the lease is over, and the scheduler drops all its runs.
@@ -133,18 +133,20 @@ class Journal:
         if self._on_stored is not None:
             self._on_stored(event)
 
-    def _event(self, kind: str, name: str | None, step: Step | None, sent: float | None, value: bytes | None) -> Event:
+    def _event(
+        self, kind: str, name: str | None, step: RunStep | None, sent: float | None, value: bytes | None
+    ) -> Event:
         self._time, self._last_kind = max(time.time(), self._time), kind
         self.length += 1
         number, digest = (None, None) if step is None else (step.number, step.digest)
         return Event(self.length - 1, kind, self._time, number, name, digest, sent, value)
 
-    def _change(self, state: State) -> State | None:
+    def _change(self, state: RunState) -> RunState | None:
         """Return a state if it is not the one that the store has."""
         changed, self._state = state != self._state, state
         return state if changed else None
 
-    def _write(self, events: list[Event], state: State) -> asyncio.Future[None] | None:
+    def _write(self, events: list[Event], state: RunState) -> asyncio.Future[None] | None:
         if (change := self._change(state)) is None and not events:
             return None
-        return self.committer.write(tables.save, Save(self.key, events, change), self.lease)
+        return self.committer.write(tables.save, SaveRun(self.key, events, change), self.lease)

@@ -36,9 +36,9 @@ def report(process: ActorProcess) -> ActorReport:
     """Describe an actor and all of its calls. This is the question that `snapshot` puts to each actor."""
     import psutil  # Most actors are never inspected, so they need not import this.
 
-    reporter, loops, rank = _Reporter(process), list(process.loops.values()), process.rank
+    builder, loops, rank = _ReportBuilder(process), list(process.loops.values()), process.rank
     current = {loop: asyncio.current_task(loop.resources.loop) for loop in loops}
-    calls = [*reporter.constructor(), *(call for loop in loops for call in reporter.calls_on(loop))]
+    calls = [*builder.constructor(), *(call for loop in loops for call in builder.calls_on(loop))]
     held = {call.group for call in calls if call.state == HOLDING}
     return ActorReport(
         "stopping" if process.is_stopping else "running" if process.listener.hubs else "starting",
@@ -49,9 +49,9 @@ def report(process: ActorProcess) -> ActorReport:
         [ref.id for ref in rank.others] if rank else [],
         calls,
         _blocked({loop: task for loop, task in current.items() if loop.resources.group in held}),
-        reporter.finder.awaited,
-        reporter.finder.relays,
-        reporter.host._count_keys() if reporter.host else None,
+        builder.finder.awaited,
+        builder.finder.relays,
+        builder.host._count_keys() if builder.host else None,
     )
 
 
@@ -82,7 +82,7 @@ def _is_ours(frame: FrameType) -> bool:
     return package_of(frame) == "asyncdag"
 
 
-class _Reporter:
+class _ReportBuilder:
     """Makes the `CallReport`s of one inspection."""
 
     def __init__(self, process: ActorProcess) -> None:

@@ -1,4 +1,4 @@
-"""`Launcher`, which runs one run's steps on the host loop, and gives their outcomes to the journal.
+"""`StepLauncher`, which runs one run's steps on the host loop, and gives their outcomes to the history writer.
 
 Each step is a task. A node runs as an execution of its own, which a `NodeDriver` drives.
 """
@@ -27,27 +27,27 @@ from .._wire.contexts import ScopeName
 from .._wire.values import decode, decode_with_gaps
 from .feeds import Feed
 from .history import BEGUN, ERROR, RESULT, RETURN, YIELD
-from .journal import Journal
+from .history_writer import HistoryWriter
 from .kept_replicas import KeptReplicas
 from .node_driver import NodeDriver
-from .parent import StepParent
-from .steps import Ref, Step, Steps, Work, cancellation_of, describe, has_reached_function
+from .step_parent import StepParent
+from .steps import Ref, RunStep, StepTable, Work, cancellation_of, describe, has_reached_function
 from .stream_writer import StreamWriter
 
 logger = logging.getLogger("asyncdag")
 
 
-class Launcher:
+class StepLauncher:
     """The steps of one run that are in flight."""
 
     def __init__(
         self,
         executor: DynamicExecutor,
         admission: Admission,
-        journal: Journal,
+        history_writer: HistoryWriter,
         replicas: KeptReplicas,
         block: Callable[[str], None],
-        on_lost: Callable[[Step, bool], None],
+        on_lost: Callable[[RunStep, bool], None],
         on_wait: Callable[[], None],
     ) -> None:
         """`on_lost` is told of a step whose task has ended without an outcome, and whether the task was cancelled.
@@ -56,14 +56,14 @@ class Launcher:
         """
         self._executor = executor
         self._admission = admission
-        self._journal = journal
+        self._history_writer = history_writer
         self._block: Callable[[str], None] | None = block
-        self._on_lost: Callable[[Step, bool], None] | None = on_lost
+        self._on_lost: Callable[[RunStep, bool], None] | None = on_lost
         self._on_wait: Callable[[], None] | None = on_wait
-        self._launched: dict[Step, tuple[asyncio.Task[None], StepParent]] = {}
-        self._paused: dict[Step, tuple[asyncio.Future[None], StreamWriter]] = {}
+        self._launched: dict[RunStep, tuple[asyncio.Task[None], StepParent]] = {}
+        self._paused: dict[RunStep, tuple[asyncio.Future[None], StreamWriter]] = {}
         """The streams that are waiting for their readers to catch up."""
-        self._feeds: dict[Step, dict[Step, Feed]] = {}
+        self._feeds: dict[RunStep, dict[RunStep, Feed]] = {}
         """For each launched node that reads streams: its feeds, by stream."""
         self._replicas = replicas
 
@@ -71,13 +71,13 @@ class Launcher:
     def is_busy(self) -> bool:
         return any(not (parent.idlers or self._waits_for_run(step)) for step, (_, parent) in self._launched.items())
 
-    def _waits_for_run(self, step: Step) -> bool:
+    def _waits_for_run(self, step: RunStep) -> bool:
         """Return whether a step waits for the readers of its stream, or for an item of a stream that it reads."""
         if step in self._paused and not self._paused[step][0].done():
             return True
         return any(feed.is_starved for feed in self._feeds.get(step, {}).values())
 
-    def update(self, steps: Steps, draining: bool) -> None:
+    def update(self, steps: StepTable, draining: bool) -> None:
         """Launch the steps that have become ready, unless the graph is `draining`, and stop the cancelled ones."""
         changed, steps.changed = steps.changed, []
         for step in dict.fromkeys(changed):
@@ -88,19 +88,19 @@ class Launcher:
                     task.cancel()
                     parent.settle()
                 elif step.is_call and step.error is not None:
-                    self._journal.forget_nested(step)
+                    self._history_writer.forget_nested(step)
             elif work.callee is None:
-                self._journal.append(YIELD, step, item=cast(bytes, work.arguments))
+                self._history_writer.append(YIELD, step, item=cast(bytes, work.arguments))
             elif step.parts and (step.is_call or has_reached_function(step)):
                 cut = Error(f"The stream of {describe(step)} was cut, as the process that read it ended.")
-                self._journal.append(ERROR, step, values.dump((cut, ""), step.name))
-                self._journal.forget_nested(step)
+                self._history_writer.append(ERROR, step, values.dump((cut, ""), step.name))
+                self._history_writer.forget_nested(step)
             elif step.missing or draining:
                 continue
             elif step.has_begun:
                 self._launch(step, work)
             else:  # If the step had an effect first, a crash could leave nothing against which to check changed code.
-                self._journal.append(BEGUN, step)
+                self._history_writer.append(BEGUN, step)
         for feeds in self._feeds.values():
             for feed in feeds.values():
                 feed.update()
@@ -124,9 +124,9 @@ class Launcher:
             is_needed = step.iterators or any(step.readers.values()) or not all(one and one.has_left for one in readers)
             if step in self._launched and not is_needed:
                 self._launched.pop(step)[0].cancel()
-                self._journal.append(ERROR, step, cancellation_of(step))
+                self._history_writer.append(ERROR, step, cancellation_of(step))
 
-    def _taken(self, stream: Step) -> int:
+    def _taken(self, stream: RunStep) -> int:
         """Return how many of a stream's items no longer count against its read-ahead."""
         if any(stream.readers.values()):  # A node waits for the stream's end.
             return len(stream.parts or ())
@@ -145,11 +145,13 @@ class Launcher:
         self._replicas.release()
         self._block = self._on_lost = self._on_wait = None  # Break the reference cycles.
 
-    def _launch(self, step: Step, work: Work) -> None:
+    def _launch(self, step: RunStep, work: Work) -> None:
         if self._on_wait is None:  # An eager task has just blocked the run.
             return
-        parent = StepParent(self._journal.key, step, self._journal.committer, self._admission, self._on_wait)
-        parent.run = self._journal.holding
+        parent = StepParent(
+            self._history_writer.key, step, self._history_writer.committer, self._admission, self._on_wait
+        )
+        parent.run = self._history_writer.holding
         if streams := [source for source, _ in work.gaps if source.parts is not None]:
             self._feeds[step] = {source: Feed(source, self._on_request) for source in streams}
         work.context.run(_enter, parent)
@@ -160,7 +162,7 @@ class Launcher:
             self._launched[step] = task, parent
         task.add_done_callback(functools.partial(self._on_done, step, parent))
 
-    def _on_done(self, step: Step, parent: StepParent, task: asyncio.Task[None]) -> None:
+    def _on_done(self, step: RunStep, parent: StepParent, task: asyncio.Task[None]) -> None:
         """Report a step that the run still needs, and that has no outcome. The task may never have begun `_run`."""
         parent.end()
         self._feeds.pop(step, None)
@@ -168,10 +170,10 @@ class Launcher:
             parent.is_abandoned = True
             self._on_lost(step, task.cancelled())
 
-    async def _run(self, step: Step, work: Work, parent: StepParent) -> None:
+    async def _run(self, step: RunStep, work: Work, parent: StepParent) -> None:
         """Run a step, and store its outcome."""
         try:
-            if not (self._journal.lease.is_certain or await self._journal.confirm_lease()):
+            if not (self._history_writer.lease.is_certain or await self._history_writer.confirm_lease()):
                 return
             feeds = self._feeds.get(step)
             args, kwargs = _arguments_of(work, feeds)
@@ -195,11 +197,11 @@ class Launcher:
         self._feeds.pop(step, None)
         if self._executor.closed:  # The outcome may only be that the graph was closed.
             return
-        self._journal.append(kind, step, value, then=parent.settle if step.is_call else None)
+        self._history_writer.append(kind, step, value, then=parent.settle if step.is_call else None)
 
-    async def _wait_for_closing(self, step: Step, parent: StepParent, error: GraphClosedError) -> None:
+    async def _wait_for_closing(self, step: RunStep, parent: StepParent, error: GraphClosedError) -> None:
         """Hold an error back, as the process may be closing its graphs one by one, which must not fail a run."""
-        seconds = self._journal.committer.lease_seconds
+        seconds = self._history_writer.committer.lease_seconds
         logger.warning(
             "A durable run's %s fails in %g s, unless its own graph is closed. %s", describe(step), seconds, error
         )
@@ -208,7 +210,7 @@ class Launcher:
             while self._admission.draining:
                 await asyncio.sleep(seconds)
 
-    async def _feed_and_perform(self, step: Step, work: Work, args: Any, kwargs: Any) -> tuple[str, bytes | None]:
+    async def _feed_and_perform(self, step: RunStep, work: Work, args: Any, kwargs: Any) -> tuple[str, bytes | None]:
         """Run a node that reads streams, and meanwhile serve its feeds."""
         if not isinstance(use := work.callee, MethodUse):
             raise CompileError(
@@ -228,7 +230,7 @@ class Launcher:
             return outcome
         raise error
 
-    async def _perform(self, step: Step, work: Work, args: Any, kwargs: Any) -> tuple[str, bytes | None]:
+    async def _perform(self, step: RunStep, work: Work, args: Any, kwargs: Any) -> tuple[str, bytes | None]:
         """Return the kind and the value of the event that ends a step."""
         if not isinstance(use := work.callee, MethodUse):
             outcome = cast("Callable[..., Any]", use)(*args, **kwargs)
@@ -250,10 +252,10 @@ class Launcher:
         return RETURN if driver.has_returned else RESULT, values.dump(result, f"The result of {describe(step)}")
 
     async def _store_items(
-        self, step: Step, stream: Stream[Any], driver: NodeDriver | None, note_replica: Callable[[], None] | None
+        self, step: RunStep, stream: Stream[Any], driver: NodeDriver | None, note_replica: Callable[[], None] | None
     ) -> tuple[str, bytes | None]:
         """Store a stream's items, and return what `_perform` does. A node passes its `driver`."""
-        writer = StreamWriter(step, self._journal)
+        writer = StreamWriter(step, self._history_writer)
         if driver is not None:
             driver.restart_stream = writer.restart
         async with stream as items:
@@ -268,7 +270,7 @@ class Launcher:
         writer.finish()
         return RESULT, None
 
-    async def _pause(self, stream: Step, writer: StreamWriter) -> None:
+    async def _pause(self, stream: RunStep, writer: StreamWriter) -> None:
         resumed = asyncio.get_running_loop().create_future()
         self._paused[stream] = resumed, writer
         if self._on_wait is not None:
@@ -287,7 +289,7 @@ def _enter(parent: StepParent) -> None:
     OPEN_SCOPE.set(ScopeName(service.PROCESS, 0))
 
 
-def _arguments_of(work: Work, feeds: dict[Step, Feed] | None) -> Any:
+def _arguments_of(work: Work, feeds: dict[RunStep, Feed] | None) -> Any:
     """Return a new copy of a step's `(args, kwargs)`, with the values and the streams that it reads."""
     if not work.gaps:
         return decode(work.arguments)

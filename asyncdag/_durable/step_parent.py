@@ -12,7 +12,7 @@ from .._errors import CompileError
 from .._runtime.steps import DURABLE, Parent
 from .._store.committer import Committer
 from .._wire.contexts import Ancestry
-from .steps import Step
+from .steps import RunStep
 
 
 class StepParent(Parent):
@@ -24,7 +24,7 @@ class StepParent(Parent):
     __slots__ = ("_forgetters", "_is_record", "_on_wait", "admission", "committer", "idlers", "is_abandoned", "origin")
 
     def __init__(
-        self, key: str, step: Step, committer: Committer, admission: Admission, on_wait: Callable[[], object]
+        self, key: str, step: RunStep, committer: Committer, admission: Admission, on_wait: Callable[[], object]
     ) -> None:
         """`key` is that of the step's run. `on_wait` is called when the step begins `idling`."""
         # The name and the digest are included so that changed code can never reuse an id for other work.
