@@ -105,7 +105,7 @@ def test_loopback_only_changes_ray_for_its_block_alone(monkeypatch):
     assert os.environ == environment
 
 
-def test_no_signal_warning():
+def test_rays_warning_about_sigterm_is_hidden_for_one_block_and_no_other_warning_is():
     assert "SIGTERM handler is not set" in inspect.getsource(ray._private.worker.init)
     logger = logging.getLogger(ray.init.__module__)
     warning = logging.makeLogRecord({"msg": "SIGTERM handler is not set because..."})
@@ -133,7 +133,7 @@ print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), ray.get(actor.one.remo
     assert done.stdout.split() == ["7", "1"], done.stderr
 
 
-async def test_handles_sigterm(worker):
+async def test_rays_handler_of_sigterm_is_told_from_a_users(worker):
     assert private.handles_sigterm() and await worker.apply(private.handles_sigterm)
     rays = signal.signal(signal.SIGTERM, lambda *args: None)
     try:
@@ -142,19 +142,19 @@ async def test_handles_sigterm(worker):
         signal.signal(signal.SIGTERM, rays)
 
 
-def test_sockets_folder():
+def test_the_folder_of_the_raylets_socket_is_found():
     assert pathlib.Path(private.sockets_folder(), "raylet").is_socket()
 
 
-def test_raylet_pid():
+def test_the_raylets_process_is_found():
     assert psutil.Process(private.raylet_pid()).name() == "raylet"
 
 
-def test_logs_folder():
+def test_the_folder_of_the_raylets_log_is_found():
     assert pathlib.Path(private.logs_folder(), "raylet.out").is_file()
 
 
-def test_output_files_their_headings_and_their_job(plain):
+def test_a_workers_output_is_found_and_told_from_headings_and_from_other_jobs(plain):
     ray.get(plain.__ray_call__.remote(lambda _: [print("to a file", file=file) for file in (sys.stdout, sys.stderr)]))
 
     def written():
@@ -169,12 +169,12 @@ def test_output_files_their_headings_and_their_job(plain):
         assert not private.is_output_of("12345678", path, lines)
 
 
-def test_shows_output(plain):
+def test_the_driver_shows_workers_output_and_a_worker_does_not(plain):
     assert private.shows_output()
     assert not ray.get(plain.__ray_call__.remote(lambda _: private.shows_output()))
 
 
-def test_filter_output(plain, capsys):
+def test_a_filter_changes_workers_output_until_it_is_removed(plain, capsys):
     seen = []
     remove = private.filter_output(lambda lines: seen.extend(lines) or [line.upper() for line in lines])
     ray.get(plain.__ray_call__.remote(lambda _: print("filtered")))
@@ -185,7 +185,7 @@ def test_filter_output(plain, capsys):
     wait_until(lambda: "left alone" in capsys.readouterr().out)
 
 
-async def test_nodes_of_job(plain):
+async def test_an_actor_that_was_never_placed_adds_nothing_to_the_nodes_of_its_job(plain):
     await plain.add.remote(1)
     unplaced = plain_class().options(resources={"absent": 1}).remote()
     while await private.is_recorded_dead(private.actor_id(unplaced)) is None:
@@ -197,25 +197,25 @@ async def test_nodes_of_job(plain):
     assert await private.nodes_of_job() == {ray.get_runtime_context().get_node_id()}
 
 
-async def test_in_worker(worker):
+async def test_a_worker_is_told_from_the_driver(worker):
     assert not private.in_worker()
     assert await worker.apply(private.in_worker)
 
 
-def test_is_client():
+def test_an_ordinary_driver_is_not_taken_for_ray_client():
     assert private.is_client() is False
 
 
-def test_actor_id(plain):
+def test_a_handle_gives_the_id_that_its_actor_sees(plain):
     expected = ray.get(plain.__ray_call__.remote(lambda _: ray.get_runtime_context().get_actor_id()))
     assert private.actor_id(plain) == expected
 
 
-def test_actor_class_name(plain):
+def test_a_handle_gives_the_name_of_its_class(plain):
     assert private.actor_class_name(plain) == "Plain"
 
 
-def test_is_weak(plain):
+def test_an_actors_handle_to_itself_is_weak_and_its_creators_is_not(plain):
     assert not private.is_weak(plain)
     assert ray.get(plain.__ray_call__.remote(lambda _: private.is_weak(ray.get_runtime_context().current_actor)))
 
@@ -230,7 +230,7 @@ def test_weak_copy_can_call_its_actor_but_does_not_keep_it_alive():
     wait_until(lambda: not is_alive(process))
 
 
-def test_is_dead():
+def test_a_handle_tells_an_unknown_actor_from_a_live_and_a_dead_one():
     handle = plain_class().remote()
     assert private.is_dead(handle) is None
     ray.get(handle.add.remote(1))
@@ -239,7 +239,7 @@ def test_is_dead():
     wait_until(lambda: private.is_dead(handle))
 
 
-def test_is_restarting():
+def test_a_handle_shows_a_restart_while_it_lasts():
     handle = plain_class().options(max_restarts=1).remote()
     ray.get(handle.add.remote(1))
     assert not private.is_restarting(handle)
@@ -248,7 +248,7 @@ def test_is_restarting():
     wait_until(lambda: not private.is_restarting(handle))
 
 
-async def test_placement_group(plain):
+async def test_an_actors_placement_group_is_found_if_it_has_one(plain):
     group = ray.util.placement_group([{"CPU": 1}])
     placed = plain_class().options(scheduling_strategy=PlacementGroupSchedulingStrategy(group)).remote()
     assert await asyncio.gather(plain.add.remote(1), placed.add.remote(1)) == [8, 8]
@@ -256,7 +256,7 @@ async def test_placement_group(plain):
     ray.util.remove_placement_group(group)
 
 
-async def test_is_recorded_dead(plain):
+async def test_rays_actor_table_tells_an_unknown_actor_from_a_live_and_a_dead_one(plain):
     mortal = plain_class().remote()
     await mortal.__ray_ready__.remote()
     assert await private.is_recorded_dead(private.actor_id(mortal)) is False
@@ -266,7 +266,7 @@ async def test_is_recorded_dead(plain):
     assert await private.is_recorded_dead("1" * len(private.actor_id(plain))) is None
 
 
-async def test_latest_worker_and_is_worker_alive(plain):
+async def test_a_dead_actors_last_worker_is_found_and_seen_to_end(plain):
     mortal = plain_class().remote()
     expected = await mortal.__ray_call__.remote(lambda _: ray.get_runtime_context().get_worker_id())
     assert private.is_worker_alive(bytes.fromhex(expected))
@@ -286,7 +286,7 @@ def test_what_is_put_for_the_job_is_kept_under_the_prefix_of_its_functions(plain
     assert private._job_key("name", None) == private._job_key("name", private.actor_id(plain)) == expected
 
 
-def test_group_loop():
+def test_the_loop_of_a_concurrency_group_is_found_from_the_constructor():
     @ray.remote(concurrency_groups={"named": 1})
     class Grouped:
         def __init__(self):
@@ -300,13 +300,13 @@ def test_group_loop():
     assert not ray.get(handle.runs_there.remote())
 
 
-def test_parameters(plain):
+def test_a_handle_gives_its_methods_parameters_and_their_defaults(plain):
     left, right, *_ = private.parameters(plain, "add")
     assert (left.name, right.name, right.default) == ("left", "right", 7)
     assert private.parameters(plain, "missing") == []
 
 
-def test_is_class_reduction_and_fill_class(tmp_path):
+def test_a_class_that_goes_by_value_is_recognised_and_can_fill_another(tmp_path):
     class Local:
         answer = 42
 
@@ -322,7 +322,7 @@ def test_is_class_reduction_and_fill_class(tmp_path):
     assert Empty.answer == private.class_attributes(reduce(Local)[2])["answer"] == 42
 
 
-def test_intercept_fill_class(monkeypatch):
+def test_a_hook_can_keep_an_unpickled_class_from_overwriting_the_local_one(monkeypatch):
     class Local:
         answer = 42
 
@@ -334,7 +334,7 @@ def test_intercept_fill_class(monkeypatch):
     assert (ray.cloudpickle.loads(pickled).answer, offered) == (42, [42, 0, 42])
 
 
-def test_goes_by_name():
+def test_an_importable_function_goes_by_name_and_a_lambda_does_not():
     assert private.goes_by_name(inspect.unwrap)
     assert not private.goes_by_name(lambda: None)
 
@@ -372,21 +372,21 @@ def test_a_class_is_found_by_its_id():
     assert private.class_with_id("no id") is None
 
 
-def test_bound_actor(plain):
+def test_a_dag_node_gives_its_actor_only_if_that_has_been_started(plain):
     assert private.actor_id(private.bound_actor(plain.add.bind(1))) == private.actor_id(plain)
     assert private.bound_actor(plain_class().bind().add.bind(1)) is None
 
 
-def test_bound_function():
+def test_a_tasks_dag_node_gives_the_undecorated_function():
     assert private.bound_function(ray.remote(lambda x: 2 * x).options(num_cpus=0).bind(1))(4) == 8
 
 
-def test_bind_index(plain):
+def test_an_actors_dag_nodes_are_numbered_in_the_order_of_binding(plain):
     first, second = plain.add.bind(1), plain.add.bind(2)
     assert private.bind_index(first) < private.bind_index(second)
 
 
-def test_selects_attribute():
+def test_an_attribute_of_a_dags_input_is_told_from_an_item():
     with InputNode() as inputs:
         assert private.selects_attribute(inputs.name)
         assert not private.selects_attribute(inputs["key"])
