@@ -107,11 +107,20 @@ class LinkLostError(Error):
     tries again by itself. A link counts as silent after 30 seconds, or after `ASYNCDAG_SILENCE_S` if that is set.
 
     Example:
-        ```py
+        ```python
+        import asyncdag
+
+
+        class Table(asyncdag.Actor):
+            async def write(self, row):
+                self.row = row
+
+
+        table = Table.remote()
         try:
-            await store.write(key, value)
+            await table.write("a row")
         except asyncdag.LinkLostError:
-            await store.write(key, value)  # The first call may have run, so repeat only what is idempotent.
+            await table.write("a row")  # The first call may have run, so repeat only what is idempotent.
         ```
     """
 

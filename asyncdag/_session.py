@@ -285,7 +285,7 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
         The coroutine's result.
 
     Example:
-        ```py
+        ```python
         import asyncdag
 
 
@@ -299,6 +299,10 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
         asyncdag.run(main())
+        ```
+
+        ```text
+        Hello, world
         ```
     """
     import uvloop

@@ -39,7 +39,20 @@ def asyncdag_runtime(pytestconfig: pytest.Config) -> Iterator[None]:
     stop, and is then killed. Detached actors are left alone.
 
     Example:
-        ```py
+        ```python
+        import pytest
+
+        import asyncdag
+
+
+        class Counter(asyncdag.Actor):
+            count = 0
+
+            async def add(self, amount):
+                self.count += amount
+                return self.count
+
+
         @pytest.fixture
         def counter(asyncdag_runtime):
             return Counter.remote()

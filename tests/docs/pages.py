@@ -7,6 +7,8 @@ import pathlib
 import re
 import textwrap
 
+import pytest
+
 from asyncdag._parts import parts
 from asyncdag._runtime.propagation import Propagation
 
@@ -53,6 +55,12 @@ def blocks_in(text, page, lines_before=0):
 def assert_prints(block, printed):
     if block.output is not None and not doctest.OutputChecker().check_output(block.output, printed, doctest.ELLIPSIS):
         assert printed == block.output
+
+
+def assert_passes(block, pytester):
+    pytester.makepyfile(test_page=block.source)
+    result = pytester.runpytest_subprocess("--asyncdag=local", "-o", "asyncio_mode=auto", timeout=60)
+    assert result.ret == pytest.ExitCode.OK
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ import pytest
 
 import asyncdag
 
-from .pages import PAGES, ROOT, assert_prints, blocks, forgetting_propagation
+from .pages import PAGES, ROOT, assert_passes, assert_prints, blocks, forgetting_propagation
 
 BLOCKS = [block for page in PAGES if page.exists() for block in blocks(page)]
 PROGRAMS = [block for block in BLOCKS if not block.is_suite]
@@ -54,9 +54,7 @@ def test_a_program_prints_what_its_page_shows(block, check):
 
 @pytest.mark.parametrize("block", [block for block in BLOCKS if block.is_suite], ids=str)
 def test_a_suite_passes(block, pytester):
-    pytester.makepyfile(test_page=block.source)
-    result = pytester.runpytest_subprocess("--asyncdag=local", "-o", "asyncio_mode=auto", timeout=60)
-    assert result.ret == pytest.ExitCode.OK
+    assert_passes(block, pytester)
 
 
 class TestOnRay:

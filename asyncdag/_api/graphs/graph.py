@@ -493,8 +493,18 @@ class Graph(Generic[P, R_co]):
             ImportError: The `graphviz` package is not installed.
 
         Example:
-            ```py
-            graph.draw("pipeline.svg")
+            ```python
+            import asyncdag
+
+
+            class Model(asyncdag.Actor):
+                async def predict(self, number):
+                    return 2 * number
+
+
+            model = Model.remote()
+            async with asyncdag.compile(lambda number: model.predict.bind(number)) as graph:
+                graph.draw("pipeline.svg")
             ```
         """
         pictures.draw(self._diagram(), path)

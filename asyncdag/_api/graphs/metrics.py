@@ -167,13 +167,24 @@ def enable_prometheus(registry: Any = None) -> None:
         TypeError: `registry` is not a registry.
 
     Example:
-        ```py
+        ```python
         import prometheus_client
 
         import asyncdag
 
+
+        class Model(asyncdag.Actor):
+            async def predict(self, number):
+                return 2 * number
+
+
         asyncdag.enable_prometheus()
-        prometheus_client.start_http_server(9100, addr="127.0.0.1")
+        await Model.remote().predict(21)
+        print(prometheus_client.generate_latest().decode())  # A service would call start_http_server(9100).
+        ```
+
+        ```text
+        ...asyncdag_executions_total{graph="Model.predict",outcome="ok"} 1.0...
         ```
     """
     try:
