@@ -103,16 +103,17 @@ if TYPE_CHECKING:
     from ._api.graphs.durable_graph import DurableGraph
     from ._durable.primitives import receive, record
     from ._durable.run import Run
-    from ._keyed.actors import KeyedActors, keyed
+    from ._keyed.keyed import keyed
+    from ._keyed.keyed_actors import KeyedActors
     from ._store.store import Store, open_store
 else:
     # These are imported on first use, so that a program without a store pays nothing for them.
     _LAZY = {
         "DurableGraph": "._api.graphs.durable_graph",
-        "KeyedActors": "._keyed.actors",
+        "KeyedActors": "._keyed.keyed_actors",
         "Run": "._durable.run",
         "Store": "._store.store",
-        "keyed": "._keyed.actors",
+        "keyed": "._keyed.keyed",
         "open_store": "._store.store",
         "receive": "._durable.primitives",
         "record": "._durable.primitives",

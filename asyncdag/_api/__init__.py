@@ -24,6 +24,7 @@ Modules:
 - `typed_methods`: the types that those decorators show to type checkers.
 - `handles`: `Handle` and `BoundMethod`.
 - `handle_functions`: `get_actor`, `pool`, `stop` and `kill`.
+- `opening`: the coroutine that `compile` and `keyed` return.
 - `remote_calls`: both ends of a `.remote()` call.
 - `batch_calls`: an actor's calls to its own batch methods.
 - `inventory`: `Inventory`, and the steps that stop an actor.

@@ -24,32 +24,33 @@ A host adopts a generation by first giving up the keys that it loses. So no two 
 
 In the caller:
 
-    actors       the public `keyed` and `KeyedActors`
-    handles      `carts[key]`, and its methods
-    calls        one call, through as many sends as it takes
-    waits        tells hosts of the waits that they cannot see
-    directory    where this process finds the hosts
-    keeper       starts the hosts, and keeps them alive
+    keyed          the public `keyed`
+    keyed_actors   the public `KeyedActors`
+    handles        `carts[key]`, and its methods
+    calls          one call, through as many sends as it takes
+    waits          tells hosts of the waits that they cannot see
+    directory      where this process finds the hosts
+    keeper         starts the hosts, and keeps them alive
 
 In a host:
 
-    host         the actor, its background work and its control calls
-    server       runs one call atomically
-    turns        one call's hold on a key
-    residents    the keys that are in memory: their queues, and eviction
-    objects      one user's object: its state and its lifespan
-    states       checks that a state misses nothing, and will load again
-    tenure       the host's lease, and the keys that it may serve
-    outcomes     makes the answer of a call that has changed nothing, and replays answers
-    answers      deletes the stored answers that no repeat can ask for
-    attempts     refuses a call that a retry of it has overtaken
-    cycles       finds cycles of waits between keys
-    suspects     isolates the calls that may be killing the host
+    host           the actor, its background work and its control calls
+    server         runs one call atomically
+    turns          one call's hold on a key
+    residents      the keys that are in memory: their queues, and eviction
+    objects        one user's object: its state and its lifespan
+    states         checks that a state misses nothing, and will load again
+    tenure         the host's lease, and the keys that it may serve
+    outcomes       makes the answer of a call that has changed nothing, and replays answers
+    answers        deletes the stored answers that no repeat can ask for
+    attempts       refuses a call that a retry of it has overtaken
+    cycles         finds cycles of waits between keys
+    suspects       isolates the calls that may be killing the host
 
 In both:
 
-    protocol     what callers and hosts tell each other, and the layout
-    tables       the SQL statements
+    protocol       what callers and hosts tell each other, and the layout
+    tables         the SQL statements
 
 The engine knows a keyed method only as a `ForeignCallee`, and carries two facts for this package in each `Ancestry`.
 """

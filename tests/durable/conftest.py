@@ -1,6 +1,7 @@
 """Durable runs, on both kinds of store. The actors are on the local backend, except in `test_on_ray.py`."""
 
 import pytest
+from sessions import local_backend
 from support import Worker
 
 import asyncdag
@@ -8,9 +9,8 @@ import asyncdag
 
 @pytest.fixture(scope="module", autouse=True)
 def session():
-    asyncdag.init(local=True)
-    yield
-    asyncdag.shutdown()
+    with local_backend():
+        yield
 
 
 @pytest.fixture(scope="module")

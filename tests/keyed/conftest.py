@@ -1,6 +1,7 @@
 """Keyed actors, on both kinds of store. The hosts are on the local backend, except in `test_on_ray.py`."""
 
 import pytest
+from sessions import local_backend
 from support import Worker
 
 import asyncdag
@@ -10,9 +11,8 @@ from .actors import Cell
 
 @pytest.fixture(scope="module", autouse=True)
 def session():
-    asyncdag.init(local=True)
-    yield
-    asyncdag.shutdown()
+    with local_backend():
+        yield
 
 
 @pytest.fixture(scope="module")

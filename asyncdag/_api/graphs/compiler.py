@@ -1,9 +1,9 @@
-"""`compile`, which checks its options and chooses the form of the graph, and `Compiling`, which it returns."""
+"""`compile`, which checks its options and chooses the form of the graph."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Coroutine, Generator, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ..._engine.admission import Limits
@@ -14,6 +14,7 @@ from ..._plan.tracer import trace
 from ..._runtime.bound_variables import travelling_variables
 from ..actor import check_count
 from ..inventory import current_inventory
+from ..opening import Opening, started
 from .awaiting_graph import AwaitingGraph
 from .fixed_graph import FixedGraph
 from .graph import Graph, P, R_co
@@ -25,47 +26,6 @@ if TYPE_CHECKING:
 G = TypeVar("G", bound=Graph[Any, Any])
 
 
-class Compiling(Coroutine[Any, Any, G]):
-    """What `compile` returns. Await it for the graph, or use it with `async with`, which also closes the graph.
-
-    It is a coroutine, so `asyncio.create_task` accepts it.
-    """
-
-    def __init__(self, graph: G) -> None:
-        self._graph = graph
-        self._coroutine = self._start(graph)
-
-    @staticmethod
-    async def _start(graph: G) -> G:
-        """Wait until the graph is ready. Close it if that fails or is cancelled."""
-        try:
-            await graph._start()
-        except GeneratorExit:  # A coroutine that is being closed cannot await.
-            raise
-        except BaseException:
-            await graph.aclose()
-            raise
-        return graph
-
-    def __await__(self) -> Generator[Any, None, G]:
-        return self._coroutine.__await__()
-
-    def send(self, value: Any) -> Any:
-        return self._coroutine.send(value)
-
-    def throw(self, *exc_info: Any) -> Any:
-        return self._coroutine.throw(*exc_info)
-
-    def close(self) -> None:
-        self._coroutine.close()
-
-    async def __aenter__(self) -> G:
-        return await self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self._graph.aclose()
-
-
 @overload
 def compile(
     fn: Callable[P, Coroutine[Any, Any, R_co]],
@@ -80,7 +40,7 @@ def compile(
     retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
     backoff: float = 0.0,
     max_waiting: int | None = None,
-) -> Compiling[DurableGraph[P, R_co]]: ...
+) -> Opening[DurableGraph[P, R_co]]: ...
 @overload
 def compile(
     fn: Callable[P, R_co],
@@ -95,7 +55,7 @@ def compile(
     retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
     backoff: float = 0.0,
     max_waiting: int | None = None,
-) -> Compiling[DurableGraph[P, R_co]]: ...
+) -> Opening[DurableGraph[P, R_co]]: ...
 @overload
 def compile(  # type: ignore[overload-overlap]
     fn: Callable[P, Coroutine[Any, Any, R_co]],
@@ -107,7 +67,7 @@ def compile(  # type: ignore[overload-overlap]
     retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
     backoff: float = 0.0,
     max_waiting: int | None = None,
-) -> Compiling[Graph[P, R_co]]: ...
+) -> Opening[Graph[P, R_co]]: ...
 @overload
 def compile(  # type: ignore[overload-overlap]
     fn: Callable[P, R_co],
@@ -119,7 +79,7 @@ def compile(  # type: ignore[overload-overlap]
     retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
     backoff: float = 0.0,
     max_waiting: int | None = None,
-) -> Compiling[Graph[P, R_co]]: ...
+) -> Opening[Graph[P, R_co]]: ...
 @overload
 def compile(
     fn: object,
@@ -131,7 +91,7 @@ def compile(
     retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
     backoff: float = 0.0,
     max_waiting: int | None = None,
-) -> Compiling[Graph[..., Any]]: ...
+) -> Opening[Graph[..., Any]]: ...
 def compile(
     fn: Any,
     *,
@@ -146,7 +106,7 @@ def compile(
     name: str | None = None,
     version: str | int = "",
     keep: float | None = None,
-) -> Compiling[Any]:
+) -> Opening[Any]:
     """Make a graph from a function that binds nodes.
 
     A plain `def` is called at once, and only once, with a placeholder for each parameter. Each `bind` in it makes a
@@ -240,14 +200,18 @@ def compile(
 
         if sequential:
             raise CompileError("A graph with a store has no fixed order of nodes. Leave out sequential=True.")
-        return Compiling(DurableGraph(fn, concurrency_group, limits, policy, store, name, version, keep))
+        return _open(DurableGraph(fn, concurrency_group, limits, policy, store, name, version, keep))
     if name is not None or version != "" or keep is not None:
         raise TypeError("name=, version= and keep= describe durable runs, so they need store= too.")
     if (traced := trace(fn, travelling_variables)) is not None:
         plan, targets = make_plan(traced, concurrency_group, sequential)
-        return Compiling(FixedGraph(plan, targets, limits, policy))  # type: ignore[arg-type]
+        return _open(FixedGraph(plan, targets, limits, policy))  # type: ignore[arg-type]
     if sequential:
         raise CompileError(
             "A graph whose function awaits has no fixed order of nodes. Leave out sequential=True, or use a plain def."
         )
-    return Compiling(AwaitingGraph(fn, concurrency_group, limits, policy))
+    return _open(AwaitingGraph(fn, concurrency_group, limits, policy))
+
+
+def _open(graph: G) -> Opening[G]:
+    return Opening(started(graph, graph._start))
