@@ -47,6 +47,7 @@ Modules:
     roll_calls                          asking another process whether its executions have ended
     stream, callback_waiter             the iterator that users get, and a stand-in for an attempt's future
     work_ids, identity                  the ids of executions that are nested in a durable run, and of their targets
+    key_holders                         the calls of keyed actors that may be waiting for an execution
     recorder                            how a durable run takes over the work that its function starts
     deployments/                        reaching actors, installing plans, and following attempts in flight
     fixed/, dynamic/                    the drivers of fixed plans, and of functions that await

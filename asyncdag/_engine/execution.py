@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._observe.meters import GraphMeter
 from .._observe.observers import Observer
 from .._plan.shapes import BINDER
-from .._runtime.context import CURRENT, KEYED_ACTOR, KEYED_STREAMS, OPEN_SCOPE
+from .._runtime.context import CURRENT, KEYED_STREAMS, OPEN_SCOPE
 from .._runtime.propagation import Propagated
 from .._runtime.steps import Parent
 from .._runtime.threads import THREAD_PARENT
@@ -20,6 +20,7 @@ from .._wire.payloads import Payload
 from .._wire.values import encode
 from .deployments.endpoint import Callee, Targets
 from .executor import Executor
+from .key_holders import add_open_streams, mark_starting_task
 from .recovery import FailureReport, RetryVerdict
 from .retry_budget import RetryBudget
 from .scopes import Scopes
@@ -79,22 +80,8 @@ class Inheritance(NamedTuple):
         # Only the barriers of a block's scope are broken. A node or an awaiting function may catch the failure of an
         # execution that it starts, so the barriers of its own scope are left alone.
         in_block = scope is not None and scope is OPEN_SCOPE.get() and not (binder and binder.owns(scope))
-        ancestry = parent.start_child(target) if parent else None
-        if ancestry is not None and ancestry.key_holders and (keyed := KEYED_ACTOR.get()) is not None:
-            ancestry = keyed.mark(ancestry)
+        ancestry = mark_starting_task(parent.start_child(target)) if parent else None
         return cls(scope, outer, ancestry, in_block)
-
-
-def _name_keyed_streams(inherited: Inheritance | None, number: int) -> Inheritance | None:
-    """Add the open streams of keyed actors to an execution's ancestry, as they hold keys while their readers wait."""
-    streams = tuple([stream for stream in KEYED_STREAMS.get() if not stream.has_ended])
-    KEYED_STREAMS.set(streams)
-    holders = tuple(filter(None, [stream.mark(number) for stream in streams]))
-    if not holders:
-        return inherited
-    inherited = inherited or Inheritance(None, None, None)
-    ancestry = inherited.ancestry or Ancestry(f"{service.PROCESS}-{number}")
-    return inherited._replace(ancestry=ancestry._replace(key_holders=ancestry.key_holders + holders))
 
 
 class Execution:
@@ -168,8 +155,8 @@ class Execution:
         executor, activity = self.executor, _activity()
         if activity or _open_scope() or _thread_parent():
             self.inherited = Inheritance.here(executor.scopes, executor.target_name)
-        if _keyed_streams():
-            self.inherited = _name_keyed_streams(self.inherited, self.number)
+        if _keyed_streams() and (ancestry := add_open_streams(self.inherited and self.inherited.ancestry, self.number)):
+            self.inherited = (self.inherited or Inheritance(None, None, None))._replace(ancestry=ancestry)
         self.propagated = executor.propagation.gather(activity.propagated if activity else ())
         if executor.observers.start is not None:
             self.observer = executor.observers.start(executor.plan.name, f"{service.PROCESS}-{self.number}")

@@ -14,7 +14,8 @@ from .execution import Execution, current_parent
 
 def name_by_work(execution: Execution, targets: Targets, arguments: Callable[[], object]) -> None:
     """If an execution that has just begun is nested in a durable run, derive its id from its targets and arguments."""
-    if (inherited := execution.inherited) is not None and (parent := current_parent()) and parent.names_by_work:
+    inherited = execution.inherited
+    if inherited and inherited.ancestry and (parent := current_parent()) and parent.names_by_work:
         work = digest_work([str(target.identity) for target in targets], arguments())
-        ancestry = parent.start_child(f"{execution.executor.target_name}/{work}")
-        execution.inherited = inherited._replace(ancestry=ancestry)
+        identity = parent.name_child(f"{execution.executor.target_name}/{work}")
+        execution.inherited = inherited._replace(ancestry=inherited.ancestry._replace(identity=identity))

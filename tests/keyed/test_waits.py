@@ -42,6 +42,19 @@ async def test_a_stream_that_is_read_ahead_by_a_graph_or_a_run_cannot_change_its
     assert await quick["a"].read() == []
 
 
+async def test_a_reader_in_a_durable_step_that_calls_its_streams_key_through_an_actor_fails(quick, worker, on_file):
+    async def read(cell, worker):
+        async with cell.add_each([1]) as stream:
+            async for _ in stream:
+                await worker.apply(cell.read)
+
+    async with asyncdag.compile(
+        lambda: worker.apply.bind(read, quick["a"], worker), store=on_file, name="job"
+    ) as graph:
+        with pytest.raises(asyncdag.Error, match=CYCLE):
+            await graph.execute()
+
+
 @pytest.mark.parametrize("way", ["await", "gather", "stream", "key", "actor", "graph", "long", "keyed reader"])
 async def test_a_reader_that_calls_its_streams_key_fails(quick, worker, way):
     async def read(*_):
