@@ -172,6 +172,7 @@ class StepLauncher:
 
     async def _run(self, step: RunStep, work: Work, parent: StepParent) -> None:
         """Run a step, and store its outcome."""
+        parent.task = asyncio.current_task()
         try:
             if not (self._history_writer.lease.is_certain or await self._history_writer.confirm_lease()):
                 return

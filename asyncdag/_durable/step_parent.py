@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator
@@ -21,7 +22,17 @@ class StepParent(Parent):
     A run that the step starts is *nested*. It must stay in the store for as long as the step might run again.
     """
 
-    __slots__ = ("_forgetters", "_is_record", "_on_wait", "admission", "committer", "idlers", "is_abandoned", "origin")
+    __slots__ = (
+        "_forgetters",
+        "_is_record",
+        "_on_wait",
+        "admission",
+        "committer",
+        "idlers",
+        "is_abandoned",
+        "origin",
+        "task",
+    )
 
     def __init__(
         self, key: str, step: RunStep, committer: Committer, admission: Admission, on_wait: Callable[[], object]
@@ -32,6 +43,8 @@ class StepParent(Parent):
         super().__init__(Ancestry(hashlib.sha256(name.encode()).hexdigest()[:32] + DURABLE))
         self._is_record = step.name.startswith("record(")
         self.origin = key, step.number
+        self.task: asyncio.Task[Any] | None = None
+        """The task that runs the step, while it does."""
         self.committer = committer
         self.admission = admission
         """Where the step's run has its place."""
@@ -54,7 +67,7 @@ class StepParent(Parent):
         return self._is_record
 
     def end(self) -> None:
-        self._on_wait = None
+        self._on_wait = self.task = None
 
     def name_run(self, graph: str, digest: str) -> str:
         """Return the id of the next nested run. It does not depend on the step's runs with other arguments."""

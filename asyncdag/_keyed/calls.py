@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Awaitable, Sequence
 from typing import Any, cast
 
 from .._api.remote_calls import call_executor
+from .._durable.step_parent import StepParent
 from .._engine.deployments.attempt import Attempt
 from .._engine.deployments.endpoint import Endpoint
 from .._engine.execution import Inheritance, current_parent
@@ -59,11 +60,13 @@ class KeyedCall:
         "_kwargs",
         "_method",
         "_number",
+        "_place",
         "_request",
         "_resends",
         "_suspicion",
         "_terms",
         "_turn",
+        "_variables",
     )
 
     def __init__(
@@ -85,10 +88,13 @@ class KeyedCall:
         self._terms: Terms | None = None
         self._request: Payload = None
         """The `Request`, with the arguments as they were when the call began."""
+        self._variables: Payload = None
+        """The propagated variables, as the first send captured them."""
         self._callers: tuple[KeyHolder, ...] = ()
         self._turn: Turn | None = None
         """The turn whose code makes this call, if there is one."""
         self._suspicion: Suspicion | None = None
+        self._place = "" if is_node else self._take_place()
 
     @property
     def _name(self) -> str:
@@ -178,6 +184,19 @@ class KeyedCall:
         with contextlib.suppress(Gone):  # The stream then fails too.
             await cast(Endpoint, send.runner.targets[0]).ref.ask(control, "take_end", *send.holder[1:], patient=True)
 
+    def _take_place(self) -> str:
+        """If the call's id will depend on its arguments, return an id for its place among its caller's calls.
+
+        Tasks may race, and call in another order after a crash. So only the caller's own task takes places, by which a
+        repeat with other arguments is found out. It takes each as it makes the call, as another task may await that.
+        """
+        if (parent := current_parent()) is None or not parent.names_by_work or not asyncio._get_running_loop():
+            return ""
+        caller = parent if isinstance(parent, StepParent) else CURRENT.get()
+        if caller is None or caller.task is not asyncio.current_task():
+            return ""
+        return parent.name_child(digest_work(self._directory.identity.name, self._form, self._method.name))
+
     def _begin(self) -> None:
         """Give the call its id, note what may repeat it and what may be waiting for it, and capture its arguments."""
         self._number = parts[Scopes].open()
@@ -207,20 +226,13 @@ class KeyedCall:
 
     def _inherit(self, parent: Parent) -> None:
         work = self._directory.identity.name, self._form, self._method.name
-        digest, place, retry = digest_work(*work, self._args, self._kwargs), "", 0
-        activity = CURRENT.get()
+        digest, retry = digest_work(*work, self._args, self._kwargs), 0
         if self._is_node:
             # A node makes one call, whatever its key. So a retry of the node that has another key is found out.
             self._ancestry = parent.start_child("keyed")
-            retry = parent.retriers[-1].attempt if cast(Call, activity).node.partition.may_be_retried else 0
-        elif parent.names_by_work:
-            # Tasks may race, and call in another order after a crash. The order of the caller's own task is fixed,
-            # so in that task a repeat with other arguments is still found out.
-            self._ancestry = parent.start_child(digest)
-            if activity is not None and activity.task is asyncio.current_task():
-                place = parent.name_child(digest_work(*work))
+            retry = parent.retriers[-1].attempt if cast(Call, CURRENT.get()).node.partition.may_be_retried else 0
         else:
-            self._ancestry = parent.start_child(digest_work(*work))
+            self._ancestry = parent.start_child(digest if parent.names_by_work else digest_work(*work))
         if parent.run == IN_A_BATCH:
             raise Error(
                 f"{self._name} was called by a batch that serves a durable run. A batch has no step id, so the call "
@@ -232,7 +244,7 @@ class KeyedCall:
                 "telling whether the call has taken effect already. Make the call from a method that is no batch."
             )
         if parent.retriers or parent.run:
-            self._terms = Terms(digest, not self._is_step, retry, place)
+            self._terms = Terms(digest, not self._is_step, retry, self._place)
 
     def _note_task(self, reading: Reading | None = None) -> None:
         if reading is not None:
@@ -267,7 +279,7 @@ class KeyedCall:
         ancestry = self._ancestry
         executor = call_executor(endpoint, self._method, None, self._method.readonly, False)
         send = _Send(executor, (endpoint,), ())
-        send.feeds = [self._request]
+        send.feeds, send.variables = [self._request], self._variables
         send.ancestry, send.number, send.count = ancestry, self._number, self._attempt
         send.holder = self._directory.identity.host_name(number), self._form, ancestry.identity
         return send
@@ -296,6 +308,7 @@ class KeyedCall:
                     f"{self._name} has been given up, as its host has died {self._suspicion.deaths} times while it "
                     "was in flight. The call has taken effect once or not at all."
                 ) from error
+        self._variables = send.variables
         if has_run:
             self._attempt += 1
             parts[Scopes].note_retry(self._number, self._attempt)

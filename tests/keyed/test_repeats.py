@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import types
+import uuid
 
 import pytest
 from stores import sql, until
@@ -17,7 +18,8 @@ from asyncdag._keyed.server import Server
 from asyncdag._parts import parts
 from asyncdag._transport import service
 
-from .actors import Cell, key_on, kill_host, loop_of_host
+from .actors import Cell, key_on, kill_host, loop_of_host, losing_outcomes
+from .test_calls import TRACE_ID
 from .test_faults import cut_links
 from .test_graphs import as_awaiting, fail_nth, fail_once, review
 
@@ -249,9 +251,12 @@ async def test_a_first_attempt_that_calls_after_the_answer_has_lapsed_is_refused
 
 async def race(cell, answered):
     """Add two items from two tasks, in the other order at the retry. The first attempt gets so far as `answered`."""
-    attempt = asyncdag.current().attempt
-    for item in "yx" if attempt else "xy"[:answered]:
-        await start(cell.add(item))
+
+    async def add(item):
+        await cell.add(item)
+
+    for item in "yx" if asyncdag.current().attempt else "xy"[:answered]:
+        await start(add(item))
     fail_once()
 
 
@@ -265,19 +270,51 @@ async def test_the_tasks_of_a_durable_step_may_call_in_another_order_when_repeat
     assert await quick["a"].read() == ["x", "y"]
 
 
-async def add_the_attempt(cell):
-    await cell.add(asyncdag.current().attempt)
+async def add_the_attempt(cell, in_a_task):
+    call = cell.add(asyncdag.current().attempt)
+    await (start(call) if in_a_task else call)
     fail_once()
 
 
-async def test_a_durable_step_that_repeats_a_call_with_other_arguments_is_refused(cells, store, worker):
+@pytest.mark.parametrize("in_a_task", [False, True])
+async def test_a_durable_step_that_repeats_a_call_with_other_arguments_is_refused(cells, store, worker, in_a_task):
     async def job():
-        await worker.apply.bind(add_the_attempt, cells["a"])
+        await worker.apply.bind(add_the_attempt, cells["a"], in_a_task)
 
     async with asyncdag.compile(job, store=store, retries=1, retry_on=Flaky) as graph:
         with pytest.raises(asyncdag.RecoveryFailed, match="another key, method or arguments"):
             await graph.execute()
     assert await cells["a"].read() == [0]
+
+
+async def test_a_resumed_record_that_repeats_a_call_with_other_arguments_is_refused(quick, on_file, file):
+    async def job():
+        await asyncdag.record(lambda: quick["a"].add(uuid.uuid4()))
+
+    with losing_outcomes():
+        async with asyncdag.compile(job, store=on_file) as graph:
+            await graph.start("run")
+            await until(lambda: sql(file, "SELECT * FROM asyncdag_answers"))
+    async with asyncdag.compile(job, store=on_file) as graph:
+        with pytest.raises(asyncdag.RecoveryFailed, match="another key, method or arguments"):
+            await graph.run("run").result()
+    assert len(await quick["a"].read()) == 1
+
+
+async def test_a_call_is_sent_again_with_the_variables_that_it_began_with(quick, worker, key):
+    async def add_the_tags(self):
+        await worker.hold(key)
+        self.items += TRACE_ID.get()
+
+    asyncdag.propagate(TRACE_ID).set(tags := ["first"])
+    call = start(quick["a"].run(add_the_tags))
+    await worker.until(key, "start")
+    tags.append("later")
+    kill_host(quick, "a")
+    await worker.until(key, "start", 2)
+    await worker.open(key)
+    await call
+    assert await quick["a"].read() == ["first"]
 
 
 async def test_a_caller_that_nothing_repeats_keeps_nothing_for_each_key(quick, worker):
