@@ -90,8 +90,8 @@ nav:
       - reference/api.md
       - reference/command.md
       - reference/settings.md
-      - reference/store-format.md
   - Behind the scenes:
       - performance.md
       - architecture.md
+      - reference/store-format.md
       - testing-for-faults.md

@@ -2,6 +2,16 @@
 
 No file's length is known in advance. Each reader tells a shared `IncrementalIndex` how many rows it kept, and learns
 how many the files before it kept. The result is that of `pandas.concat(..., ignore_index=True)` on the filtered files.
+
+Before you use the program on your own files, note that:
+
+- The first line of each file must be the header. A row of totals is treated like any other row.
+- pandas infers each column's type, so `007` comes out as `7`. Spaces after a separator are skipped.
+- A file that cannot be read or filtered ends the program, which prints the file's name and exits with status 1.
+- `--head` reads only the files that it needs, and those in flight: at most two for each reader. A file that was in
+  flight but not needed can also end the program.
+- The program warns about a file whose columns differ from those of the first file.
+- The result must fit in memory. A terminal gets its first and last rows, and a pipe or a file gets CSV in UTF-8.
 """
 
 import argparse
