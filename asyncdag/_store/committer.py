@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from .._errors import Error
 from .._transport import service
+from .._transport.hub import stop_polling
 from . import leases
 from .database import Database
 from .leases import Lease, LeaseLost
@@ -125,12 +126,14 @@ class Committer:
     def _submit(
         self, function: Callable[..., Any], argument: object, writes: bool, lease: Lease | None
     ) -> asyncio.Future[Any]:
-        future = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
         with self._lock:
             if self.closed:
                 _resolve([(future, Error(f"The store {self.label} has been closed. Open it again to use it."))])
             else:
-                self._queue.put(_Operation(function, argument, writes, lease, future, future.get_loop()))
+                self._queue.put(_Operation(function, argument, writes, lease, future, loop))
+        stop_polling(loop)
         return future
 
     # The thread

@@ -250,6 +250,12 @@ def describe_process() -> str:
     return f"process {os.getpid()} on {_HOST}"
 
 
+def stop_polling(loop: asyncio.AbstractEventLoop) -> None:
+    """On a loop that has handed work to another thread: sleep until more traffic comes, so that thread has the GIL."""
+    if (hub := getattr(loop, _ATTRIBUTE, None)) is not None:
+        hub.poller.rest()
+
+
 def current_hub() -> Hub:
     """Return the running loop's hub, and create it on first use."""
     return parts[Hubs].current()

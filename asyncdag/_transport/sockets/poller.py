@@ -82,6 +82,10 @@ class Poller:
             self._poll_until = perf_counter() + self._seconds
             self.note_traffic()
 
+    def rest(self) -> None:
+        """Stop polling until there is more traffic."""
+        self._noticed_at, self._poll_until = perf_counter(), 0.0
+
     def _poll(self) -> None:
         """Poll once: extend the deadline if there was traffic, or else yield the core. Then schedule the next poll."""
         writer, now = self.writer, perf_counter()
