@@ -28,6 +28,8 @@ In the caller:
     keyed_actors   the public `KeyedActors`
     handles        `carts[key]`, and its methods
     calls          one call, through as many sends as it takes
+    call_base      the parts of a call that do not wait: its id and its request
+    sends          one send of a call to a host
     waits          tells hosts of the waits that they cannot see
     directory      where this process finds the hosts
     keeper         starts the hosts, and keeps them alive

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -90,7 +91,7 @@ class Residents:
             resident.holder = turn = lifespan.turn
             self._leaving += 1
             lifespan.leave()
-            lifespan.task.add_done_callback(lambda _: self._end_lifespan(resident, turn))
+            lifespan.task.add_done_callback(functools.partial(self._end_lifespan, resident, turn))
         elif resident.waiters:
             resident.holder = resident.waiters.popitem(last=False)[0]
             assert resident.holder.granted is not None
@@ -102,7 +103,7 @@ class Residents:
             resident.used = time.monotonic()
             self._unheld[resident] = None
 
-    def _end_lifespan(self, resident: Resident, turn: Turn) -> None:
+    def _end_lifespan(self, resident: Resident, turn: Turn, _: object) -> None:
         self._leaving -= 1
         self.leave(resident, turn)
 
