@@ -104,6 +104,7 @@ class Committer:
         with self._lock:
             if not self.closed:
                 self._queue.put(_Operation(function, item, True, lease, callback, loop, sync))
+        stop_polling(loop)
 
     def confirm(self, lease: Lease) -> asyncio.Future[None]:
         """Renew a lease, or find out that it has been lost."""
