@@ -40,7 +40,8 @@ In a host:
     server         runs one call atomically
     turns          one call's hold on a key
     residents      the keys that are in memory: their queues, and eviction
-    objects        one user's object: its state and its lifespan
+    objects        one user's object, and its state
+    lifespans      runs an object's `lifespan`
     states         checks that a state misses nothing, and will load again
     tenure         the host's lease, and the keys that it may serve
     outcomes       makes the answer of a call that has changed nothing, and replays answers

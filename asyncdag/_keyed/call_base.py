@@ -29,6 +29,9 @@ from .suspects import Suspicion
 from .turns import Turn
 from .waits import Reading, open_streams
 
+_MAX_RETRIERS = 1000
+"""Each message and each stored answer of a call lists all its retriers."""
+
 
 class KeyedCallBase:
     """The state of one call: its id, its request, and the calls that may be waiting for it."""
@@ -78,7 +81,7 @@ class KeyedCallBase:
         """The propagated variables, as the first send captured them."""
         self._callers: tuple[KeyHolder, ...] = ()
         self._turn: Turn | None = None
-        """The turn whose code makes this call, if there is one."""
+        """The turn whose code makes this call, if there is one. The code may be a task that has outlived that turn."""
         self._suspicion: Suspicion | None = None
         self._place = "" if is_node else self._take_place()
 
@@ -102,15 +105,16 @@ class KeyedCallBase:
     def _begin(self) -> None:
         """Give the call its id, note what may repeat it and what may be waiting for it, and capture its arguments."""
         self._number = parts[Scopes].open()
+        self._turn = turn = cast("Turn | None", KEYED_ACTOR.get())
         if (parent := current_parent()) is None or not (parent.may_be_repeated or parent.run):
             self._ancestry = Ancestry(f"{service.PROCESS}-{self._number}")
         else:
             self._inherit(parent)
-        if parent is not None and (activity := CURRENT.get()) is not None and activity.task is not None:
-            self._callers = parent.key_holders
-        if (turn := cast("Turn | None", KEYED_ACTOR.get())) is not None:
-            self._turn, self._callers = (turn, (turn.as_holder(),)) if turn.is_open else (None, ())
+        if turn is not None:
+            self._callers = (turn.as_holder(),)
             self._note_task()
+        elif parent is not None and (activity := CURRENT.get()) is not None and activity.task is not None:
+            self._callers = parent.key_holders
         self._callers += open_streams()
         self._capture()
 
@@ -147,17 +151,25 @@ class KeyedCallBase:
             )
         if parent.retriers or parent.run:
             self._terms = Terms(digest, not self._is_step, retry, self._place)
+        if self._turn is not None and self._turn.is_answered:
+            # Nothing can start this task again. The call keeps its id, in case an earlier attempt's task has made it.
+            self._ancestry = self._ancestry._replace(retriers=())
+        elif len(parent.retriers) > _MAX_RETRIERS:
+            raise Error(
+                f"{self._name} is nested in over {_MAX_RETRIERS:,} calls that may be repeated. If a keyed actor's "
+                "method schedules the next call, have a task make that call directly, once the method has returned."
+            )
 
     def _note_task(self, reading: Reading | None = None) -> None:
         if reading is not None:
             reading.note_reader()
         if self._turn is not None and (task := asyncio.current_task()) is not None:
-            self._turn.children[self._ancestry.identity] = task
+            self._turn.home.children[self._ancestry.identity] = task
 
     def _end(self) -> None:
         parts[Scopes].close(self._number)
-        if self._turn is not None:
-            self._turn.children.pop(self._ancestry.identity, None)
+        if self._turn is not None and self._callers:
+            self._turn.home.children.pop(self._ancestry.identity, None)
 
     def _send_at_once(self) -> Send | None:
         number = self._directory.layout.host_of(self._form)

@@ -15,14 +15,14 @@ from .._engine.scopes import Scopes
 from .._errors import ActorDiedError, Error, Return
 from .._interfaces import Gone
 from .._parts import parts
-from .._runtime.context import wait_without_slot
+from .._runtime.context import KEYED_ACTOR, wait_without_slot
 from .._wire.failures import Cause
 from .call_base import KeyedCallBase
 from .directory import control
-from .protocol import Ending, Moved
+from .protocol import END_OF_STREAM, Ending, Moved, host_method
 from .sends import Send
 from .suspects import Suspicion
-from .turns import MARK, READ
+from .turns import MARK, READ, Turn
 from .waits import Reading, reporting
 
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.25
@@ -39,8 +39,11 @@ class KeyedCall(KeyedCallBase):
     __slots__ = ()
 
     async def run(self) -> Any:
+        if (turn := cast("Turn | None", KEYED_ACTOR.get())) is not None and turn.commit is not None:
+            await turn.wait_for_commit()  # This task has outlived a method, whose commit decides what may repeat it.
         try:
-            self._begin()
+            if not self._number:
+                self._begin()
             while True:
                 send = self._send_at_once() or await self._send()
                 try:
@@ -60,7 +63,7 @@ class KeyedCall(KeyedCallBase):
     def _wait_for(self, waited: Awaitable[Any], is_item: bool = False) -> Awaitable[Any]:
         """Have the calls that wait for this one give up their slots, and let hosts see the waits of readers."""
         if self._turn is not None:
-            waited = waited if is_item else wait_without_slot(waited, self._name)
+            waited = waited if is_item or not self._turn.is_open else wait_without_slot(waited, self._name)
             if len(self._callers) == 1:
                 return waited
         lenders = () if self._turn else tuple([one for one in self._callers if MARK + READ not in one[2]])
@@ -71,7 +74,7 @@ class KeyedCall(KeyedCallBase):
 
         There is no `reading` if a graph or a durable run takes the items, which it does ahead of their reader.
         """
-        has_started, has_items = self._is_node, False
+        has_started, has_items, has_taken_end = self._is_node, False, False
         try:
             self._begin()
             while True:
@@ -88,6 +91,7 @@ class KeyedCall(KeyedCallBase):
                         while (item := await self._next(items)) is not _NO_ITEM:
                             if type(item) is Ending:
                                 await self._take_end(send, reading)
+                                has_taken_end = True
                                 continue
                             if self._is_node and send.has_returned and send.has_ended:
                                 raise Return(item)
@@ -96,6 +100,10 @@ class KeyedCall(KeyedCallBase):
                             self._note_task(reading)
                     return
                 except Exception as error:
+                    if has_items and has_taken_end and (last := await self._find_end(send, error)) is not None:
+                        for item in last:
+                            yield item
+                        return
                     if has_items or not await self._recover(send, error):
                         send.break_barriers()
                         if isinstance(error, Moved):
@@ -121,6 +129,13 @@ class KeyedCall(KeyedCallBase):
             )
         with contextlib.suppress(Gone):  # The stream then fails too.
             await cast(Endpoint, send.runner.targets[0]).ref.ask(control, "take_end", *send.holder[1:], patient=True)
+
+    async def _find_end(self, send: Send, error: Exception) -> list[Any] | None:
+        """After a stream has failed during its commit: return `None` if it has changed nothing, else its last items."""
+        if not await self._recover(send, error):
+            return None
+        self._method = host_method(END_OF_STREAM)
+        return cast("list[Any] | None", await self.run())
 
     async def _send(self) -> Send:
         """Find the key's host, and wait for its admission if this call is a suspect."""

@@ -35,6 +35,8 @@ class Waiters(NamedTuple):
     """The calls that cannot end before a key's holder does: the holder itself, and those in the key's queue."""
 
     actor: str
+    holder: str
+    """The id of the holder."""
     callers: tuple[KeyHolder, ...]
     """The callers of the holder."""
     queued: dict[str, tuple[KeyHolder, ...]]
@@ -75,33 +77,38 @@ async def _search(turn: Turn, resident: Resident) -> list[str]:
         longer, queue = [waiters.actor, *path], list(waiters.queued)
         if turn.id in waiters.queued:
             return longer
-        edges += [(caller, holder.partition(MARK)[0], [], longer) for caller in waiters.callers]
+        edges += [(caller, waiters.holder, [], longer) for caller in waiters.callers]
         for queued, callers in waiters.queued.items():
             edges += [(caller, queued, queue, longer) for caller in callers if queued < turn.id]
     return []
 
 
 def waiters_of(resident: Resident, actor: str, holder: str, child: str, fellows: list[str]) -> Waiters | None:
-    """Return who waits at a key, if the call `holder` holds that key and is waiting for the call `child`.
+    """Return who waits at a key, if whatever holds that key is waiting for the call `child`, which `holder` has made.
 
     `fellows` are the calls that are in the same queue as `child`.
     """
-    if (turn := resident.held_by(holder)) is None:
+    if (turn := resident.holder) is None:
         return None
-    if turn.waits_for_reader and (child in turn.reader_waits_for or holder in turn.reader_waits_for):
+    if resident.held_by(holder) is None:  # A later call, or the lifespan, may wait for a task that `holder` has left.
+        if child not in turn.home.children or not _awaits(turn, "", child, fellows):
+            return None
+    elif turn.waits_for_reader and (child in turn.reader_waits_for or holder in turn.reader_waits_for):
         actor += _READER
     elif MARK + READ in holder or not _awaits(turn, holder.partition(MARK)[2], child, fellows):
         return None
-    return Waiters(actor, turn.callers, {one.id: one.callers for one in resident.waiters or () if one.callers})
+    queued = {one.id: one.callers for one in resident.waiters or () if one.callers}
+    return Waiters(actor, turn.id, turn.callers, queued)
 
 
 def _awaits(turn: Turn, mark: str, child: str, fellows: list[str]) -> bool:
     if turn.task is None:
         return False
-    if (task := turn.children.get(child)) is turn.task:
+    children = turn.home.children
+    if (task := children.get(child)) is turn.task:
         return True
     tasks = Tasks(through_shields=True)
-    awaited = tasks.beneath(turn.task, {turn.children[one] for one in fellows if one in turn.children})
+    awaited = tasks.beneath(turn.task, {children[one] for one in fellows if one in children})
     if task is not None:
         return task in awaited
     if mark:
@@ -109,4 +116,4 @@ def _awaits(turn: Turn, mark: str, child: str, fellows: list[str]) -> bool:
             return False
         awaited &= tasks.beneath(starter)
     calls = WaitFinder()
-    return any(future in calls for future in awaited.difference(map(awaited_by, turn.children.values())))
+    return any(future in calls for future in awaited.difference(map(awaited_by, children.values())))

@@ -18,7 +18,7 @@ from .._store.committer import Committer
 from .._store.store import Store, committer_of, database_at
 from . import cycles
 from .directory import Directory
-from .protocol import DELETE, Layout, show
+from .protocol import DELETE, END_OF_STREAM, Layout, show
 from .server import Server
 from .turns import Turn
 
@@ -51,7 +51,7 @@ class HostActor(HostsKeys):
         self._host = Host(recipe, number)
         server = self._host.server
         methods = {name: method.streams for name, method in recipe.directory.identity.spec.methods.items()}
-        for name, streams in {**methods, DELETE: False}.items():
+        for name, streams in {**methods, DELETE: False, END_OF_STREAM: False}.items():
             setattr(self, name, functools.partial(server.stream if streams else server.call, name))
 
     def lifespan(self, group: str | None) -> contextlib.AbstractAsyncContextManager[None]:

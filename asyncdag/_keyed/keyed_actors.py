@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import logging
 from collections.abc import AsyncIterator
 from typing import Any, Generic, Self, TypeVar, cast
@@ -12,7 +11,6 @@ from .._api.actor import check_count
 from .._api.inventory import current_inventory
 from .._engine.recorder import refuse_in_a_run
 from .._errors import Error
-from .._plan.specs import MethodSpec
 from .._store import values
 from .._store.committer import Committer
 from .._store.store import Store, committer_of
@@ -20,11 +18,11 @@ from . import tables
 from .directory import Directory
 from .handles import KeyedMethod, KeyHandle
 from .keeper import Keeper
-from .protocol import DELETE, Layout
+from .protocol import DELETE, Layout, host_method
 
 A = TypeVar("A")
 
-_DELETE = MethodSpec(DELETE, inspect.Signature(), None, False, None, False, range(1))
+_DELETE = host_method(DELETE)
 _POLL_SECONDS = 0.02
 _TAKEN_SECONDS = 0.25
 

@@ -88,6 +88,11 @@ def replay(answer: Answer, name: str) -> Any:
     return value
 
 
+def last_items(answer: Answer | None, name: str) -> list[Any] | None:
+    """If a stream has stored a change, return the items that follow its end: the value of its `Return`, or none."""
+    return _load(answer.value, name) or [] if answer is not None and answer.kind == STREAM else None
+
+
 def _load(value: bytes, name: str) -> Any:
     try:
         return values.load(value, f"{name} has taken effect, but its stored result")

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import reprlib
 from typing import Any, NamedTuple, TypeAlias
 
 from .._plan.keys import canonical_bytes
-from .._plan.specs import ActorSpec
+from .._plan.specs import ActorSpec, MethodSpec
 from .._wire.contexts import KeyHolder
 
 NAMESPACE = "asyncdag.keyed"
 """The namespace of the hosts' names, which is the same whatever namespace a process has chosen."""
 DELETE = "_delete"
 """The name under which `KeyedActors.delete` is sent, as if it were a method."""
+END_OF_STREAM = "_end_of_stream"
+"""The method by which a reader that has had every item of a stream, but not its end, asks whether it took effect."""
 
 _MAX_KEY_BYTES = 1000
 _MASK = 2**64 - 1
@@ -90,6 +93,11 @@ class Moved(Exception):
 class Ending:
     """Follows the items of a stream that has changed its state. The host stores that state only if the caller then
     says, with `Host.take_end`, that the reader has asked for more."""
+
+
+def host_method(name: str) -> MethodSpec:
+    """Describe `DELETE` or `END_OF_STREAM`, which hosts have beside the user's methods."""
+    return MethodSpec(name, inspect.Signature(), None, False, None, False, range(1))
 
 
 def form_of(key: object) -> bytes:

@@ -27,13 +27,13 @@ from .attempts import Attempts
 from .directory import Directory
 from .handles import KeyHandle
 from .objects import KeyedClass, KeyedObject
-from .outcomes import EMPTY_STREAM, RESULT, RETURN, STREAM, Outcome, replay, replay_items
-from .protocol import DELETE, Ending, Moved, Request, Terms
+from .outcomes import EMPTY_STREAM, RESULT, RETURN, STREAM, Outcome, last_items, replay, replay_items
+from .protocol import DELETE, END_OF_STREAM, Ending, Moved, Request, Terms
 from .residents import Resident, Residents
 from .suspects import Suspects
 from .tables import Answer, Change, Refusal, Repeat, Save
 from .tenure import Tenure
-from .turns import Turn
+from .turns import Home, Turn
 
 
 class Server:
@@ -47,8 +47,7 @@ class Server:
         self._attempts = Attempts()
         self.lifespans: set[asyncio.Task[None]] = set()
         self._class, self._identity = KeyedClass(cls, states.script_names(), set()), directory.identity
-        self._host_name = directory.identity.host_name(number)
-        self._handle_of = lambda key: KeyHandle(directory, key)
+        self._home = Home(directory.identity.host_name(number), lambda key: KeyHandle(directory, key), {})
         self._versions = itertools.count(1 + secrets.randbits(62))
         """A key's versions never repeat, even if it is deleted and made again."""
 
@@ -61,6 +60,8 @@ class Server:
         try:
             if turn.granted is not None or is_repeat or terms or not self.tenure.serves(turn.form):
                 answer = await self._wait_to_start(turn, resident, method, terms, is_repeat)
+                if method == END_OF_STREAM:
+                    return last_items(answer, self._identity.describe(turn.key))
                 if answer is not None:
                     return replay(answer, f"{self._identity.describe(turn.key)}.{method}")
             if method == DELETE:
@@ -124,7 +125,8 @@ class Server:
                 result = [_value_of_return(error)]
             if (state := loaded.changed_state(turn)) is not None:
                 kind = RETURN if result and kind is EMPTY_STREAM else kind
-                stored = values.dump(result[0] if result else None, f"The result of {loaded.name}.{method}")
+                value = result if kind is STREAM or not result else result[0]
+                stored = values.dump(value, f"The result of {loaded.name}.{method}")
                 turn.ending = asyncio.Event()
                 yield Ending()
                 await cast(Call, turn.call).wait_without_slot(turn.ending.wait(), "its reader to take its end")
@@ -148,7 +150,7 @@ class Server:
 
     def _arrive(self, request: Request) -> tuple[Turn, Resident]:
         key, form, _, _, _, _, callers = request
-        turn = Turn(self._host_name, self._handle_of, key, form, cast(Call, CURRENT.get()), callers)
+        turn = Turn(self._home, key, form, cast(Call, CURRENT.get()), callers)
         return turn, self.residents.join(turn)
 
     def _leave(self, turn: Turn, resident: Resident, is_repeat: bool) -> None:
@@ -240,10 +242,13 @@ class Server:
         if is_early := answer is None:  # A write needs an id that has no answer, and the call's own is needed later.
             repeat = repeat._replace(call=f"{repeat.call} {cast(Change, change).new_version}", place="")
         save = Save(repeat, answer or Answer("", RESULT, b""), self.answers.host, change)
+        turn.commit = self.tenure.committer.write(tables.save, save, self.tenure.lease)
         try:
-            refusal = await self.tenure.committer.write(tables.save, save, self.tenure.lease)
+            refusal = await turn.commit
         except LeaseLost:
             raise self._moved(turn) from None
+        finally:
+            turn.commit = None
         if refusal in (Refusal.ORPHAN, Refusal.LAPSED):
             raise _refused(f"A call of {self._identity.describe(turn.key)}", refusal)
         if refusal is not None:  # When the call is sent again, it finds the stored answer or the stored state.
@@ -251,6 +256,7 @@ class Server:
             raise self._moved(turn)
         self.answers.note(repeat, ancestry.retriers)
         turn.outcome = outcome if is_early else None
+        turn.is_answered = answer is not None and answer.raised_at is None
 
     async def _check_lease(self, turn: Turn) -> None:
         """Raise unless what a call has seen of its object may be shown to its caller."""
@@ -301,7 +307,8 @@ def _refused(name: str, refusal: Refusal) -> RecoveryFailed:
     if refusal is Refusal.DIFFERENT:
         return RecoveryFailed(
             f"{name} repeats a call that has taken effect, but with another key, method or arguments. Make the "
-            "work that is retried give the same values each time."
+            "work that is retried give the same values each time. If that work is a keyed actor's method, another "
+            "call may have changed its state in between, so put work over several keys in a durable run."
         )
     if refusal is Refusal.ORPHAN:
         return RecoveryFailed(

@@ -14,6 +14,7 @@ from types import FrameType, MappingProxyType
 from typing import Any
 
 from .._errors import Error
+from .._store import values
 from .._wire.names import has_name
 from .._wire.references import belongs_to_a_process
 
@@ -85,6 +86,14 @@ def attributes_of(state: object) -> dict[str, object] | None:
     if not all(half is None or isinstance(half, dict) for half in halves):
         return None
     return {name: value for half in halves if isinstance(half, dict) for name, value in half.items()}
+
+
+def stored_form(value: object, owner: object) -> bytes | None:
+    """Return the stored form of a part of a state, or `None` if it has none."""
+    try:
+        return values.dump(value, "", owner)
+    except Error:
+        return None
 
 
 def may_not_load(definition: Any) -> bool:

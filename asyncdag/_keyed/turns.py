@@ -6,7 +6,7 @@ import asyncio
 import secrets
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._wire.contexts import Ancestry, KeyHolder
 from .._worker.call import Call
@@ -19,23 +19,33 @@ READ = "reader"
 """The mark that stands for a stream's reader. The number of an execution that the reader has started may follow."""
 
 
+class Home(NamedTuple):
+    """What all the turns of one host share."""
+
+    name: str
+    handle_of: Callable[[object], object]
+    children: dict[str, asyncio.Task[Any]]
+    """By id, the unfinished calls that the user's code has made to keyed actors, with the task that awaits each. A task
+    may outlive its turn, and a later turn may wait for that task."""
+
+
 class Turn:
     """Stands for a call of a keyed actor, or for the end of its lifespan. The actor's code finds it in
     `KEYED_ACTOR`."""
 
     __slots__ = (
-        "_handle_of",
         "_id",
         "_starters",
         "call",
         "callers",
-        "children",
+        "commit",
         "ending",
         "form",
         "granted",
         "has_run",
-        "host",
+        "home",
         "is_aborted",
+        "is_answered",
         "is_open",
         "key",
         "loans",
@@ -47,21 +57,18 @@ class Turn:
 
     def __init__(
         self,
-        host: str,
-        handle_of: Callable[[object], object],
+        home: Home,
         key: object,
         form: bytes,
         call: Call | None = None,
         callers: tuple[KeyHolder, ...] = (),
     ) -> None:
-        self.host, self._handle_of, self.key, self.form = host, handle_of, key, form
+        self.home, self.key, self.form = home, key, form
         self.call = call
         self.callers = callers
         """The calls of keyed actors that made this one, and so may be waiting for it."""
         self.task: asyncio.Task[Any] | None = call.task if call else None
         """The task that runs the user's code. It is `None` while a stream waits for its reader, and after the turn."""
-        self.children: dict[str, asyncio.Task[Any]] = {}
-        """By id, the unfinished calls that the user's code has made to keyed actors, with the task that awaits each."""
         self.granted: asyncio.Future[None] | None = None
         """If the turn has had to wait, this is resolved when it holds the key."""
         self.terms: Terms | None = None
@@ -76,6 +83,10 @@ class Turn:
         then takes the slot back."""
         self._starters: weakref.WeakKeyDictionary[asyncio.Task[Any], str] | None = None
         """The mark of each task of the user's code that has started an execution."""
+        self.commit: asyncio.Future[Any] | None = None
+        """The write that the call is waiting for, if there is one."""
+        self.is_answered = False
+        """Whether the call has stored an answer that every repeat will get, so that its method cannot run again."""
         self.has_run = self.is_aborted = False
         self.is_open = True
         self._id = ""
@@ -86,10 +97,10 @@ class Turn:
         return self._id
 
     def handle(self) -> object:
-        return self._handle_of(self.key)
+        return self.home.handle_of(self.key)
 
     def as_holder(self) -> KeyHolder:
-        return self.host, self.form, self.id
+        return self.home.name, self.form, self.id
 
     def mark(self, ancestry: Ancestry) -> Ancestry:
         """Add, to the holder's id in the ancestry of an execution, a mark of the task that is starting it."""
@@ -101,7 +112,7 @@ class Turn:
             self._starters = weakref.WeakKeyDictionary()
         if (mark := self._starters.get(task)) is None:
             mark = self._starters[task] = secrets.token_hex(4)
-        return ancestry._replace(key_holders=((self.host, self.form, f"{self.id}{MARK}{mark}"),))
+        return ancestry._replace(key_holders=((self.home.name, self.form, f"{self.id}{MARK}{mark}"),))
 
     def starter(self, mark: str) -> asyncio.Task[Any] | None:
         return next((task for task, one in (self._starters or {}).items() if one == mark), None)
@@ -112,6 +123,11 @@ class Turn:
         if self.ending is not None:
             return not self.ending.is_set()
         return self.task is None and self.call is not None and self.call.waits > 0
+
+    async def wait_for_commit(self) -> None:
+        """Wait for the write that the call is waiting for, unless the running code is on another loop."""
+        if (commit := self.commit) is not None and commit.get_loop() is asyncio.get_running_loop():
+            await asyncio.wait([commit])
 
     def lend_slot(self, child: str) -> None:
         """Give up the call's slot until `retake_slot`, as it is waiting for the nested call `child`."""
@@ -127,7 +143,7 @@ class Turn:
 
     def successor(self) -> Turn:
         """Return a turn at the same key, in which to leave the lifespan."""
-        return Turn(self.host, self._handle_of, self.key, self.form)
+        return Turn(self.home, self.key, self.form)
 
     def abort(self) -> None:
         """Forbid the call to store or answer anything, as its key has gone to another host, and cancel its method."""
@@ -138,7 +154,7 @@ class Turn:
 
     def end(self) -> None:
         """Drop what a task that outlives the turn would otherwise keep alive."""
-        self.call = self.task = self.granted = self.outcome = None
+        self.call = self.task = self.granted = self.outcome = self.commit = None
         self.is_open = False
         while self.loans:
             self.loans.popitem()[1][0].set()

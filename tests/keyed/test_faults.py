@@ -7,7 +7,7 @@ import random
 import pytest
 from chaos.histories import History, Register, violations_in
 from stores import sql, until
-from support import Counter, start
+from support import Counter, collect, start
 
 import asyncdag
 from asyncdag._keyed.server import Server
@@ -207,6 +207,33 @@ async def test_a_stream_whose_key_moves_after_an_item_is_cut(quick, monkeypatch)
         with pytest.raises(asyncdag.Error, match="was cut, as its key has left its host"):
             await anext(stream)
     assert await quick[moves].read() == []
+
+
+@pytest.mark.parametrize("harm", [kill_host, cut_links])
+@pytest.mark.parametrize("last", [[], [None], ["returned"]])
+async def test_a_stream_whose_end_is_lost_after_its_commit_ends_as_usual(patient, monkeypatch, harm, last):
+    async def items(self):
+        self.items.append(1)
+        yield "first"
+        if last:
+            raise asyncdag.Return(*last)
+
+    after_next_commit(monkeypatch, lambda: harm(patient, "a"))
+    assert await collect(patient["a"].generate(items)) == ["first", *last]
+    assert await patient["a"].read() == [1]
+
+
+async def test_a_stream_whose_host_dies_just_before_its_commit_raises_and_is_not_run_again(quick, monkeypatch):
+    async def die(*_):
+        kill_host(quick, "a")
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(Server, "_store", die)
+    async with quick["a"].add_each([1]) as stream:
+        assert await anext(stream) == 1
+        with pytest.raises(asyncdag.ActorDiedError):
+            await anext(stream)
+    assert await quick["a"].read() == []
 
 
 async def test_calls_and_a_restarting_host_wait_while_the_database_is_away(postgresql):

@@ -181,6 +181,27 @@ async def test_scripts_share_hosts_which_last_until_the_last_script_ends(file, t
     assert [actor for actor in (await asyncdag.snapshot()).actors if actor.class_name == "Cart"] == []
 
 
+async def test_keyed_nodes_of_both_kinds_of_graph_take_effect_once_through_a_kill(on_file, worker, key):
+    async with asyncdag.keyed(Cell, store=on_file) as cells:
+
+        def fixed(name):
+            return cells[name].add_and_hold.bind(cells[name].add.bind("first"), worker, (key, "fixed"))
+
+        async def awaiting(name):
+            return cells[name].add_and_hold.bind(await cells[name].add.bind("first"), worker, (key, "awaiting"))
+
+        victim, names = await cells["a"].run(pid), ["fixed", "awaiting"]
+        async with asyncdag.compile(fixed) as first, asyncdag.compile(awaiting) as second:
+            executions = asyncio.gather(first.execute("fixed"), second.execute("awaiting"))
+            for name in names:
+                await worker.until((key, name), "start")
+            os.kill(victim, signal.SIGKILL)
+            for name in names:
+                await worker.open((key, name))
+            assert await executions == [2, 2]
+        assert [await cells[name].read() for name in names] == [["first", 1], ["first", 1]]
+
+
 async def test_a_stream_waits_for_its_reader_and_a_reader_that_calls_its_key_fails(on_file, worker):
     async with asyncdag.keyed(Cell, store=on_file) as cells:
         assert [item async for item in cells["a"].add_each([1])] == [1]

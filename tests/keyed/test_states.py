@@ -100,6 +100,28 @@ async def test_a_state_that_pickles_but_would_not_load_is_refused(quick, file):
     assert await quick["a"].add(2) == 2
 
 
+async def test_a_state_that_the_actors_own_setstate_refuses_is_not_stored(on_file, file):
+    class Renamed(Cell):
+        def __setstate__(self, state):
+            self.items = state["old_name"]
+
+    async with asyncdag.keyed(Renamed, store=on_file) as cells:
+        with pytest.raises(asyncdag.Error, match=r"could not be loaded again \(KeyError: 'old_name'"):
+            await cells["a"].add(1)
+    assert sql(file, STATES) == []
+
+
+async def test_a_getstate_that_needs_the_lifespan_is_told_of_the_order(on_file):
+    class Connected(Cell):
+        def __getstate__(self):
+            del (state := dict(vars(self)))["connection"]
+            return state
+
+    async with asyncdag.keyed(Connected, store=on_file) as cells:
+        with pytest.raises(KeyError, match="before lifespan has set anything"):
+            await cells["a"].read()
+
+
 async def test_plain_data_is_not_loaded_on_trial(quick, monkeypatch):
     monkeypatch.setattr("asyncdag._store.values.load", None)
     assert await quick["a"].add([{1}, datetime.date.min, Token(1), np.zeros(2)]) == 1
