@@ -6,6 +6,7 @@ import argparse
 from collections.abc import Iterator
 
 from .._plan.ranks import rank_name
+from .._runtime.limiter import UNLIMITED
 from .._snapshot.outline import troubles
 from .._snapshot.records import ActorRecord
 from . import cluster, output
@@ -49,5 +50,6 @@ def _rows(actor: ActorRecord) -> Iterator[list[object]]:
         yield cells
     for loop in actor.loops:
         keys = [] if actor.keys is None else [f"{actor.keys:,}"]
-        yield [*cells, loop.group or "default", f"{loop.running}/{loop.limit}", loop.waiting, *keys]
+        running = loop.running if loop.limit >= UNLIMITED else f"{loop.running}/{loop.limit}"
+        yield [*cells, loop.group or "default", running, loop.waiting, *keys]
         cells = [None] * len(cells)

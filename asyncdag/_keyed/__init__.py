@@ -3,7 +3,7 @@
 A few ordinary actors, the *hosts*, keep the objects in memory. The *layout* is the number of hosts, which decides the
 host of each key, and a *generation* that counts its changes. Hosts are detached and have names, so any process finds
 them. Each process that has called `keyed` has a `Keeper`, which starts the hosts that are missing and sends each a
-heartbeat. A host that gets no heartbeats exits.
+heartbeat. A host that gets no heartbeats exits. A resize starts its new hosts before it stores the layout.
 
 One call:
 

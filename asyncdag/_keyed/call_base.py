@@ -47,6 +47,7 @@ class KeyedCallBase:
         "_is_step",
         "_key",
         "_kwargs",
+        "_lost_leases",
         "_method",
         "_number",
         "_place",
@@ -74,6 +75,8 @@ class KeyedCallBase:
         self._args, self._kwargs, self._is_node, self._is_step = args, kwargs, is_node, is_step
         self._attempt = self._resends = self._number = 0
         """How many sends may have run the method, how many have failed in all, and the call's execution number."""
+        self._lost_leases = 0
+        """How often a host has given the call back unfinished, although the key was still that host's."""
         self._terms: Terms | None = None
         self._request: Payload = None
         """The `Request`, with the arguments as they were when the call began."""

@@ -27,6 +27,7 @@ from .waits import Reading, reporting
 
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.25
 """A call is sent again at once the first time. Each further time it waits this much longer, up to the limit."""
+_MAX_LOST_LEASES = 5
 _NO_ITEM = object()
 
 
@@ -148,6 +149,15 @@ class KeyedCall(KeyedCallBase):
             suspicion.note_admitted(is_isolated)
         return self._send_to(number, endpoint)
 
+    def _note_lost_lease(self) -> None:
+        self._lost_leases += 1
+        if self._lost_leases >= _MAX_LOST_LEASES:
+            raise Error(
+                f"{self._name} has been given up, as its host has lost its lease {self._lost_leases} times while it "
+                "ran. The call has taken effect once or not at all. If a method holds the GIL for that long, move its "
+                "work to an ordinary actor, or raise open_store(lease=...)."
+            ) from None
+
     async def _recover(self, send: Send, error: Exception) -> bool:
         """After a send has raised: return `False` if that is the call's outcome, or else wait until it can go again."""
         attempt, directory = send.runner.attempt, self._directory
@@ -157,6 +167,8 @@ class KeyedCall(KeyedCallBase):
         if cause is Cause.RAISED and isinstance(error, Moved):
             directory.learn(error.layout)
             has_run = error.has_run
+            if has_run and send.holder[0] == directory.identity.host_name(error.layout.host_of(self._form)):
+                self._note_lost_lease()
         elif cause in (Cause.LINK_LOST, Cause.UNREACHABLE):
             if not directory.keepers:
                 await directory.refresh()

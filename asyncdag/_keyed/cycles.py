@@ -16,6 +16,7 @@ calls that the reader does, which the reader's process reports (see `waits`).
 from __future__ import annotations
 
 import asyncio
+import logging
 from typing import NamedTuple
 
 from .._engine.deadlocks.tasks import Tasks, awaited_by
@@ -28,7 +29,11 @@ from .turns import MARK, READ, Turn
 
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.1, 3.2
 """The first and the longest interval between a waiter's searches."""
+_PATIENCE_SECONDS = 1.0
+"""A call that may be its stream's reader's is logged once the interval has grown to this."""
 _READER = " -> the reader of its stream"
+
+logger = logging.getLogger("asyncdag")
 
 
 class Waiters(NamedTuple):
@@ -45,7 +50,7 @@ class Waiters(NamedTuple):
 
 async def wait_for_key(turn: Turn, resident: Resident, name: str) -> None:
     """Wait until a turn holds its key, or raise if it never will. `name` is the call's, for the message."""
-    granted, pause = turn.granted, _FIRST_SECONDS
+    granted, pause, is_logged = turn.granted, _FIRST_SECONDS, False
     assert granted is not None
     while turn.callers and not granted.done():
         holder = resident.holder
@@ -58,8 +63,20 @@ async def wait_for_key(turn: Turn, resident: Resident, name: str) -> None:
                 f"{name} would wait for ever, as a key runs one call at a time and these wait for each other: "
                 f"{' -> '.join([*cycle, cycle[0].removesuffix(_READER)])}. {advice}"
             )
+        if not is_logged and pause >= _PATIENCE_SECONDS and _is_behind_its_stream(turn, resident):
+            is_logged = True
+            logger.warning(
+                "%s waits for its key, which is held by a stream that its caller has open. If the stream's reader is "
+                "waiting for this call, read the stream to its end, or close it, first.",
+                name,
+            )
         pause = min(2 * pause, _LONGEST_SECONDS) if resident.holder is holder else _FIRST_SECONDS
     await granted
+
+
+def _is_behind_its_stream(turn: Turn, resident: Resident) -> bool:
+    """A slow stream may yet end without its reader, so this is not known to be a cycle until its buffer is full."""
+    return any(MARK + READ in holder and resident.held_by(holder) for _, _, holder in turn.callers)
 
 
 async def _search(turn: Turn, resident: Resident) -> list[str]:

@@ -33,7 +33,7 @@ class KeyHandle:
     It can be compared, hashed, and passed to or returned from actors. Any loop or thread may use it.
     """
 
-    __slots__ = ("_directory", "_form", "_key")
+    __slots__ = ("__weakref__", "_directory", "_form", "_key")
 
     def __init__(self, directory: Directory, key: object) -> None:
         self._directory, self._key = directory, key
@@ -81,13 +81,23 @@ class KeyHandle:
 class KeyedMethod:
     """A keyed actor's method. Call it for a direct call, or use `bind` for a node of a graph."""
 
-    __slots__ = ("_after", "_handle", "_spec")
+    __slots__ = ("__weakref__", "_after", "_handle", "_spec")
 
     def __init__(self, handle: KeyHandle, spec: MethodSpec, after: tuple[object, ...] = ()) -> None:
         self._handle, self._spec, self._after = handle, spec, after
 
     def __repr__(self) -> str:
         return f"<method {self._handle._directory.identity.describe(self._handle._key)}.{self._spec.name}>"
+
+    def _likeness(self) -> object:
+        """A method with nodes in its key or its options is equal only to itself."""
+        return id(self) if self._after or self._handle._form is None else (self._handle, self._spec.name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, KeyedMethod) and self._likeness() == other._likeness()
+
+    def __hash__(self) -> int:
+        return hash(self._likeness())
 
     def __reduce__(self) -> tuple[object, ...]:
         if self._after:

@@ -35,13 +35,15 @@ logger = logging.getLogger("asyncdag")
 
 
 class Recipe(NamedTuple):
-    """What every host of some keyed actors is started with."""
+    """What a host is started with."""
 
     cls: type[Actor]
     directory: Directory
     location: str
     lease: float
     idle: float
+    spare_at: int = 0
+    """For a host that a resize is about to add: the generation of the layout that has no place for it yet."""
 
 
 class HostActor(HostsKeys):
@@ -100,7 +102,7 @@ class Host:
                 await asyncio.wait([opening])
                 if not opening.cancelled():
                     self._committer = committer = committer_of(store := opening.result())
-                    following = tasks.create_task(server.tenure.follow(committer, actor))
+                    following = tasks.create_task(server.tenure.follow(committer, actor, self._recipe.spare_at))
                     following.add_done_callback(lambda _: self._unwanted.set())
                     reviews = (server.answers.review_new, _REVIEW_SECONDS), (server.answers.review_stored, 1.0)
                     chores = [following, *(tasks.create_task(_repeat(committer, *review)) for review in reviews)]

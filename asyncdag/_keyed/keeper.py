@@ -7,7 +7,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from .._api.handles import handle_for
 from .._api.inventory import mark_dead, stop_or_kill
@@ -32,6 +32,8 @@ class Keeper:
         self._id = secrets.token_hex(8)
         self._options = {**options, "namespace": NAMESPACE, "get_if_exists": True, "lifetime": "detached"}
         self._recipe = recipe
+        self._reserved: list[int] = []
+        """The number of hosts that each resize in progress is about to store."""
         self._refs: dict[int, ActorRef] = {}
         self._prompts: dict[int | None, asyncio.Event] = {}
         """For each task: an event that cuts its pause short. `None` is the task that starts the others."""
@@ -43,6 +45,22 @@ class Keeper:
     @property
     def is_closed(self) -> bool:
         return self._main.done()
+
+    @property
+    def wanted(self) -> int:
+        """How many hosts are to run. Those that the layout has no place for yet are *spare*."""
+        return max([*self._reserved, self.directory.layout.hosts])
+
+    @contextlib.contextmanager
+    def reserving(self, hosts: int) -> Iterator[None]:
+        """Start as many spare hosts as are needed to make `hosts`. Afterwards, stop those that are still spare."""
+        self._reserved.append(hosts)
+        self.prompt()
+        try:
+            yield
+        finally:
+            self._reserved.remove(hosts)
+            self.prompt()
 
     def prompt(self) -> None:
         """Act on a new layout at once. Any thread may call this."""
@@ -58,10 +76,16 @@ class Keeper:
         """Run until cancelled, which `shutdown` does too."""
         directory = self.directory
         attending: dict[int, asyncio.Task[None]] = {}
+        spare = range(0)
         try:
             async with asyncio.TaskGroup() as tasks:
                 while True:
-                    for number in range(directory.layout.hosts):
+                    wanted = self.wanted
+                    for number in spare:
+                        if number >= wanted:
+                            attending[number] = tasks.create_task(self._dismiss(number, attending[number]))
+                    spare = range(directory.layout.hosts, wanted)
+                    for number in range(wanted):
                         if number not in attending or attending[number].done():
                             attending[number] = tasks.create_task(self._attend(number))
                     await self._pause(None)
@@ -83,9 +107,9 @@ class Keeper:
         prompted.clear()
 
     async def _attend(self, number: int) -> None:
-        """Keep one host running, for as long as the layout has a place for it."""
+        """Keep one host running, for as long as it is wanted."""
         directory, dead_actor = self.directory, ""
-        while number < directory.layout.hosts and directory.backend.connected():
+        while number < self.wanted and directory.backend.connected():
             try:
                 endpoint, is_new = await service.blocking(self._spawn, number)
             except Exception as error:
@@ -106,11 +130,23 @@ class Keeper:
             dead_actor = self._refs.pop(number).id
         directory.failures.pop(number, None)
 
+    async def _dismiss(self, number: int, attending: asyncio.Task[None]) -> None:
+        """Stop a spare host whose resize has been given up. The host may still be waiting for room."""
+        attending.cancel()
+        await asyncio.wait([attending])
+        await service.blocking(lambda: None)  # The host may have been on the point of starting.
+        self.directory.failures.pop(number, None)
+        if number in self._refs:
+            await stop_or_kill([self._refs[number]])
+            del self._refs[number]
+        self.prompt()
+
     def _spawn(self, number: int) -> tuple[Endpoint, bool]:
         """Find a host or else start it, and also return whether it is new. This blocks."""
-        identity = self.directory.identity
+        identity, layout = self.directory.identity, self.directory.layout
+        spare_at = layout.generation if number >= layout.hosts else 0
         try:
-            recipe = capture((HostActor, (self._recipe, number), {}))
+            recipe = capture((HostActor, (self._recipe._replace(spare_at=spare_at), number), {}))
         except Exception as error:
             raise unsendable(f"The class {identity.spec.name}", error) from error
         config = ActorConfig(identity.spec, recipe, settings.exported(), handle_for)

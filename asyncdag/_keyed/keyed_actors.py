@@ -169,8 +169,11 @@ class KeyedActors(Generic[A]):
     async def resize(self, hosts: int) -> None:
         """Change the number of hosts, for every process, and wait until the keys have moved.
 
-        Calls go on meanwhile. One that is running when its key moves has 2 seconds to finish, and is otherwise
-        cancelled and sent to the new host. Cancelling `resize` does not undo it.
+        Calls go on meanwhile, and no key moves until the new hosts have started. A call that is running when its key
+        moves has 2 seconds to finish, and is otherwise cancelled and sent to the new host.
+
+        Cancelling `resize` while it waits for new hosts, as it does on a full cluster, changes nothing. Cancelling it
+        later does not undo it.
 
         Args:
             hosts: How many hosts there are to be.
@@ -178,7 +181,7 @@ class KeyedActors(Generic[A]):
         Raises:
             TypeError: `hosts` is not a whole number.
             ValueError: `hosts` is below 1.
-            ActorDiedError: A new host could not start. Resize again to a number that works.
+            ActorDiedError: A new host could not start.
             Error: This is a copy that was passed on, or it has been closed.
 
         Example:
@@ -207,7 +210,9 @@ class KeyedActors(Generic[A]):
         """
         keeper, committer = self._original("resize")
         name = self._directory.identity.name
-        layout = await store_size(committer, name, check_count("hosts", hosts))
+        with keeper.reserving(hosts := check_count("hosts", hosts)):
+            await self._wait_for_hosts(range(self._directory.layout.hosts, hosts))
+            self._directory.learn(layout := await store_size(committer, name, hosts))
         while True:
             self._directory.learn(layout)
             keeper.prompt()
@@ -260,10 +265,13 @@ class KeyedActors(Generic[A]):
             raise Error(f"{self!r} {problem}, so {method}() cannot be used. Call asyncdag.keyed in this process.")
         return self._opened[0], committer_of(self._opened[1])
 
-    async def _wait_for_hosts(self) -> None:
-        """Wait until every host of the layout has started, or raise why one cannot."""
+    async def _wait_for_hosts(self, added: range | None = None) -> None:
+        """Wait until the `added` hosts, or else all those of the layout, have started. Raise why one cannot."""
         directory = self._directory
-        while not self._original("resize")[0].heard.issuperset(numbers := range(directory.layout.hosts)):
+        while True:
+            numbers = range(directory.layout.hosts) if added is None else added
+            if self._original("resize")[0].heard.issuperset(numbers):
+                return
             for failure in filter(None, map(directory.failures.get, numbers)):
                 raise failure.error()
             await asyncio.sleep(_POLL_SECONDS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import logging
-from typing import Any
+from typing import Any, TypeAlias
 
 from .._api.actor import Actor
 from .._errors import Error
@@ -13,6 +13,8 @@ from .._runtime.context import KEYED_ACTOR, OUTSIDE_CALLS
 from .._transport import service
 from . import states
 from .turns import Turn
+
+Variables: TypeAlias = dict[contextvars.ContextVar[Any], object]
 
 LEAVING_SECONDS = 10.0
 """How long a lifespan may take to leave. It holds its key meanwhile."""
@@ -33,13 +35,17 @@ def outside_calls(turn: Turn, method: str) -> contextvars.Context:
     return context
 
 
+def changes(before: contextvars.Context, after: contextvars.Context) -> Variables:
+    """Return the variables that were set between two copies of a context."""
+    return {name: value for name, value in after.items() if name not in before or before[name] is not value}
+
+
 class Lifespan:
     """Runs an object's `lifespan` in a task of its own, since it must be entered and left in the same task."""
 
-    def __init__(self, instance: Actor, name: str, warned: set[str]) -> None:
-        self.variables: dict[contextvars.ContextVar[Any], object] = {}
-        """The context variables that the lifespan has set, which each call starts with."""
-        self._instance, self._name, self._warned = instance, name, warned
+    def __init__(self, instance: Actor, name: str, warned: set[str], variables: Variables) -> None:
+        """The lifespan starts with `variables`, and adds to that dict the variables that it sets."""
+        self._instance, self._name, self._warned, self._variables = instance, name, warned, variables
         self._entered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._asked_to_leave = asyncio.Event()
 
@@ -47,6 +53,8 @@ class Lifespan:
         self.turn = turn.successor()
         """The turn that holds the key while the lifespan is being left."""
         context = outside_calls(turn, "lifespan")
+        for variable, value in self._variables.items():
+            context.run(variable.set, value)
         self.task = asyncio.create_task(self._live(), name=f"{self._name}.lifespan", context=context)
         self.task.add_done_callback(lambda _: service.wake(self._entered))
         return self.task
@@ -68,8 +76,7 @@ class Lifespan:
         before, state, limit = contextvars.copy_context(), None, asyncio.timeout(None)
         try:
             async with limit, self._instance.lifespan(None):
-                after = contextvars.copy_context().items()
-                self.variables = {name: value for name, value in after if before.get(name, self) is not value}
+                self._variables.update(changes(before, contextvars.copy_context()))
                 service.wake(self._entered)
                 await self._asked_to_leave.wait()
                 KEYED_ACTOR.set(self.turn)

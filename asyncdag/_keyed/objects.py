@@ -10,7 +10,7 @@ from .._errors import Error
 from .._store import values
 from .._wire.failures import text_of
 from . import states
-from .lifespans import Lifespan, outside_calls
+from .lifespans import Lifespan, Variables, changes, outside_calls
 from .turns import Turn
 
 _NO_STATE = values.dump(None, "None")
@@ -39,6 +39,7 @@ class KeyedObject:
         "lifespan",
         "name",
         "state",
+        "variables",
         "version",
     )
 
@@ -47,13 +48,15 @@ class KeyedObject:
         self._class, self.name, self.version = keyed, name, version
         self._kept: tuple[str, ...] = ()
         """While the object is unproven: the attributes that were loaded, and so are not defaults."""
-        self.instance = self._make(turn, stored)
+        self.variables: Variables = {}
+        """The context variables that `__init__` and `lifespan` have set, which each call starts with."""
+        self.instance = self._make(turn, stored, self.variables)
         try:
             self.state = self._dump(self.instance)
+            """The state as of the latest load or write. A call that ends with the same bytes has changed nothing."""
         except (KeyError, AttributeError) as error:
             error.add_note("A keyed actor's state is first read after __init__, before lifespan has set anything.")
             raise
-        """The state as of the latest load or write. A call that ends with the same bytes has changed nothing."""
         self._unproven = self.state != stored
         """Whether a part of the state may have come from `__init__`, and has not been shown to be the same each
         time."""
@@ -62,11 +65,15 @@ class KeyedObject:
         """Whether the class has a `__setstate__` that has yet to be given a state which this object has written."""
         if not self._unproven:
             self._note_proven()
-        self.lifespan = None if keyed.cls.lifespan is Actor.lifespan else Lifespan(self.instance, name, keyed.warned)
+        has_lifespan = keyed.cls.lifespan is not Actor.lifespan
+        self.lifespan = Lifespan(self.instance, name, keyed.warned, self.variables) if has_lifespan else None
 
-    def _make(self, turn: Turn, stored: bytes | None) -> Actor:
-        context = outside_calls(turn, "__init__")
+    def _make(self, turn: Turn, stored: bytes | None, variables: Variables | None = None) -> Actor:
+        """Make an instance, and add to `variables` those that its `__init__` sets."""
+        context = (before := outside_calls(turn, "__init__")).copy()
         instance = context.run(self._class.cls)
+        if variables is not None:
+            variables.update(changes(before, context))
         if stored is not None:
             context.run(self._restore, instance, stored)
         return instance

@@ -218,8 +218,8 @@ class Server:
         """Set the context in which a method runs."""
         turn.has_run = True
         KEYED_ACTOR.set(turn)
-        if loaded.lifespan is not None and loaded.lifespan.variables:
-            for variable, value in loaded.lifespan.variables.items():
+        if loaded.variables:
+            for variable, value in loaded.variables.items():
                 variable.set(value)
             parts[Propagation].apply(cast(Call, turn.call).propagated)
 

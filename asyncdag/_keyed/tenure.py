@@ -82,9 +82,14 @@ class Tenure:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def follow(self, committer: Committer, actor: ActorIdentity) -> None:
-        """Keep this host in step with the stored layout. Return once the layout has no place for it."""
+    async def follow(self, committer: Committer, actor: ActorIdentity, spare_at: int) -> None:
+        """Keep this host in step with the stored layout. Return once the layout has no place for it.
+
+        A host that was started ahead of a resize first waits for a later generation than `spare_at`.
+        """
         self.committer = committer
+        if spare_at:
+            await self._stand_by(spare_at)
         settled_at = time.monotonic()
         while self.layout is NO_LAYOUT or self._number < self.layout.hosts:
             self._prompted.clear()
@@ -104,12 +109,29 @@ class Tenure:
                     *(self._number, self._name, committer.label),
                 )
             if self._number < self.layout.hosts:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_POLL_SECONDS[is_settled]):
-                        await self._prompted.wait()
+                await self._pause(is_settled)
+
+    async def _stand_by(self, generation: int) -> None:
+        """Wait until the stored layout is later than a generation."""
+        while True:
+            self._prompted.clear()
+            with contextlib.suppress(Error):  # The committer has logged the reason.
+                if (await self.committer.read(tables.standing, self._name))[0].generation > generation:
+                    return
+            await self._pause(True)
+
+    async def _pause(self, is_settled: bool) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_SECONDS[is_settled]):
+                await self._prompted.wait()
 
     async def _catch_up(self, actor: ActorIdentity) -> None:
         if self.lease.is_over:
+            logger.warning(
+                "Host %d of %s has lost its lease, so its running calls start again. It was paused, or a method held "
+                "the GIL, for longer than open_store's lease.",
+                *(self._number, self._name),
+            )
             self._trusted, self._adopted = [], NO_LAYOUT
             await self._residents.give_up(lambda _: False, 0)
             self.lease = Lease()

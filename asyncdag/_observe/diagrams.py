@@ -46,7 +46,7 @@ def one_line(name: str) -> str:
 
 def loop_name(partition: Partition) -> str:
     if partition.target is None:
-        return "Ray's task queue"
+        return "called from the caller's loop"
     return group_name(partition.group)
 
 

@@ -1,11 +1,14 @@
 """What a key's calls do when nothing dies."""
 
 import asyncio
+import contextlib
 import contextvars
 import copy
 import enum
+import inspect
 import threading
 import uuid
+import weakref
 
 import pytest
 from stores import sql, until
@@ -16,6 +19,7 @@ import asyncdag
 from .actors import Cell, inside_host, key_on
 
 TRACE_ID = contextvars.ContextVar("TRACE_ID")
+OWNER, GREETING = contextvars.ContextVar("OWNER"), contextvars.ContextVar("GREETING")
 
 
 class Colour(enum.Enum):
@@ -219,3 +223,32 @@ async def test_answers_are_deleted_once_their_callers_have_ended(cells, worker, 
     await worker.apply(lambda: cells["a"].add(3))
     await until(lambda: sql(location, "SELECT * FROM asyncdag_answers") == [])
     await until(lambda: not inside_host(cells, "a").server.answers._new)
+
+
+async def test_a_keys_calls_and_lifespan_see_the_variables_that_its_init_sets(on_file):
+    class Owned(Cell):
+        def __init__(self):
+            OWNER.set(asyncdag.current().key)
+
+    class Greeting(Owned):
+        @contextlib.asynccontextmanager
+        async def lifespan(self, group):
+            GREETING.set(f"Hello, {OWNER.get()}")
+            yield
+
+    for cls, greeting in (Owned, "none"), (Greeting, "Hello, {}"):
+        async with asyncdag.keyed(cls, store=on_file) as cells:
+            for key in "abab":
+                assert await cells[key].run(lambda _: (OWNER.get(), GREETING.get("none"))) == (
+                    key,
+                    greeting.format(key),
+                )
+
+
+async def test_handles_and_methods_are_ordinary_objects(quick):
+    handle = quick["a"]
+    method = handle.add
+    assert len({method, handle.add, quick["a"].add}) == 1
+    assert method not in (handle.read, quick["b"].add)
+    assert [weakref.ref(one)() for one in (handle, method)] == [handle, method]
+    assert list(inspect.signature(method).parameters) == list(inspect.signature(method.bind).parameters)

@@ -147,6 +147,17 @@ async def test_a_host_that_has_lost_its_lease_stores_nothing_and_forgets_its_obj
     assert await cells["a"].read() == [1, 2]
 
 
+async def test_a_call_that_costs_its_host_the_lease_every_time_is_given_up(quick, file, caplog):
+    def outlast_the_lease(self):
+        self.items.append("undone")
+        expire_leases(file)
+
+    with pytest.raises(asyncdag.Error, match=r"Cell\['a'\].run has been given up.*lost its lease 5 times"):
+        await quick["a"].run(outlast_the_lease)
+    assert await quick["a"].add(1) == 1
+    assert "has lost its lease, so its running calls start again" in caplog.text
+
+
 async def test_a_host_answers_no_read_from_memory_once_its_lease_may_have_ended(patient, location):
     await patient["a"].add(1)
     expire_leases(location)

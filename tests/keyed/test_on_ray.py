@@ -11,10 +11,11 @@ import pytest
 import ray
 from sessions import embedded_ray
 from stores import sql, until
-from support import Flaky, Worker, start
+from support import Flaky, Worker, cancel, start
 
 import asyncdag
 from asyncdag._runtime.context import CURRENT
+from asyncdag._runtime.limiter import UNLIMITED
 
 from .actors import Cell, key_on, number_of_host
 
@@ -116,6 +117,7 @@ async def test_calls_take_effect_once_through_a_kill_and_the_command_shows_them(
             (await (await run_python("-m", "asyncdag", verb)).communicate())[0].decode() for verb in ("actors", "calls")
         ]
         assert actors.split("\n")[0].split()[-1] == "keys" and "Cell host 1 of store" in actors
+        assert str(UNLIMITED) not in actors
         assert f"Cell.run for key {key_on(cells, 0)} on Cell 'Cell host 0" in calls
         os.kill(victim, signal.SIGKILL)
         await worker.until(key, "start", 2)
@@ -200,6 +202,38 @@ async def test_keyed_nodes_of_both_kinds_of_graph_take_effect_once_through_a_kil
                 await worker.open((key, name))
             assert await executions == [2, 2]
         assert [await cells[name].read() for name in names] == [["first", 1], ["first", 1]]
+
+
+async def test_a_resize_moves_no_key_until_there_is_room_for_its_hosts(on_file, file):
+    class Large(Cell, num_cpus=2):
+        pass
+
+    async def hosts():
+        return [actor for actor in (await asyncdag.snapshot()).actors if actor.class_name == "Large"]
+
+    async def until_there_are(count):
+        while len(await hosts()) != count:
+            await asyncio.sleep(0.1)
+
+    async def add_to_all():
+        return {await cells[key].add(0) for key in range(10)}
+
+    async with asyncdag.keyed(Large, store=on_file) as cells:
+        async with Worker.options(num_cpus=2).remote() as occupant:
+            await occupant.apply(os.getpid)
+            resizing = start(cells.resize(2))
+            await until_there_are(2)
+            assert await add_to_all() == {1}
+            await cancel(resizing)
+            await until_there_are(1)
+            assert sql(file, "SELECT hosts FROM asyncdag_keyed") == [(1,)]
+
+            resizing = start(cells.resize(2))
+            await until_there_are(2)
+            assert await add_to_all() == {2}
+        await resizing
+        assert await add_to_all() == {3}
+        assert len({await cells[key].run(pid) for key in range(10)}) == 2
 
 
 async def test_a_stream_waits_for_its_reader_and_a_reader_that_calls_its_key_fails(on_file, worker):

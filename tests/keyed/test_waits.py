@@ -28,6 +28,21 @@ async def test_a_stream_that_has_run_ahead_of_a_reader_who_leaves_changes_nothin
     assert await quick["a"].read() == []
 
 
+async def test_a_reader_that_waits_behind_its_own_slow_stream_is_logged(quick, worker, key, monkeypatch, caplog):
+    async def slow(self):
+        yield 1
+        await worker.hold(key)
+
+    async def read():
+        return [await quick["a"].add(item) async for item in quick["a"].generate(slow)]
+
+    monkeypatch.setattr("asyncdag._keyed.cycles._PATIENCE_SECONDS", 0)
+    reading = start(read())
+    await until(lambda: "Cell['a'].add waits for its key, which is held by a stream that its caller" in caplog.text)
+    await worker.open(key)
+    assert await reading == [1]
+
+
 async def test_a_stream_that_is_read_ahead_by_a_graph_or_a_run_cannot_change_its_state(quick, worker, on_file):
     async def job():
         return await collect(quick["a"].add_each([1]))
