@@ -152,16 +152,26 @@ class KeyedCallBase:
                 f"{self._name} was called by a batch that is being retried. A batch has no step id, so there is no "
                 "telling whether the call has taken effect already. Make the call from a method that is no batch."
             )
+        is_leftover = self._turn is not None and self._turn.is_answered
         if parent.retriers or parent.run:
-            self._terms = Terms(digest, not self._is_step, retry, self._place)
-        if self._turn is not None and self._turn.is_answered:
-            # Nothing can start this task again. The call keeps its id, in case an earlier attempt's task has made it.
+            self._terms = Terms(digest, not self._is_step, retry, self._place, is_leftover)
+        if is_leftover and not self._may_have_twin():
+            # Otherwise a key that schedules its own next call would gather one more retrier each time.
             self._ancestry = self._ancestry._replace(retriers=())
         elif len(parent.retriers) > _MAX_RETRIERS:
             raise Error(
                 f"{self._name} is nested in over {_MAX_RETRIERS:,} calls that may be repeated. If a keyed actor's "
                 "method schedules the next call, have a task make that call directly, once the method has returned."
             )
+
+    def _may_have_twin(self) -> bool:
+        """Return whether an earlier run of the turn's method may have left a task that makes this call too.
+
+        The twins of a leftover call share its answer. So only a resend of that call can run its method twice.
+        """
+        terms = cast(Turn, self._turn).terms
+        retriers = self._ancestry.retriers[-1:] if terms and terms.is_leftover else self._ancestry.retriers
+        return any(retrier.attempt for retrier in retriers)
 
     def _note_task(self, reading: Reading | None = None) -> None:
         if reading is not None:

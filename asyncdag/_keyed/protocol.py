@@ -35,6 +35,8 @@ class Terms(NamedTuple):
     """For a node: how often its own graph has retried. Such a retry runs a call that has raised again."""
     place: str
     """If the call's id depends on its arguments, and its place among its caller's calls is fixed: an id for that."""
+    is_leftover: bool
+    """Whether a task has made the call after the keyed call that started that task had stored its answer."""
 
 
 Request: TypeAlias = tuple[Any, bytes, tuple[Any, ...], dict[str, Any], Terms | None, bool, tuple[KeyHolder, ...]]

@@ -75,6 +75,11 @@ def loop_of_host(actors, key):
     return host_of(actors, key)._target.ref._actor.incarnation.process.loops[None].resources
 
 
+def cut_links(cells, key):
+    for link in list(loop_of_host(cells, key).hub.accepted.values()):
+        link.pipe.cut()
+
+
 def inside_host(actors, key):
     return loop_of_host(actors, key).actor.instance._host
 

@@ -12,7 +12,7 @@ from support import Counter, collect, start
 import asyncdag
 from asyncdag._keyed.server import Server
 
-from .actors import Cell, inside_host, key_on, kill_host, loop_of_host
+from .actors import Cell, cut_links, inside_host, key_on, kill_host
 
 
 def after_next_commit(monkeypatch, harm):
@@ -26,11 +26,6 @@ def after_next_commit(monkeypatch, harm):
             await asyncio.Event().wait()
 
     monkeypatch.setattr(Server, "_store", store_and_harm)
-
-
-def cut_links(cells, key):
-    for link in list(loop_of_host(cells, key).hub.accepted.values()):
-        link.pipe.cut()
 
 
 def expire_leases(location):

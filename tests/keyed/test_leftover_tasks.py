@@ -10,8 +10,10 @@ from support import Boom, start
 import asyncdag
 from asyncdag._engine.execution import current_parent
 
-from .actors import Cell, key_on, kill_host
+from .actors import Cell, cut_links, inside_host, key_on, kill_host
 from .test_cycles import CYCLE, searches  # noqa: F401
+
+TASKS = set()
 
 
 class Scheduler(Cell):
@@ -119,8 +121,37 @@ async def test_a_key_that_schedules_its_own_next_call_gathers_no_retriers(schedu
     await worker.until(key, "start", 2)
     await worker.open(key)
     await first
-    assert await ticks_of(schedulers["a"], 50) == [1] * 50
-    await until(lambda: len(sql(file, "SELECT call FROM asyncdag_answers")) == 1)  # The call that was sent again.
+    assert await ticks_of(schedulers["a"], 50) == [1, 2, *[1] * 48]
+    # Those of the call that was sent again, and of its task's call, are kept.
+    await until(lambda: len(sql(file, "SELECT call FROM asyncdag_answers")) == 2)
+
+
+async def test_the_tasks_of_two_runs_of_one_call_take_effect_once(quick, worker, key):
+    caller, target = key_on(quick, 0), key_on(quick, 1)
+
+    async def add_later(attempt):
+        await outcome_of_call(worker, (key, attempt), quick[target].add, "once")
+        await worker.open((key, attempt, "done"))
+
+    async def schedule(self):
+        self.items.append(attempt := current_parent().retriers[-1].attempt)
+        TASKS.add(task := asyncio.create_task(add_later(attempt)))
+        task.add_done_callback(TASKS.discard)
+        await worker.hold(key)
+
+    call = start(quick[caller].run(schedule))
+    await worker.until(key, "start"), await worker.until((key, 0), "start")
+    cut_links(quick, caller)
+    await worker.until(key, "start", 2)
+    await worker.open(key)
+    await call
+    await worker.open((key, 1))
+    await worker.hold((key, 1, "done"))
+    answers = inside_host(quick, target).server.answers
+    await until(lambda: not answers._new)
+    await worker.open((key, 0))
+    await worker.hold((key, 0, "done"))
+    assert await quick[target].read() == ["once"]
 
 
 async def test_a_chain_of_calls_that_may_all_be_repeated_has_a_limit(schedulers, monkeypatch, caplog):
