@@ -19,6 +19,9 @@ _INCLUDE = re.compile(r'^include "(.+)"$', re.MULTILINE)
 _THE_WORD = re.compile(r"(?<![^\s(])local(?![^\s)])", re.IGNORECASE)
 _STDERR = pytest.StashKey[int]()
 
+# These modules check on behalf of tests. Unless pytest rewrites them, their failed assertions show no values.
+pytest.register_assert_rewrite("backends.printed", "cli.command", "examples.programs", "stores")
+
 
 def pytest_configure(config):
     config.stash[_STDERR] = os.dup(sys.__stderr__.fileno())

@@ -23,7 +23,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ..._transport import service
 from . import private
 
-_WAIT_SECONDS = 5.0
+_SILENCE_SECONDS = 5.0
+"""If no output arrives for this long, assume that the missing markers are lost."""
+_WAIT_SECONDS = 30.0
+"""The limit of the wait for markers, as a lost marker is never noticed while some worker goes on printing."""
 _RECENT_SECONDS = 10.0
 """If a file has not been written to for this long, assume that the log monitor has read all of it."""
 _HEAD_BYTES = 4096
@@ -48,16 +51,23 @@ class _Markers:
         return [line.replace(self.text, "") for line in lines if line != self.text]
 
     def wait(self, count: int, seconds: float) -> bool:
-        """Block until `count` markers have arrived, or for `seconds` at most. Return whether they all arrived."""
+        """Block until `count` markers have arrived, and return whether they did.
+
+        Give up after `seconds`, or sooner if no output arrives for `_SILENCE_SECONDS`.
+        """
+        deadline = time.monotonic() + seconds
         with self._arrival:
-            return self._arrival.wait_for(lambda: self._count >= count, seconds)
+            while self._count < count and (left := deadline - time.monotonic()) > 0:
+                if not self._arrival.wait(min(left, _SILENCE_SECONDS)):
+                    break
+            return self._count >= count
 
 
 def wait_until_shown(own_node: str) -> None:
-    """Block until the workers' output so far has been displayed, or for `_WAIT_SECONDS` at most."""
+    """Block until the workers' output so far has been displayed, or has stopped arriving."""
     if not private.shows_output():
         return
-    deadline, job, markers = time.monotonic() + _WAIT_SECONDS, ray.get_runtime_context().get_job_id(), _Markers()
+    job, markers = ray.get_runtime_context().get_job_id(), _Markers()
     remove_filter = private.filter_output(markers.remove)
     nodes, count = service.spawn(_nodes_with_actors()).result(), 0
     # Mark this machine's files directly, unless Ray runs as another user. Then only a worker can write to them.
@@ -70,20 +80,16 @@ def wait_until_shown(own_node: str) -> None:
         )
         for node in nodes
     ]
-    done, late = ray.wait(tasks, num_returns=len(tasks), timeout=_seconds_left(deadline)) if tasks else ([], [])
+    done, late = ray.wait(tasks, num_returns=len(tasks), timeout=_SILENCE_SECONDS) if tasks else ([], [])
     for task in done:
         with contextlib.suppress(RayError):  # The Ray node has been lost.
             count += ray.get(task)
-    if markers.wait(count, _seconds_left(deadline)) and not late:
+    if markers.wait(count, _WAIT_SECONDS) and not late:
         remove_filter()  # Otherwise the filter stays in place, to hide the markers that arrive late.
 
 
-def _seconds_left(deadline: float) -> float:
-    return max(deadline - time.monotonic(), 0.0)
-
-
 async def _nodes_with_actors() -> set[str]:
-    with anyio.move_on_after(_WAIT_SECONDS), contextlib.suppress(RayError):  # The GCS may be unreachable.
+    with anyio.move_on_after(_SILENCE_SECONDS), contextlib.suppress(RayError):  # The GCS may be unreachable.
         return await private.nodes_of_job()
     return set()
 

@@ -1,8 +1,10 @@
 """Ends straight after its actors have printed. Its arguments are how it starts Ray, and the resource of a node."""
 
+import collections
 import contextlib
 import os
 import sys
+import threading
 import time
 
 import ray
@@ -35,12 +37,22 @@ class Speaker(asyncdag.Actor, num_cpus=0, resources=dict.fromkeys(NODES, 1)):
 
 
 class SlowTerminal:
-    """Takes a second over the chatter, so that the actors are sure to have ended before all of it has been shown."""
+    """Takes a second over the chatter, so that the actors are sure to have ended before all of it has been shown.
+
+    It writes only whole lines. Ray reports the crash from a second thread, and `print` writes its newline separately,
+    so that report could otherwise land at the end of an actor's line.
+    """
+
+    def __init__(self):
+        self._unwritten = collections.defaultdict(str)  # By thread.
 
     def write(self, text):
         if text.endswith("000"):
             time.sleep(0.05)
-        return sys.__stdout__.write(text)
+        self._unwritten[threading.get_ident()] += text
+        if text.endswith("\n"):
+            sys.__stdout__.write(self._unwritten.pop(threading.get_ident()))
+        return len(text)
 
     def __getattr__(self, name):
         return getattr(sys.__stdout__, name)
