@@ -58,7 +58,8 @@ listed before it, and each package's `__init__.py` explains its model.
 - `_snapshot`: what every actor of a cluster is doing, and which call waits for which.
 - `_pool`: a pool's members, and the choice among them.
 - `_store`, `_durable`: a database with leases, and the runs that are replayed from it.
-- `_api`: the objects that users hold: actor classes, handles and graphs. Start reading here.
+- `_api`: the objects that users hold: actor classes, handles and graphs. Start reading here, and go on to `_engine`,
+  whose docstring follows one execution and one retry.
 - `_mesh`, `_state`, `_keyed`: meshes, remote objects, and keyed actors.
 - `_session`: `init` and `shutdown`, which create and destroy the state of all the other layers.
 - `_cli`: the `asyncdag` command.

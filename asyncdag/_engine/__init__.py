@@ -21,7 +21,7 @@ carries one value along an edge, and *credit* is how many bytes an edge may stil
 4. Each output comes back as a `Put` (`Deployment._on_put`). The last one concludes the attempt and wakes the driver.
 5. `FixedDriver.succeed` decodes the result, and gives back the place, the scope and the leases.
 
-One retry, after an actor has died in step 4:
+One retry, after an actor has died in step 4. It needs `retries` above 0, and an actor that restarts or another replica.
 
 1. The link to the actor breaks. `Losses.lose` retires the deployment, and has the actor's `Endpoint` find out why. The
    attempts that still needed the actor are concluded with that `Failure`, and their other nodes are cancelled. (If a
@@ -33,8 +33,8 @@ One retry, after an actor has died in step 4:
 4. `Runner.reconsider_replicas` picks the replicas to leave, and `Execution.pause` waits for the backoff and the
    `Quarantine`.
 5. The driver calls `Runner.start` again. A new deployment installs the plan, waiting for the restart if need be, and
-   the whole plan is sent. A node that had finished on a surviving actor, and whose inputs are not known to have
-   changed, sends its kept output without running.
+   the original inputs are sent again. A node that had finished on a surviving actor, and whose inputs are not known to
+   have changed, sends its cached output without running.
 
 Modules:
 

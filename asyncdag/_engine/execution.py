@@ -138,7 +138,7 @@ class Execution:
         executor = self.executor
         scopes = executor.scopes
         self.number = self.scope = number = scopes.new_number()
-        scopes.broken[number] = False
+        scopes.broken[number] = False  # This opens the scope, as `Scopes.open` would, without the cost of a call.
         observers = executor.observers
         if observers.meter_for is not None:
             self.meter = executor.meter or observers.meter_for(executor, targets)
@@ -196,8 +196,9 @@ class Execution:
     ) -> Packed | None:
         """Return the packed `AttemptContext` of an attempt, or `None` if `AttemptContext.implied` gives the same.
 
-        The arguments are that class's fields. A subgraph may pass a `scope` and a `ledger` that differ from the
-        execution's. If the attempt is a retry, this also records it with `Scopes.note_retry`.
+        `attempt_id` only decides whether the context is implied. `attempt_index` is that class's `attempt`, and the
+        later arguments are its fields of the same names. A subgraph may pass a `scope` and a `ledger` that differ from
+        the execution's. If the attempt is a retry, this also records it with `Scopes.note_retry`.
         """
         inherited, trace = self.inherited, self.executor.trace
         if attempt_id == self.scope and inherited is None and not (trace or steps or scope or attempt_index):

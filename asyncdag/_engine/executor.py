@@ -155,9 +155,11 @@ class Executor:
             return deployment, deployment.routes[replicas]
         self.check_open()
         endpoints = {
-            number: targets[place.target].replicas[0] if place.pool is None else members[place.pool].endpoint
-            for number, place in enumerate(self.plan.partitions)
-            if place.target is not None
+            number: targets[partition.target].replicas[0]
+            if partition.pool is None
+            else members[partition.pool].endpoint
+            for number, partition in enumerate(self.plan.partitions)
+            if partition.target is not None
         }
         if death := next((endpoint.death for endpoint in endpoints.values() if endpoint.death), None):
             return death

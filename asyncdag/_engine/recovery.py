@@ -32,8 +32,8 @@ class FailureReport(NamedTuple):
 
     failure: Failure
     needs_retry: bool = True
-    """Whether going on needs a retry: a node may have run, or the execution would leave its state behind on a
-    replica."""
+    """Whether another attempt is a retry rather than a free resend: a node may have run, or the execution must go on
+    without state that it left on an actor."""
     hopeless: bool = False
     """Whether another attempt would meet the same fault, as when an actor that the plan needs is dead for good."""
     delivered: bool = False
@@ -66,9 +66,9 @@ class RetryVerdict(enum.Enum):
     GIVE_UP = enum.auto()
     """Raise the failure to the caller."""
     RESEND = enum.auto()
-    """Nothing has run that cannot be repeated, so send the attempt again. This does not count as a retry."""
+    """Nothing has run that cannot be repeated, so make a new attempt, with no backoff. This is not a retry."""
     REPLAY = enum.auto()
-    """Retry in the same scope. Nodes that had finished send their kept outputs without running again."""
+    """Retry in the same scope. Nodes that had finished send their cached outputs without running again."""
     RECOMPUTE = enum.auto()
     """Retry from the inputs in a new scope, running every node again."""
 

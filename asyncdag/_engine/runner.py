@@ -38,9 +38,10 @@ class History:
 
     def __init__(self) -> None:
         self.sent = self.resends = 0
-        """How many attempts `note_sent` has recorded, and how many failed before anything of them had run."""
+        """How many attempts `note_sent` has recorded, and how many failed before any node had run. The second
+        count leaves out `RETIRED` failures."""
         self.generation = 0
-        """As `AttemptContext.generation`: incrementing it makes the outputs that the loops have kept out of date."""
+        """As `AttemptContext.generation`: incrementing it makes the outputs that the loops have cached out of date."""
         self.kept_on: tuple[Route, ...] = ()
         """The routes whose loops are keeping outputs for this runner."""
         self.round = 0
@@ -238,7 +239,9 @@ class Runner:
         failure_report = FailureReport(failure, hopeless=bool(dead), delivered=delivered, round=history.round)
         if attempt.may_have_run:
             ended = {
-                place.ended_incarnation: place.endpoint for place in attempt.route.placements if place.ended_incarnation
+                placement.ended_incarnation: placement.endpoint
+                for placement in attempt.route.placements
+                if placement.ended_incarnation
             }
             crashes = [
                 describe_crash(one, incarnation, attempt.execution, history)
@@ -310,9 +313,9 @@ class Runner:
         if pins is not None and attempt is not None and attempt.may_have_run:
             for endpoint in self._tied(pins):
                 if endpoint not in pins.used:
-                    for place in attempt.route.placements:
-                        if place.endpoint is endpoint and place.address is not None:
-                            pins.used[endpoint] = place.address.incarnation
+                    for placement in attempt.route.placements:
+                        if placement.endpoint is endpoint and placement.address is not None:
+                            pins.used[endpoint] = placement.address.incarnation
         if self.choice is not None:
             self.choice.release(attempt)
 

@@ -181,7 +181,7 @@ class KeyedCallBase:
 
     def _end(self) -> None:
         parts[Scopes].close(self._number)
-        if self._turn is not None and self._callers:
+        if self._turn is not None and self._callers:  # There are no callers, and no ancestry, if `_begin` has raised.
             self._turn.home.children.pop(self._ancestry.identity, None)
 
     def _send_at_once(self) -> Send | None:

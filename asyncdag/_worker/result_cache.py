@@ -42,7 +42,7 @@ def fingerprint(value: object, forked: bool) -> object:
 
 
 class CacheEntry:
-    """The cached outputs of one step, or the call that is computing them."""
+    """The cached outputs of one node in one execution, or the call that is computing them."""
 
     __slots__ = ("_generation", "_inputs", "_outputs", "attempt", "running")
 

@@ -7,6 +7,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import asyncdag
+from asyncdag._api.inventory import current_inventory
 from asyncdag._backends.ray import private
 
 pytestmark = pytest.mark.usefixtures("embedded")
@@ -39,12 +40,13 @@ async def test_each_reason_for_having_no_room_is_told_apart(key):
             Worker.options(name=f"{key}1", label_selector={"zone": "moon"}).remote(),
             Worker.options(name=f"{key}2", num_cpus=1, scheduling_strategy=late).remote(),
             asyncdag.mesh(Worker.options(name=f"{key}3", num_cpus=0, num_gpus=1), 2).remote(),
+            Worker.options(name=f"{key}4", num_cpus=1, **current_inventory().backend.nearby()).remote(),
         ]
-        busy, labelled, grouped, mesh = [await reason_for(one, f"{key}{n}") for n, one in enumerate(handles)]
+        busy, labelled, grouped, mesh, near = [await reason_for(one, f"{key}{n}") for n, one in enumerate(handles)]
         ray.util.remove_placement_group(late.placement_group)
     finally:
         ray.util.remove_placement_group(group)
-    assert busy == "it asks for 1 CPU, and no node has that much free"
+    assert busy == near == "it asks for 1 CPU, and no node has that much free"
     assert labelled.startswith("it asks for a node with the labels {'zone': 'moon'}")
     assert grouped.startswith("the cluster cannot place its placement group, of the bundles")
     assert mesh.startswith("the cluster cannot place its 2 ranks, of 1 GPU each")

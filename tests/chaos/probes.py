@@ -140,7 +140,7 @@ async def holdings():
         if isinstance(port, ActorLoop):
             held["calls"] += port.resources.active
             held["graphs"] += len(port.partitions)
-            held["kept outputs"] += len(port.cache)
+            held["cached outputs"] += len(port.cache)
             held["held values"] += sum(map(len, list(port.held_values.values())))
         elif isinstance(port, Client):
             held["state calls"] += len(port._pending)

@@ -58,7 +58,7 @@ async def test_answers_last_as_long_as_their_execution(a, b, key, fault):
 
 async def test_answers_and_cached_outputs_go_after_the_death_of_their_executions_process(phoenix, b, key):
     async def no_outputs_are_left():
-        return "kept outputs" not in await inside(b, holdings)
+        return "cached outputs" not in await inside(b, holdings)
 
     async with asyncdag.open_state() as state:
         counter = await state.create("counter", Counter)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._engine.admission import Limits
 from ..._engine.deployments.endpoint import Targets, check_alive
-from ..._engine.dynamic.keyed_graph import KeyedGraphDriver, KeyedGraphExecutor, has_node_keys
+from ..._engine.dynamic.node_key_graph import NodeKeyDriver, NodeKeyExecutor, has_node_keys
 from ..._engine.executor import Executor
 from ..._engine.fixed.driver import FixedDriver
 from ..._engine.fixed.sequential import GraphSequencer, SequentialDriver
@@ -43,7 +43,7 @@ class FixedGraph(Graph):
     """A graph whose every execution runs the same plan.
 
     The driver is a `FixedDriver`, with two exceptions. A sequential graph has a `SequentialDriver`. A graph in which a
-    node's result is a pool's routing key has a `KeyedGraphDriver`, because the caller needs that result before it can
+    node's result is a pool's routing key has a `NodeKeyDriver`, because the caller needs that result before it can
     choose the replica.
     """
 
@@ -51,8 +51,8 @@ class FixedGraph(Graph):
         self._driver: Callable[[Any, Targets, tuple[Any, ...]], Any] = FixedDriver
         self._sequencer = GraphSequencer() if plan.sequential else None
         if has_node_keys(plan):
-            super().__init__(KeyedGraphExecutor(plan, policy, limits))
-            self._driver = KeyedGraphDriver
+            super().__init__(NodeKeyExecutor(plan, policy, limits))
+            self._driver = NodeKeyDriver
         else:
             super().__init__(Executor(plan, policy, limits))
             if self._sequencer is not None:

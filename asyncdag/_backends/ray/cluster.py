@@ -126,6 +126,8 @@ class RayCluster:
         # without. It also adds a resource called "bundle".
         shown = {name.partition("_group_")[0] if group else name: amount for name, amount in asked.items()}
         shown.pop("bundle", None)
+        if len(shown) > 1 and shown.get("memory") == 1:  # This byte is not the user's: see `RayBackend.nearby`.
+            del shown["memory"]
         asks = f"it asks for {describe_resources(shown)}"
         if missing := [name for name in asked if not group and not _fits({name: asked[name]}, total)]:
             return f"{asks}, and no node has {describe_resources({name: asked[name] for name in missing})}"

@@ -89,7 +89,8 @@ class Attempt:
         self.late_listener: LateListener | None = None
         """With a listener, a failure leaves the attempt's other nodes to finish. Without one, it cancels them."""
         self.sent: tuple[Envelope, Sequence[Payload]] | None = None
-        """On a pool, if the inputs are small: what was sent, for a move while the replica has not read it."""
+        """The envelope and payloads that were sent, kept so that the attempt can move to another replica. It is `None`
+        if the plan allows no move, or if a payload is large."""
         self._on_drained: tuple[Callable[[], object], ...] = ()
 
     def when_drained(self, callback: Callable[[], object]) -> None:

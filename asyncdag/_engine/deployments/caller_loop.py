@@ -39,7 +39,7 @@ class CallerLoop:
         return self._hub.itself
 
     def forget(self, route: Route, execution: int) -> None:
-        """Tell a route's loops to drop an execution's kept outputs.
+        """Tell a route's loops to drop an execution's cached outputs.
 
         The executions that end in one iteration of this loop share one message.
         """

@@ -195,7 +195,7 @@ class Deployment(Receiver):
         """Return the executions in flight on an actor, and whether each has retries. Any thread may call this."""
         attempts = list(self.attempts.by_id.values())
         routes = {attempt.route for attempt in attempts}
-        through = {route for route in routes if any(place.endpoint is endpoint for place in route.placements)}
+        through = {route for route in routes if any(placement.endpoint is endpoint for placement in route.placements)}
         return {attempt.execution: self._program.keeps_outputs for attempt in attempts if attempt.route in through}
 
     def cancelled(self, attempt: Attempt) -> None:

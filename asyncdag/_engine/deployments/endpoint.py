@@ -264,7 +264,7 @@ class Endpoint(Callee):
             passed.append(gate)
 
     async def _why_ended(self, incarnation: str) -> str:
-        """Return the reason that an incarnation of a mesh left before it had itself killed, or else an empty string."""
+        """Return the note in which a mesh's incarnation recorded why it was ending, or else an empty string."""
         if self.spec.ranks:
             with anyio.move_on_after(_NOTE_SECONDS):
                 return await service.blocking(self.ref.read_note, incarnation)
@@ -373,17 +373,17 @@ class Endpoint(Callee):
         except TimeoutError:
             if await probe(address, thorough=False) is Health.DEAD:
                 return False
-            service.start(self._clear_suspicion(address))
+            service.start(self._clear_doubt(address))
             return True
         except OSError:
             return False
         self.link_in_doubt = False
         return True
 
-    async def _clear_suspicion(self, address: Address) -> None:
+    async def _clear_doubt(self, address: Address) -> None:
         """Wait for a slow actor to answer a dial, and then clear `link_in_doubt`.
 
-        Pools avoid a suspect replica, so nothing else would find out that it answers again.
+        Pools avoid a replica whose link is in doubt, so nothing else would find out that it answers again.
         """
         try:
             (await dial(address, None, "")).close()

@@ -17,8 +17,8 @@ from .installer import Placement, Program, Route
 from .sweeps import Sweeps
 
 RETIRED = Failure(Cause.LINK_LOST, "The plan is being installed anew.")
-"""The failure of an attempt that was still queued when its deployment was retired, for a reason that does not involve
-the attempt's own actors, or that had to wait for a pool's members. The driver resends such an attempt."""
+"""The failure of an unsent attempt whose own actors have not failed. Either its deployment was retired while it was
+queued, or its wait for a pool's members has ended. The driver makes another attempt without spending a retry."""
 
 Ends: TypeAlias = frozenset[Placement]
 """The placements at the ends of a link: one if the link is the caller's, and two if it is between actors."""
@@ -114,7 +114,7 @@ class Losses:
         else:
             failure, receipts = future.result()
         self._examining[ends] = False
-        # A mesh that cuts its links first says which attempts it has begun. The others cannot have run.
+        # Before a mesh cuts its links, it lists the attempts that it may have begun. The others cannot have run.
         if (news := placement.link and placement.link.collapsing) and self._program.can_repeat(placement.partition):
             for attempt in deployment.attempts.by_id.values():
                 if not attempt.concluded and ends.issubset(attempt.route.placements):

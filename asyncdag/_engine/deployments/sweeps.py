@@ -1,8 +1,9 @@
 """The caller's side of sweeps, which tell when a failed attempt's surviving nodes have ended.
 
-An attempt that has lost a partition never drains, because the lost partition sends no skips. So the caller sends a
-`Sweep` to each surviving partition, and each answers `Swept` when its nodes are over. `_worker/sweeps.py` explains how
-the partitions find that out.
+An attempt that has lost a partition never drains, because the lost partition sends no skips. Usually the attempt is
+just cancelled. If it has a `LateListener`, which only the dynamic engine sets, its other nodes run on. The caller then
+sends a `Sweep` to each surviving partition, and each answers `Swept` when its nodes are over. `_worker/sweeps.py`
+explains how the partitions find that out.
 """
 
 from __future__ import annotations

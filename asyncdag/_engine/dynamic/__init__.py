@@ -34,6 +34,6 @@ works out which subgraphs run again. The function itself never does, and an exec
     retries                  recovery from a failed attempt or a lost value
     early_readers            sends readers again when their source moves to another replica
     give_up, failures        final failures, and whether the function has dealt with them
-    keyed_graph              runs a fixed graph on this engine, if one of its routing keys is a node
+    node_key_graph           runs a fixed graph on this engine, if one of its routing keys is a node
     generators, task_groups  work around asyncio's closing of async generators, and a bug in `TaskGroup`
 """

@@ -17,7 +17,7 @@ class DynamicDriver:
     """Runs one execution, as a value (`run`) or as a stream (`stream`).
 
     A user's function runs exactly once, and retries happen below it, in its subgraphs. Only the library's own function,
-    which binds the nodes of a fixed graph (see `KeyedGraphDriver`), may start over in a new `FunctionRun`.
+    which binds the nodes of a fixed graph (see `NodeKeyDriver`), may start over in a new `FunctionRun`.
     """
 
     __slots__ = ("_args", "_execution", "_executor", "_function", "_kwargs", "_run", "_targets")

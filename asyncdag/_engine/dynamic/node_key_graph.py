@@ -1,7 +1,7 @@
-"""`KeyedGraphExecutor` and `KeyedGraphDriver`, which run a fixed graph in which a node's value is a routing key.
+"""`NodeKeyExecutor` and `NodeKeyDriver`, which run a fixed graph in which a node's value is a routing key.
 
 An attempt at a fixed graph chooses all its replicas when it starts, and such a key is not known by then. So each
-execution binds the plan's nodes anew, as an awaiting function would, and a keyed node is sent once its key has arrived.
+execution binds the plan's nodes anew, as an awaiting function would, and a node is sent once its key has arrived.
 
 Retries are counted as they are for any fixed graph. Since the function is the library's own and can safely run again,
 the execution can also be recomputed from its inputs.
@@ -34,7 +34,7 @@ def has_node_keys(plan: Plan) -> bool:
     return any(source != CALLER for key in plan.keys.values() if not isinstance(key, int) for source, _ in key.sources)
 
 
-class KeyedGraphExecutor(DynamicExecutor):
+class NodeKeyExecutor(DynamicExecutor):
     """The executor of a fixed graph that runs on the dynamic engine. Inspecting it shows the fixed graph's plan."""
 
     is_fixed_graph = True
@@ -81,12 +81,12 @@ class _Inputs:
         return {edge.id: next(parts) for edge in self._plan.feeds}, dict(zip(self._plan.keys, parts, strict=True))
 
 
-class KeyedGraphDriver(DynamicDriver):
+class NodeKeyDriver(DynamicDriver):
     """Runs one execution of a fixed graph, with `_bind_all` as its awaiting function."""
 
     __slots__ = ("_inputs",)
 
-    def __init__(self, executor: KeyedGraphExecutor, targets: Targets, args: tuple[Any, ...]) -> None:
+    def __init__(self, executor: NodeKeyExecutor, targets: Targets, args: tuple[Any, ...]) -> None:
         self._inputs = inputs = _Inputs(executor.plan, args)
         super().__init__(executor, _bind_all, (executor.plan, targets, inputs, executor.keeps_outputs), {}, targets)
 
