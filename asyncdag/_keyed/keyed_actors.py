@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from .._api.actor import check_count
 from .._api.inventory import current_inventory
@@ -71,6 +71,11 @@ class KeyedActors(Generic[A]):
         return cast(A, KeyHandle(self._directory, key))
 
     __iter__ = None  # Otherwise Python would try to iterate by calling `__getitem__`.
+
+    if not TYPE_CHECKING:  # A type checker would otherwise accept any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(f"KeyedActors has no attribute {name!r}. To call a method, write actors[key].{name}.")
 
     def __repr__(self) -> str:
         return f"<keyed actors {self._directory.identity.name}>"

@@ -22,6 +22,9 @@ from .._wire.references import belongs_to_a_process
 MAX_BYTES = 64 << 20
 _MIXED_ERRORS = {"BindError": BindError, "ScopeClosedError": ScopeClosedError}
 """The private exceptions that users catch by a builtin base class too. The keys are stored, and must never change."""
+_FROM_A_SCRIPT = (
+    " Its class was defined in a script, which alone can load it. Define stored classes in a module that you import."
+)
 _PROTOCOL = 5
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 _DEFINITIONS = (type, FunctionType)
@@ -106,7 +109,8 @@ def load(data: bytes, what: str) -> Any:
     try:
         return pickle.loads(data)
     except Exception as error:
-        raise Unreadable(f"{what} no longer loads ({type(error).__name__}: {text_of(error)}).") from None
+        hint = _FROM_A_SCRIPT if "'__main__'" in text_of(error) else ""
+        raise Unreadable(f"{what} no longer loads ({summary_of(error)}).{hint}") from None
 
 
 def summary_of(error: BaseException) -> str:

@@ -252,3 +252,8 @@ async def test_handles_and_methods_are_ordinary_objects(quick):
     assert method not in (handle.read, quick["b"].add)
     assert [weakref.ref(one)() for one in (handle, method)] == [handle, method]
     assert list(inspect.signature(method).parameters) == list(inspect.signature(method.bind).parameters)
+
+
+async def test_a_call_without_a_key_says_to_give_one(quick):
+    with pytest.raises(AttributeError, match=r"write actors\[key\]\.add"):
+        quick.add(1)
