@@ -109,7 +109,7 @@ def load(data: bytes, what: str) -> Any:
     try:
         return pickle.loads(data)
     except Exception as error:
-        hint = _FROM_A_SCRIPT if "'__main__'" in text_of(error) else ""
+        hint = _FROM_A_SCRIPT if "__main__'" in text_of(error) else ""
         raise Unreadable(f"{what} no longer loads ({summary_of(error)}).{hint}") from None
 
 
