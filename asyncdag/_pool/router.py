@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Generic, TypeVar
 
@@ -20,6 +21,9 @@ _PROBE_FAILING_EVERY, _PROBE_SLOW_EVERY = 40, 200
 one are rarer, so that they stay out of the 99th percentile of latency."""
 _PROBE_SECONDS = 0.05
 """The least time between probes of one replica, until it shows a sign of recovery."""
+_LARGEST_RISE = math.log(2)
+"""One timing can at most double a replica's usual time. Otherwise one pause of the caller, as for garbage collection,
+would make a replica that has few timings look slow."""
 _MAX_FAILED_KEYS = 256
 
 
@@ -136,7 +140,11 @@ class Router(Generic[C]):
             if slowness < member.pace.mean - 1:  # It may have recovered, so probe it again at once.
                 member.probe_at_choice, member.probe_at_time = 0, 0.0
             self._until_review = 0
-        member.pace.add(slowness, 0.5 if member.weight > 1 else 0.1)
+        pace = member.pace
+        highest = pace.mean + _LARGEST_RISE
+        pace.add(slowness, 0.5 if member.weight > 1 else 0.1)
+        if pace.mean > highest:
+            pace.mean = highest
         self._until_review -= 1
         if self._until_review < 0:
             self._review_paces()

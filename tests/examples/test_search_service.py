@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import importlib.util
+import itertools
 import json
 import os
 import re
@@ -226,12 +227,15 @@ async def test_a_killed_model_is_restarted_and_its_share_goes_to_the_other(servi
     old, other = await pids(service, "Reranker", 2)
     os.kill(old, signal.SIGSTOP)  # so that the request is with it when it dies
     try:
-        answer = asyncio.ensure_future(search(client, "what do cats do all day?", "unlucky"))
-        await logged(service, rf"\[unlucky\] Reranker\[{other}\]")
-        assert not answer.done()
+        for number in itertools.count():  # If the pool takes that replica for slow, it gets only an occasional request.
+            answer = asyncio.ensure_future(search(client, "what do cats do all day?" + " " * number, f"try-{number}"))
+            if not (await asyncio.wait([answer], timeout=1))[0]:
+                break
+            assert answer.result()["reranked"]
     finally:
         os.kill(old, signal.SIGKILL)
     assert ((await answer)["reranked"], (await answer)["hits"][0]["file"]) == (True, "pets.txt")
+    await logged(service, rf"\[try-{number}\] Reranker\[{other}\]")
     assert len(set(await pids(service, "Reranker", 3))) == 3
 
 

@@ -112,6 +112,19 @@ def test_a_slow_replica_stays_out_of_the_99th_percentile_until_it_recovers(seed,
     assert world.shares(1000, lanes)[0] > 0.2
 
 
+@pytest.mark.parametrize("size", [2, 3, 7])
+@pytest.mark.parametrize("pause", [0.05, 0.5, 5])
+def test_one_pause_of_the_caller_makes_no_new_replica_slow(size, pause):
+    for before in range(12 * size):
+        world = World([Replica(number, 0.0002) for number in range(size)], 0)
+        world.run(before, 1)
+        for seconds, requests in [(pause, 1), (0.0002, 20 * size)]:
+            for replica in world.replicas:
+                replica.seconds = seconds
+            shares = world.shares(requests, 1)
+        assert shares == [1 / size] * size, before
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_slow_replica_still_helps_when_the_rest_are_swamped(seed):
     world = World([Replica(0, 0.05), Replica(1)], seed)

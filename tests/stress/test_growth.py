@@ -3,12 +3,14 @@
 import asyncio
 import collections
 import itertools
+import math
 import threading
 
 import pytest
 from support import cancel, start
 
 import asyncdag
+from asyncdag._pool import outliers
 from asyncdag._wire.messages import Connect, Install
 from asyncdag._worker.actor_loop import ActorLoop
 from asyncdag._worker.partition_runner import PartitionRunner
@@ -42,7 +44,8 @@ def orders(monkeypatch):
 
 
 @pytest.mark.parametrize("at_once", [False, True], ids=["one by one", "at once"])
-async def test_several_pools_install_the_sum_of_their_replicas(orders, at_once):
+async def test_several_pools_install_the_sum_of_their_replicas(orders, at_once, monkeypatch):
+    monkeypatch.setattr(outliers, "_SLOW", math.inf)  # A replica that seemed slow would lose its turns.
     first, second, third = (asyncdag.pool(Signer.remote(number) for number in range(size)) for size in SIZES)
     every_choice = set(itertools.product(*map(range, SIZES)))
     async with asyncdag.compile(lambda: third.sign.bind(second.sign.bind(first.sign.bind(())))) as graph:
