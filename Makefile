@@ -54,7 +54,7 @@ demo: install
 	$(BIN)/python examples/hello.py
 
 test: install $(VENV)/.test
-	PATH="$$PATH:$(abspath $(VENV))/graphviz/bin" $(BIN)/python -m pytest -n 3 --dist loadgroup $(ARGS)
+	PATH="$$PATH:$(abspath $(VENV))/graphviz/bin" $(BIN)/python -m pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 # The tests that patch or trace what is otherwise compiled, and those of the modules that have two forms.
 test-interpreted: $(VENV)/.installed

@@ -17,6 +17,8 @@ import asyncdag
 _KEYWORD = "backend:local"
 _INCLUDE = re.compile(r'^include "(.+)"$', re.MULTILINE)
 _THE_WORD = re.compile(r"(?<![^\s(])local(?![^\s)])", re.IGNORECASE)
+_SLOW_FOLDERS = ("mesh", "contract", "cluster", "examples", "pool", "backends", "semantics", "everyday", "stress")
+"""Those whose tests take minutes, slowest first."""
 _STDERR = pytest.StashKey[int]()
 
 # These modules check on behalf of tests. Unless pytest rewrites them, their failed assertions show no values.
@@ -64,7 +66,7 @@ def pytest_collection():
         return (yield)
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     """Make the word `local` in `-k` mean the local backend, so that `pytest -k local` starts no Ray.
 
@@ -72,13 +74,25 @@ def pytest_collection_modifyitems(config, items):
     """
     config.option.keyword = _THE_WORD.sub(_KEYWORD, config.option.keyword)
     for item in items:
-        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        backend = _backend_of(item)
         if config.pluginmanager.hasplugin("xdist"):  # One worker runs all the tests that share a backend.
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.relative_to(config.rootpath)}-{backend}"))
         if backend == "local":
             item.extra_keyword_matches.add(_KEYWORD)
         if asyncdag.compiled and item.get_closest_marker("interpreted"):
             item.add_marker(pytest.mark.skip(reason="patches or traces code that is compiled"))
+    yield
+    if hasattr(config, "workerinput"):  # xdist's workers end together only if the slow folders are begun first.
+        items.sort(key=_rank_by_time)
+
+
+def _backend_of(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+
+def _rank_by_time(item):
+    folder = item.path.relative_to(item.config.rootpath).parts[1]
+    return _backend_of(item) == "local", _SLOW_FOLDERS.index(folder) if folder in _SLOW_FOLDERS else len(_SLOW_FOLDERS)
 
 
 @pytest.hookimpl(wrapper=True)
