@@ -32,7 +32,7 @@ class Demand:
         with self._lock:
             self._graphs.setdefault(admission, admission.shed)
 
-    def sample(self, now: float, stalled: int, has_leases: bool) -> float:
+    def sample(self, now: float, stalled: int, is_in_use: bool) -> float:
         """Return the demand. `stalled` is the number of attempts that are waiting for the pool to have a replica."""
         with self._lock:
             waiting, refusals = 0, []
@@ -49,4 +49,4 @@ class Demand:
             # By Little's law: if the executions that got through kept `limit` in flight, then the refused ones would
             # have added to that in proportion.
             refused = sum(limit * count / max(choices, limit) for _, _, some in self._samples for limit, count in some)
-        return max(stalled + waiting + round(refused, 1), _IN_USE if choices or has_leases else 0.0)
+        return max(stalled + waiting + round(refused, 1), _IN_USE if choices or is_in_use else 0.0)

@@ -227,8 +227,10 @@ class Pool(Callee):
 
     def demand(self) -> float:
         """Return how many calls this process has for the pool that the replicas cannot see. See `Demand`."""
-        has_leases = any(member.leases for member in self.members)
-        return self._demand.sample(time.monotonic(), len(self.stalls.attempts()), has_leases)
+        # A sticky broadcast takes no lease until the replicas have started.
+        is_broadcasting = self.sticky is not None and not self.sticky.broadcasting.free
+        is_in_use = is_broadcasting or any(member.leases for member in self.members)
+        return self._demand.sample(time.monotonic(), len(self.stalls.attempts()), is_in_use)
 
     # Changes
 

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 
 from support import Boom, Worker
@@ -27,6 +28,20 @@ class Model(Worker):
         for _ in range(count):
             await asyncio.sleep(0.002)
             yield self.name
+
+
+class Gated(Model):
+    """Does not finish starting until the witness opens its gate."""
+
+    def __init__(self, name, witness, key):
+        super().__init__(name)
+        self.gate = witness, key
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self, group):
+        if group is None:
+            await self.gate[0].hold(self.gate[1])
+        yield
 
 
 async def eventually(condition, seconds=60):

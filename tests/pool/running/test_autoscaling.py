@@ -14,7 +14,7 @@ import asyncdag
 from asyncdag._api import autoscaler, health
 from asyncdag._pool import demand, loads, scaler
 
-from .actors import Model, eventually, in_lanes, states
+from .actors import Gated, Model, eventually, in_lanes, states
 
 
 @pytest.fixture(autouse=True)
@@ -154,6 +154,19 @@ async def test_an_idle_pool_holds_no_actor_and_any_kind_of_call_starts_one(witne
             await eventually(is_empty)
     with pytest.raises(asyncdag.ActorDiedError, match="has no replica, and no autoscaler"):
         await pool.whoami()
+
+
+async def test_a_replica_that_a_sticky_broadcast_waits_for_is_not_taken_for_idle(local_only, witness, key, monkeypatch):
+    monkeypatch.setattr(scaler, "_QUIET_SECONDS", 0.1)
+    decisions, decide = [], scaler.Scaler.decide
+    monkeypatch.setattr(scaler.Scaler, "decide", lambda *args: decisions.append(decide(*args)) or decisions[-1])
+    pool = asyncdag.pool([Gated.remote("first", witness, key)])
+    broadcast = start(pool.whoami.options(sticky=True).broadcast())
+    await witness.until(key, "start")
+    async with asyncdag.replicas(pool).autoscale(named("new"), minimum=0, maximum=1, target_in_flight=4):
+        await eventually(lambda: len(decisions) >= 8)
+        await witness.open(key)
+        assert await broadcast == ["first"]
 
 
 async def test_a_sticky_broadcast_to_an_empty_pool_is_tried_unless_no_replica_can_start(local_only, monkeypatch):

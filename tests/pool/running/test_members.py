@@ -1,7 +1,6 @@
 """Adding, removing and replacing replicas."""
 
 import asyncio
-import contextlib
 import itertools
 import os
 import signal
@@ -12,7 +11,7 @@ from support import Boom, Worker, cancel, collect, crash, settle, start
 import asyncdag
 from asyncdag._wire import values as codec
 
-from .actors import Model, eventually, states
+from .actors import Gated, Model, eventually, states
 
 
 async def names(pool):
@@ -114,18 +113,6 @@ async def test_statistics_answer_while_a_loop_is_blocked_and_count_all_callers(m
 
     assert await rows() == [(a, "ready", 1), (b, "ready", 3), (victim, "dead", 0)]
     await asyncio.gather(a.open.options(concurrency_group="wide")(key), b.open(key), *calls)
-
-
-class Gated(Model):
-    def __init__(self, name, witness, key):
-        super().__init__(name)
-        self.gate = witness, key
-
-    @contextlib.asynccontextmanager
-    async def lifespan(self, group):
-        if group is None:
-            await self.gate[0].hold(self.gate[1])
-        yield
 
 
 async def test_add_returns_once_the_replica_has_started_and_until_then_it_gets_no_work(models, witness, key):
