@@ -123,7 +123,7 @@ async def test_stop_raises_what_leaving_a_ranks_lifespan_raised(culprit):
 async def test_a_link_that_is_lost_between_calls_costs_nothing_and_in_a_call_restarts_all(witness, key):
     def cut():
         if rank() == 1:
-            for link in CURRENT.get().resources.hub.accepted.values():
+            for link in list(CURRENT.get().resources.hub.accepted.values()):  # The service thread removes a cut link.
                 link.pipe.cut()
 
     async def cut_later():
