@@ -228,8 +228,8 @@ def shutdown() -> None:
     """Close this process's graphs, stop the actors that it made, and end Ray if `init` started it.
 
     Detached actors are left running. Each other actor has 5 seconds to finish its calls and leave its `lifespan`, and
-    is then killed. On Ray, `shutdown` then waits, for 5 more seconds at most, until what the actors printed has been
-    shown.
+    is then killed. On Ray, `shutdown` then waits until what the actors printed has been shown. That wait ends
+    when no output has arrived for 5 seconds, or after about 30.
 
     This function blocks. It runs by itself when the process exits, and does nothing if asyncdag is not running. `init`
     may be called again afterwards.

@@ -9,4 +9,4 @@ cdef class Executor:
     cdef public list pool_targets
     cdef public dict working_positions, _current
     cdef public Py_ssize_t output_count
-    cdef public bint keeps_outputs, one_result
+    cdef public bint caches_outputs, one_result

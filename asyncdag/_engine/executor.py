@@ -55,9 +55,9 @@ class Executor:
         For a direct call, `callee` is the alias of the target. For a subgraph, `within` is the enclosing graph.
         """
         self.plan = plan
-        self.keeps_outputs = policy.retries > 0
-        """Whether the actors' loops keep their nodes' outputs for later attempts: true if there are retries."""
-        self.program = Program(plan, direct=callee is not None, keeps_outputs=self.keeps_outputs, within=within)
+        self.caches_outputs = policy.retries > 0
+        """Whether the actors' loops cache their nodes' outputs for later attempts: true if there are retries."""
+        self.program = Program(plan, direct=callee is not None, caches_outputs=self.caches_outputs, within=within)
         self.policy = policy
         self.admission = Admission(plan.name, limits)
         self.target_name = plan.name if callee is None else f"{callee} {plan.name}"

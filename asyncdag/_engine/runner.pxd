@@ -7,7 +7,7 @@ from .executor cimport Executor
 
 cdef class History:
     cdef public object sent, resends, generation, round, sent_at
-    cdef public tuple kept_on
+    cdef public tuple cached_on
 
 
 cdef class Runner:

@@ -34,7 +34,7 @@ _MAX_RESENDS = 10
 class History:
     """What a runner remembers of its earlier attempts. It exists only if there are retries, or after a failure."""
 
-    __slots__ = ("generation", "kept_on", "resends", "round", "sent", "sent_at")
+    __slots__ = ("cached_on", "generation", "resends", "round", "sent", "sent_at")
 
     def __init__(self) -> None:
         self.sent = self.resends = 0
@@ -42,8 +42,8 @@ class History:
         count leaves out `RETIRED` failures."""
         self.generation = 0
         """As `AttemptContext.generation`: incrementing it makes the outputs that the loops have cached out of date."""
-        self.kept_on: tuple[Route, ...] = ()
-        """The routes whose loops are keeping outputs for this runner."""
+        self.cached_on: tuple[Route, ...] = ()
+        """The routes whose loops have cached outputs for this runner."""
         self.round = 0
         """The value of `RetryBudget.round` when the latest attempt was sent."""
         self.sent_at = 0.0
@@ -79,12 +79,12 @@ class Runner:
         self.plan = executor.plan  # Closing the graph replaces `executor.plan` with one that has no constants.
         self.targets = targets
         self.number = number
-        """The id of the first attempt, under which loops keep outputs. By default it is the execution's number."""
+        """The id of the first attempt, under which loops cache outputs. By default it is the execution's number."""
         self.attempt: Attempt | None = None
         """The latest attempt."""
         self.pins = pins
         self.choice = ReplicaChoice(executor, pins) if executor.pool_targets else None
-        self.history = History() if executor.keeps_outputs else None
+        self.history = History() if executor.caches_outputs else None
         self.stalled_by: ReplicaSet | None = None
         """The pool that had no replica for the latest attempt, which is then only a stand-in."""
 
@@ -173,8 +173,8 @@ class Runner:
 
     def note_move(self, route: Route) -> None:
         """Record that the latest attempt, which has been sent, goes on along another route."""
-        if self.history is not None and self.history.kept_on:
-            self.history.kept_on += (route,)
+        if self.history is not None and self.history.cached_on:
+            self.history.cached_on += (route,)
 
     def _needed(self) -> set[Callee]:
         """Return the actors and pools that run users' nodes of the plan."""
@@ -192,10 +192,10 @@ class Runner:
         return [endpoint for endpoint in self._tied(pins) if pins.has_lost(endpoint)] if pins and pins.used else []
 
     def note_sent(self, attempt: Attempt, budget: RetryBudget | None) -> History:
-        """Record that an attempt with retries is being sent, so that its loops keep their outputs until `close`."""
+        """Record that an attempt with retries is being sent, so that its loops cache their outputs until `close`."""
         history = self.history
         assert history is not None
-        history.kept_on += (attempt.route,)
+        history.cached_on += (attempt.route,)
         self.deployment.caller.retrying.add(self.number)
         history.sent += 1
         history.sent_at = perf_counter()
@@ -320,13 +320,13 @@ class Runner:
             self.choice.release(attempt)
 
     def close(self) -> None:
-        """Release the leases, and tell the loops to drop the outputs that they have kept."""
+        """Release the leases, and tell the loops to drop their cached outputs."""
         if self.choice is not None:
             self.choice.release(self.attempt)
         if self.history is not None:
-            for route in self.history.kept_on:
+            for route in self.history.cached_on:
                 self.deployment.caller.forget(route, self.number)
-            self.history.kept_on = ()
+            self.history.cached_on = ()
 
 
 def _is_stand_in(attempt: Attempt) -> bool:

@@ -101,7 +101,7 @@ class MeshCaller(NamedTuple):
 
     deployment: int
     """The port of that caller's deployment."""
-    keeps_outputs: bool
+    caches_outputs: bool
     """Whether that caller has retries, so that the mesh call may be repeated."""
     address: bytes
     """The address of the loop on rank 0 that runs the mesh's node. That loop has a link from the caller, which the
@@ -180,10 +180,10 @@ class PartitionPlan(NamedTuple):
     """Whether an execution consists of a single node, as a direct call does."""
     pools: Mapping[int, int]
     """The same as `Plan.pools`."""
-    keeps_outputs: bool
-    """Whether the loop keeps its nodes' outputs, for a retry to reuse."""
+    caches_outputs: bool
+    """Whether the loop caches its nodes' outputs, for a retry to reuse."""
     forked: Set[int]
-    """If outputs are kept, the ids of this partition's inlets that are among `Plan.forked_edges`."""
+    """If outputs are cached, the ids of this partition's inlets that are among `Plan.forked_edges`."""
     rank: RankPartition | None = None
     entrance: tuple[Edge, ...] = ()
     """The partition's edges in `Plan.entrances`, if an attempt that waits here can move to another replica."""
@@ -283,13 +283,13 @@ class Plan:
         first = [node for node in self.nodes if all(edge.source == CALLER for edge in node.inlets)]
         return len(first) == 1 and [node.id for node in self.nodes if node.partition == partition] == [first[0].id]
 
-    def partition_plans(self, keeps_outputs: bool) -> list[PartitionPlan]:
-        """Split the plan into one `PartitionPlan` for each partition. `keeps_outputs` is true if there are retries."""
+    def partition_plans(self, caches_outputs: bool) -> list[PartitionPlan]:
+        """Split the plan into one `PartitionPlan` for each partition. `caches_outputs` is true if there are retries."""
         nodes: list[list[Node]] = [[] for _ in self.partitions]
         for node in self.nodes:
             nodes[node.partition].append(node)
         is_single_node = len(self.nodes) == 1 and not self.awaits
-        forked = self.forked_edges() if keeps_outputs else set()
+        forked = self.forked_edges() if caches_outputs else set()
         entrances = {edges[0].target_partition: edges for edges in self.entrances.values()}
         plans = []
         for partition, some in enumerate(nodes):
@@ -300,7 +300,7 @@ class Plan:
                     tuple(some),
                     is_single_node,
                     self.pools,
-                    keeps_outputs,
+                    caches_outputs,
                     here,
                     self.partitions[partition].rank,
                     entrances.get(partition, ()),

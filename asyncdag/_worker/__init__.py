@@ -28,7 +28,7 @@ Running a partition:
 - `call`, `call_base`: one run of a method, as an interpreted coroutine on a compiled base class.
 - `backlog`, `offers`: the attempts that have not started on a replica, which their caller may move to another.
 - `error_reports`, `forks`: what happens when a method raises, in the actor or in a child that it forked.
-- `result_cache`, `sweeps`: outputs kept for retries, and finishing an attempt after a partition is lost.
+- `result_cache`, `sweeps`: outputs cached for retries, and finishing an attempt after a partition is lost.
 
 Special kinds of node:
 

@@ -57,10 +57,10 @@ class PartitionContext:
         self.graph = install.graph
         self.rank = plan.rank
         self.record = record
-        self.cache = cache if plan.keeps_outputs else None
+        self.cache = cache if plan.caches_outputs else None
         self.number = plan.partition
         self.forked = plan.forked
-        self.may_be_retried = plan.rank.caller.keeps_outputs if plan.rank else plan.keeps_outputs
+        self.may_be_retried = plan.rank.caller.caches_outputs if plan.rank else plan.caches_outputs
         self.via = LoopAddress(plan.rank.caller.address) if plan.rank else resources.address
         """The address of a loop that the caller has a link to, through which the caller's process can be reached."""
         self.held_values = held_values

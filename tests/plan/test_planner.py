@@ -65,7 +65,7 @@ def ends(plan):
 def test_a_chain_of_10_000_nodes_is_planned_and_pickled_without_recursion():
     plan = plan_of(chain(10_000))
     assert list(ends(plan)) == list(zip([CALLER, *range(10_000)], [*range(10_000), CALLER], strict=True))
-    partition_plans = pickle.loads(pickle.dumps(plan.partition_plans(keeps_outputs=False)))
+    partition_plans = pickle.loads(pickle.dumps(plan.partition_plans(caches_outputs=False)))
     assert [len(partition_plan.nodes) for partition_plan in partition_plans] == [5000, 5000]
 
 

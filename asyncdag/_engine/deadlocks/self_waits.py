@@ -56,7 +56,7 @@ def check_can_remove(replicas: Collection[Replica], asker: str) -> None:
             scheduler.flush()  # Otherwise the node that the function has just awaited would still count as in flight.
             # An attempt in flight on the replica may yet fail, and move the execution to another replica.
             may_leave = pins.in_flight[replica] and (
-                scheduler.executor.keeps_outputs or replica.endpoint not in pins.used
+                scheduler.executor.caches_outputs or replica.endpoint not in pins.used
             )
             if not may_leave:
                 raise Error(

@@ -196,7 +196,7 @@ class Deployment(Receiver):
         attempts = list(self.attempts.by_id.values())
         routes = {attempt.route for attempt in attempts}
         through = {route for route in routes if any(placement.endpoint is endpoint for placement in route.placements)}
-        return {attempt.execution: self._program.keeps_outputs for attempt in attempts if attempt.route in through}
+        return {attempt.execution: self._program.caches_outputs for attempt in attempts if attempt.route in through}
 
     def cancelled(self, attempt: Attempt) -> None:
         """Send `Cancel` to an attempt's placements, and charge the attempt to `Route.abandoned` until it drains."""

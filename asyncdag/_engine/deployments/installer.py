@@ -45,7 +45,7 @@ class GraphIdentity(Protocol):
 class Program:
     """A plan in the form in which it is installed: each partition's part is encoded once, for all deployments."""
 
-    def __init__(self, plan: Plan, *, direct: bool, keeps_outputs: bool, within: GraphIdentity | None = None) -> None:
+    def __init__(self, plan: Plan, *, direct: bool, caches_outputs: bool, within: GraphIdentity | None = None) -> None:
         """`direct` marks the plan of a direct call. The program of a subgraph is `within` that of the whole graph."""
         self.id = secrets.randbelow(GRAPH_IDS)
         self.owner = service.PROCESS
@@ -54,10 +54,10 @@ class Program:
         """Whether attempts wait for each partition to answer `Install` with `Ready`. If not, there is only one
         partition, and attempts simply follow `Install` down the same link."""
         self._within = within
-        self.keeps_outputs = keeps_outputs
-        """Whether the loops keep their nodes' outputs for retries."""
+        self.caches_outputs = caches_outputs
+        """Whether the loops cache their nodes' outputs for retries."""
         self.closed = False
-        self.partition_plans = [encode(partition_plan, True) for partition_plan in plan.partition_plans(keeps_outputs)]
+        self.partition_plans = [encode(partition_plan, True) for partition_plan in plan.partition_plans(caches_outputs)]
 
     @property
     def graph(self) -> GraphIdentity:
@@ -68,7 +68,7 @@ class Program:
 
         It is safe if the graph has retries, so that its nodes may run again, or if no other node can have started.
         """
-        return self.keeps_outputs or self.plan.starts_only_at(partition)
+        return self.caches_outputs or self.plan.starts_only_at(partition)
 
     def close(self) -> None:
         """Drop the plan's constants, which may be large or may keep other objects alive."""
@@ -203,7 +203,7 @@ class Installer:
         program = self._program
         placement.link = self._edges.links[placement.port] = link
         port = CALLER_LOOP_PORT if program.plan.partitions[placement.partition].target is None else LOOP_PORT
-        retrying = list(self._retrying) if program.keeps_outputs else None
+        retrying = list(self._retrying) if program.caches_outputs else None
         plan = program.partition_plans[placement.partition]
         self._confirmed[placement.port, placement.port] = not program.waits_for_ready
         ports = port, self._edges.ports.base, placement.port

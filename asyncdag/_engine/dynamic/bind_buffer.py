@@ -44,14 +44,14 @@ class BindBuffer:
     def fetch(self, refs: Sequence[Ref]) -> Subgraph:
         """Return a new subgraph that will bring the values of `refs` to the function. The next cut completes it."""
         builder = SubgraphBuilder(self._new_subgraph(), refs)
-        builder.note_reads(refs, self._scheduler.executor.keeps_outputs)
+        builder.note_reads(refs, self._scheduler.executor.caches_outputs)
         self.fetches.append(builder)
         return builder.subgraph
 
     def cut(self) -> None:
         """Group the buffered steps into subgraphs, put those in the scheduler's queue, and empty the buffer."""
         scheduler = self._scheduler
-        steps, builders, retries, joined = self.steps, self.fetches[::-1], scheduler.executor.keeps_outputs, False
+        steps, builders, retries, joined = self.steps, self.fetches[::-1], scheduler.executor.caches_outputs, False
         self.steps, self.fetches = [], []
         # Go backwards, so that all the readers of a step have been placed before the step itself.
         for step in reversed(steps):

@@ -56,7 +56,7 @@ class Delivery:
         if cells := self.cells:
             assert self.fetched is not None
             if self.whole is not None:  # Copy first: decoding takes over the payload's memory.
-                self.back_up(runner.executor.keeps_outputs)
+                self.back_up(runner.executor.caches_outputs)
             self.exposed = True
             result = runner.result(self.fetched)
             if len(cells) == 1:
@@ -69,6 +69,6 @@ class Delivery:
     def as_key(self, runner: Runner) -> int | None:
         """Complete the routing key with the values that have arrived, and return its digest."""
         assert self.fetched is not None
-        self.back_up(runner.executor.keeps_outputs)
+        self.back_up(runner.executor.caches_outputs)
         self.exposed, result = True, runner.result(self.fetched)
         return digest(self.open_key.filled([result] if len(self.cells) == 1 else result))

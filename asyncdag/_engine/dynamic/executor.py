@@ -47,7 +47,7 @@ class CachedPlan:
         self.last_partition = self.plan.nodes[-1].partition
         """The partition of the last node, whose loop holds the subgraph's value."""
         self.sent_once = not (
-            executor.keeps_outputs
+            executor.caches_outputs
             or executor.pool_targets
             or any(partition.ranks for partition in self.plan.partitions)
         )
@@ -73,7 +73,7 @@ class DynamicExecutor(Executor):
         """
         super().__init__(plan, policy, limits)
         self.group = group
-        self.keeps_all = self.is_fixed_graph and self.keeps_outputs
+        self.keeps_all = self.is_fixed_graph and self.caches_outputs
         """Whether finished subgraphs are kept until the execution ends, as a fixed graph's retry may rerun any node."""
         self.shapes: dict[Shape, CachedPlan] = {}
         """The cache of plans, with the next candidate for eviction first."""

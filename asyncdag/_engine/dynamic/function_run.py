@@ -108,7 +108,7 @@ class FunctionRun:
             raise not_a_value(scheduler.executor.plan.name)
         self._function_ended()
         # With retries, take the result only when all nodes have finished. Until then, a retry may replace it.
-        result = await pop_and_resolve(results, self._wait_for_the_rest if scheduler.executor.keeps_outputs else None)
+        result = await pop_and_resolve(results, self._wait_for_the_rest if scheduler.executor.caches_outputs else None)
         scheduler.flush()
         if scheduler.running:
             await self._wait_for_the_rest()

@@ -88,7 +88,7 @@ class NodeKeyDriver(DynamicDriver):
 
     def __init__(self, executor: NodeKeyExecutor, targets: Targets, args: tuple[Any, ...]) -> None:
         self._inputs = inputs = _Inputs(executor.plan, args)
-        super().__init__(executor, _bind_all, (executor.plan, targets, inputs, executor.keeps_outputs), {}, targets)
+        super().__init__(executor, _bind_all, (executor.plan, targets, inputs, executor.caches_outputs), {}, targets)
 
     def capture_early(self) -> None:
         """Capture the arguments before the execution begins, as their owner is about to change them."""

@@ -49,7 +49,7 @@ class _Reruns:
         self.changed: set[Subgraph] = set()
         """The members whose new results count as different from their earlier ones."""
         self.stale: set[Subgraph] = set()
-        """The readers whose inputs will differ, so that their loops must not reuse the outputs that they have kept."""
+        """The readers whose inputs will differ, so that their loops must not reuse their cached outputs."""
         self.failed_readers: list[Subgraph] = []
         """Failed readers whose other nodes may still be running, and would wait for ever for a cancelled source."""
         self._first = first
@@ -232,7 +232,7 @@ class RetryHandler:
         if subgraph.sender.spec is None or reruns.is_impossible() or (is_fixed_graph and scheduler.run.has_yielded):
             # Running again is impossible. `delivered` makes the budget give up, unless nothing has run.
             failure_report = failure_report._replace(delivered=failure_report.needs_retry or failure_report.delivered)
-        if not scheduler.executor.keeps_outputs and any(map(_may_have_begun, others)):
+        if not scheduler.executor.caches_outputs and any(map(_may_have_begun, others)):
             failure_report = failure_report._replace(needs_retry=True)
         verdict = scheduler.execution.judge_failure(failure_report, can_start_over=is_fixed_graph)
         if verdict is RetryVerdict.GIVE_UP:

@@ -181,7 +181,7 @@ class Sender:
             for payload in payloads:
                 if type(payload) is BufferPayload:
                     payload.sends_left = 1
-        elif cached.executor.keeps_outputs:
+        elif cached.executor.caches_outputs:
             history = runner.note_sent(attempt, execution.budget)
             earlier, generation = history.sent - 1, history.generation
             if scheduler.executor.is_fixed_graph:

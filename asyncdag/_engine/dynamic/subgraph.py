@@ -144,7 +144,7 @@ class Subgraph:
         held = self.held
         if not self.settled:
             if self.state is DONE:
-                if held is None or not self.scheduler.executor.keeps_outputs or self._retry_handler.accept(self):
+                if held is None or not self.scheduler.executor.caches_outputs or self._retry_handler.accept(self):
                     self._settle()
             elif self.state is FAILED:
                 self._settle_unless_siblings_run()
@@ -371,7 +371,7 @@ class Subgraph:
     def _settle(self) -> None:
         """Stop counting as running, and as a reader. Enqueue the sources, which may no longer be needed."""
         scheduler, sender, succeeded = self.scheduler, self.sender, self.state is DONE
-        may_run_again = succeeded and scheduler.executor.keeps_outputs
+        may_run_again = succeeded and scheduler.executor.caches_outputs
         self.settled, self.blocker, self.builder = True, None, None
         scheduler.running -= 1
         sender.finish(may_run_again)

@@ -20,7 +20,7 @@ from .subgraph import Subgraph
 _MAX_RUNS = 32
 """Limits the size of a subgraph's messages, each of which lists its step numbers as runs of consecutive numbers."""
 _MAX_STEPS_WITH_RETRIES = 8
-"""Limits memory: with retries, the loops keep the output of every node of a subgraph until the subgraph is retired."""
+"""Limits memory: with retries, the loops cache the output of every node of a subgraph until it is retired."""
 _BACKUP_DEPTH = 16
 """With retries, one value in this many along a chain is backed up, so that the earlier ones can be released."""
 _MAX_DEPTH = 1024
@@ -175,7 +175,7 @@ class SubgraphBuilder:
         held.origin = subgraph.sender.number, len(recalls) + subgraph.size - 1
         if use.streams:
             held.streams_read = [recall.held for recall in recalls if recall.held.use.streams]
-        if not subgraph.scheduler.executor.keeps_outputs:
+        if not subgraph.scheduler.executor.caches_outputs:
             return
         depth = subgraph.size + max([recall.held.retry_info.depth for recall in recalls], default=0)
         if _is_single_use(use):

@@ -122,7 +122,7 @@ class FixedDriver(FixedDriverBase):
             attempt.failure = failure_report.failure
             return False
         if verdict is RetryVerdict.RECOMPUTE and runner.history is not None:
-            # The outputs that the loops have kept were made in the old scope, so they must not be used.
+            # The outputs that the loops have cached were made in the old scope, so they must not be used.
             runner.history.generation += 1
         runner.reconsider_replicas(attempt, retrying=verdict is not RetryVerdict.RESEND)
         await runner.drain(attempt)

@@ -80,7 +80,7 @@ class FixedDriverBase:
         """Return an attempt's envelope and its encoded inputs. The deployment calls this at the moment of sending."""
         execution = self.execution
         executor, context = execution.executor, None
-        if executor.keeps_outputs:
+        if executor.caches_outputs:
             self.capture()
             history = self.runner.note_sent(attempt, execution.budget)
             context = execution.context(attempt.id, history.sent - 1, execution.number, history.generation)
