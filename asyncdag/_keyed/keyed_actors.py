@@ -75,7 +75,9 @@ class KeyedActors(Generic[A]):
     if not TYPE_CHECKING:  # A type checker would otherwise accept any attribute.
 
         def __getattr__(self, name: str) -> Any:
-            raise AttributeError(f"KeyedActors has no attribute {name!r}. To call a method, write actors[key].{name}.")
+            raise AttributeError(
+                f"KeyedActors has no attribute {name!r}. An actor's method needs a key: actors[key].method."
+            )
 
     def __repr__(self) -> str:
         return f"<keyed actors {self._directory.identity.name}>"

@@ -23,8 +23,8 @@ MAX_BYTES = 64 << 20
 _MIXED_ERRORS = {"BindError": BindError, "ScopeClosedError": ScopeClosedError}
 """The private exceptions that users catch by a builtin base class too. The keys are stored, and must never change."""
 _FROM_A_SCRIPT = (
-    " Its class was defined in a script, and is looked for in whichever script is running. Define stored classes in a "
-    "module that you import."
+    " That name was defined in a script, and is looked for in whichever script is running. Define stored classes and "
+    "functions in a module that you import."
 )
 _PROTOCOL = 5
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])

@@ -255,5 +255,5 @@ async def test_handles_and_methods_are_ordinary_objects(quick):
 
 
 async def test_a_call_without_a_key_says_to_give_one(quick):
-    with pytest.raises(AttributeError, match=r"write actors\[key\]\.add"):
+    with pytest.raises(AttributeError, match=r"no attribute 'add'.*needs a key: actors\[key\]"):
         quick.add(1)
