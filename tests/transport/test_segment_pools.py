@@ -49,7 +49,7 @@ def test_a_claim_that_is_collected_in_a_cycle_is_given_back_to_memory_that_is_st
 
 
 @pytest.mark.parametrize("writes", [False, True])
-def test_a_readers_mapping_is_cached_only_if_it_did_not_write(writes):
+def test_a_readers_mapping_is_kept_only_if_it_did_not_write(writes):
     sole = SegmentPool().take(LARGE)
     view = Claim(sole.segment, sole.lend()).view()
     assert view[0] == 0
