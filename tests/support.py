@@ -164,6 +164,20 @@ class Worker(asyncdag.Actor, concurrency_groups={"compute": 1, "pair": 2, "wide"
         return [item async for item in items]
 
 
+class Starting(Worker):
+    """Does not finish starting until the witness opens its gate."""
+
+    def __init__(self, name, witness, key):
+        super().__init__(name)
+        self.gate = witness, key
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self, group):
+        if group is None:
+            await self.gate[0].hold(self.gate[1])
+        yield
+
+
 class Counter:
     """A remote object."""
 

@@ -2,10 +2,9 @@
 
 import asyncio
 import collections
-import contextlib
 
 import pytest
-from support import Counter, Flaky, Worker, crash, settle, start
+from support import Counter, Flaky, Starting, Worker, crash, settle, start
 
 import asyncdag
 
@@ -151,18 +150,6 @@ async def test_calls_to_remote_objects_take_effect_once(a, key):
         return [await a.run.bind(bump, name) for name in range(3)], await counter.read()
 
     assert await run(pipeline, retries=3, **FLAKY) == ([1, 2, 3], 3)
-
-
-class Starting(Worker):
-    def __init__(self, name, witness, key):
-        super().__init__(name)
-        self.gate = witness, key
-
-    @contextlib.asynccontextmanager
-    async def lifespan(self, group):
-        if group is None:
-            await self.gate[0].hold(self.gate[1])
-        yield
 
 
 async def test_an_executions_nodes_on_a_pool_share_a_replica_even_while_it_starts(a, key):

@@ -1,8 +1,7 @@
 import asyncio
-import contextlib
 import os
 
-from support import Boom, Worker
+from support import Boom, Starting, Worker
 
 
 class Model(Worker):
@@ -30,18 +29,8 @@ class Model(Worker):
             yield self.name
 
 
-class Gated(Model):
-    """Does not finish starting until the witness opens its gate."""
-
-    def __init__(self, name, witness, key):
-        super().__init__(name)
-        self.gate = witness, key
-
-    @contextlib.asynccontextmanager
-    async def lifespan(self, group):
-        if group is None:
-            await self.gate[0].hold(self.gate[1])
-        yield
+class Gated(Starting, Model):
+    pass
 
 
 async def eventually(condition, seconds=60):
